@@ -1,0 +1,32 @@
+"""RMSNorm, linear and attention ops that pick a safe kernel for each tensor layout and GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .machine import Machine
+    from .ops.attention import decode_attention, extend_attention
+    from .ops.fp8_linear import fp8_linear
+    from .ops.linear import linear
+    from .ops.norm import rms_norm
+    from .routing import Decision, explain
+
+__all__ = ["Decision", "Machine", "decode_attention", "explain", "extend_attention", "fp8_linear", "linear", "rms_norm"]
+
+# Resolved on first use: every SGLang process and `sglang-amd --help` import this package, and torch takes seconds.
+_HOMES = {
+    "Decision": "routing",
+    "Machine": "machine",
+    "decode_attention": "ops.attention",
+    "explain": "routing",
+    "extend_attention": "ops.attention",
+    "fp8_linear": "ops.fp8_linear",
+    "linear": "ops.linear",
+    "rms_norm": "ops.norm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

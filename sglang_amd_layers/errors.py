@@ -1,0 +1,15 @@
+"""The error for problems that the user can fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Names a cause and its fix. The command line and the plugin show it without a traceback."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest choices, or all of them."""
+    choices = list(choices)
+    near = get_close_matches(word, choices, n=3, cutoff=0.6)
+    return f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(choices)}."

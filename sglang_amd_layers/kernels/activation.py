@@ -1,0 +1,33 @@
+"""A gated MLP's activation(gate) * up."""
+
+import torch
+import triton
+import triton.language as tl
+
+_COLUMNS = 2048
+
+
+@triton.jit
+def _act_and_mul(
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    mask = columns < WIDTH
+    gate = tl.load(x + row * x_stride + columns, mask=mask).to(tl.float32)
+    up = tl.load(x + row * x_stride + WIDTH + columns, mask=mask).to(tl.float32)
+    if KIND == "silu":
+        share = tl.sigmoid(gate)
+    elif KIND == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
+        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    tl.store(out + row * WIDTH + columns, gate * share * up, mask=mask)
+
+
+def launch_act_and_mul(x: torch.Tensor, kind: str, out: torch.Tensor) -> None:
+    width = out.shape[-1]
+    rows = x.view(-1, 2 * width)
+    _act_and_mul[(len(rows) * triton.cdiv(width, _COLUMNS),)](rows, rows.stride(0), out, width, kind, _COLUMNS)

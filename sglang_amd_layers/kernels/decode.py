@@ -1,0 +1,156 @@
+"""Split-KV paged decode attention under a fixed grid.
+
+The batch's keys are laid end to end and each program takes an equal share of that line, computed on the device from
+the real lengths. So one long request among short ones fills the GPU, and a captured graph suits any lengths.
+A request that falls within one share is written out at once. The others leave a partial result per share, which a
+second kernel merges.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .fp8 import as_loadable
+from .softmax import NO_SCORE, SEARCH_WIDTH, Scoring, attend, load_heads, normalise, start_softmax
+from .tiles import DecodeTiles
+
+# The height of one matrix instruction. The query heads of a KV head ride in it together.
+HEADS = tl.constexpr(16)
+
+
+@triton.jit
+def _share_size(indptr: tl.tensor, batch: tl.tensor, shares: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    # Request r starts at indptr[r] + r * KEYS on the line: the extra tile stands for the cost of taking it up.
+    line = tl.load(indptr + batch).to(tl.int32) + batch * KEYS
+    return tl.cdiv(line, shares * KEYS) * KEYS
+
+
+@triton.jit
+def _extent(
+    indptr: tl.tensor, request: tl.tensor, size: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tuple:
+    """A request's range of indices, and the first and last share that hold any of it."""
+    begin = tl.load(indptr + request).to(tl.int32)
+    end = tl.load(indptr + request + 1).to(tl.int32)
+    if WINDOW:
+        begin = tl.maximum(begin, end - WINDOW)
+    return begin, end, (begin + request * KEYS) // size, (tl.maximum(begin, end - 1) + request * KEYS) // size
+
+
+@triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["indptr", "indices"])
+def _decode(
+    q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_strides: tl.tuple, v_cache: tl.tensor, v_strides: tl.tuple,
+    indptr: tl.tensor, indices: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor,
+    batch: tl.tensor, scale: tl.tensor, v_scale: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    Q_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, GAIN: tl.constexpr,
+    KEYS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    kv_head = (tl.program_id(0) // blocks).to(tl.int64)
+    in_group = tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
+    heads = tl.program_id(0) // blocks * GROUP + tl.minimum(in_group, GROUP - 1)
+    dims = tl.arange(0, DIM)[None, :]
+    live = (in_group < GROUP)[:, None] & (dims < HEAD)
+    k_cache += kv_head * k_strides[1]
+    v_cache += kv_head * v_strides[1]
+
+    share = tl.program_id(1)
+    size = _share_size(indptr, batch, tl.num_programs(1), KEYS)
+    first_request = 0
+    end_request = 0
+    for base in tl.range(0, batch, SEARCH_WIDTH, num_stages=1):
+        requests = base + tl.arange(0, SEARCH_WIDTH)
+        real = requests < batch
+        starts = tl.load(indptr + requests, mask=real).to(tl.int32) + requests * KEYS
+        first_request += tl.sum((real & (starts <= share * size)).to(tl.int32))
+        end_request += tl.sum((real & (starts < (share + 1) * size)).to(tl.int32))
+
+    for request in tl.range(tl.maximum(first_request - 1, 0), end_request, num_stages=1):
+        begin, end, first_share, last_share = _extent(indptr, request, size, WINDOW, KEYS)
+        if (first_share <= share) & (share <= last_share):
+            begin = tl.maximum(begin, share * size - request * KEYS)
+            end = tl.minimum(end, (share + 1) * size - request * KEYS)
+            row = tl.cast(request, tl.int64)
+            q_starts = q + row * q_strides[0] + heads.to(tl.int64) * q_strides[1]
+            query = load_heads(q_starts, 0, HEAD, DIM)
+            row_scale = scale
+            if k_cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16 and DEPTH == DIM:
+                # FP8 widens to float16 far more cheaply than to bfloat16. A power of two fits the query in too.
+                peak = tl.max(tl.abs(query.to(tl.float32)), axis=1)[:, None]
+                power = (tl.maximum(peak, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+                query = (query.to(tl.float32) / power).to(tl.float16)
+                row_scale = scale * power
+
+            top, mass, total = start_softmax(sinks, heads, (in_group < GROUP) & (share == first_share), DIM)
+            for start in range(begin, end, KEYS):
+                positions = start + tl.arange(0, KEYS)
+                slots = tl.load(indices + tl.minimum(positions, end - 1)).to(tl.int64)
+                top, mass, total = attend(
+                    top, mass, total, query, q_starts, k_cache + slots * k_strides[0], v_cache + slots * v_strides[0],
+                    (positions < end)[None, :], row_scale, CAP, HEAD, DEPTH, GAIN,
+                )
+
+            result = normalise(mass, total) * v_scale
+            if first_share == last_share:
+                tl.store(out + (row * Q_HEADS + heads[:, None]) * HEAD + dims, result, mask=live)
+            else:
+                # Along the line either the share or the request advances, so their sum names a piece.
+                piece = (row + share) * Q_HEADS + heads
+                tl.store(partials + piece[:, None] * HEAD + dims, result, mask=live)
+                tl.store(log_masses + piece, top + tl.log2(mass), mask=in_group < GROUP)
+
+
+@triton.jit(do_not_specialize=["batch", "shares"], do_not_specialize_on_alignment=["indptr"])
+def _merge(
+    partials: tl.tensor, log_masses: tl.tensor, indptr: tl.tensor, out: tl.tensor, batch: tl.tensor, shares: tl.tensor,
+    WINDOW: tl.constexpr, Q_HEADS: tl.constexpr, HEAD: tl.constexpr, KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr, PIECES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    _, _, first_share, last_share = _extent(indptr, request, _share_size(indptr, batch, shares, KEYS), WINDOW, KEYS)
+    if first_share < last_share:
+        row = request.to(tl.int64)
+        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        live = columns < Q_HEADS * HEAD
+        top = tl.full((COLUMNS,), NO_SCORE, tl.float32)
+        mass = tl.zeros((COLUMNS,), tl.float32)
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for start in tl.range(first_share, last_share + 1, PIECES, num_stages=1):
+            share = (start + tl.arange(0, PIECES))[:, None]
+            mask = (share <= last_share) & live[None, :]
+            piece = (row + share) * Q_HEADS
+            log_mass = tl.load(log_masses + piece + columns[None, :] // HEAD, mask=mask, other=NO_SCORE)
+            partial = tl.load(partials + piece * HEAD + columns[None, :], mask=mask, other=0.0)
+            new_top = tl.maximum(top, tl.max(log_mass, axis=0))
+            decay = tl.exp2(top - new_top)
+            weights = tl.exp2(log_mass - new_top[None, :])
+            mass = mass * decay + tl.sum(weights, axis=0)
+            total = total * decay + tl.sum(weights * partial, axis=0)
+            top = new_top
+        tl.store(out + row * (Q_HEADS * HEAD) + columns, total / mass, mask=live)
+
+
+def launch_decode(
+    q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor,
+    scoring: Scoring, out: torch.Tensor, tiles: DecodeTiles,
+) -> None:
+    batch, q_heads, head = q.shape
+    group = q_heads // k_cache.shape[1]
+    dim = max(16, triton.next_power_of_2(head))
+    head_blocks = k_cache.shape[1] * triton.cdiv(group, HEADS.value)
+    shares = max(1, tiles.programs // head_blocks)
+    partials = q.new_empty((batch + shares, q_heads, head), dtype=torch.float32)
+    log_masses = q.new_empty((batch + shares, q_heads), dtype=torch.float32)
+    keys, gain = as_loadable(k_cache, tiles.native_fp8)
+    values, _ = as_loadable(v_cache, tiles.native_fp8)
+    _decode[(head_blocks, shares)](
+        q, q.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
+        indptr, indices, scoring.sinks, out, partials, log_masses,
+        batch, scoring.scale * scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
+        q_heads, group, head, dim, gain, tiles.keys, min(dim, tiles.depth),
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )
+    _merge[(batch, triton.cdiv(q_heads * head, tiles.merge_columns))](
+        partials, log_masses, indptr, out, batch, shares,
+        scoring.window, q_heads, head, tiles.keys, tiles.merge_columns, tiles.merge_pieces,
+    )

@@ -1,0 +1,116 @@
+"""Causal attention of new tokens over a paged prefix and over themselves.
+
+A program's rows are (token, query head) pairs of one KV head, so each KV tile is read once for the whole GQA group.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .fp8 import as_loadable
+from .softmax import SEARCH_WIDTH, Scoring, attend, load_heads, normalise, start_softmax
+from .tiles import ExtendTiles
+
+
+@triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["qo_indptr", "kv_indptr", "indices"])
+def _extend(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple,
+    qo_indptr: tl.tensor, kv_indptr: tl.tensor, indices: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    batch: tl.tensor, scale: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, GAIN: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    # Last block first: it has the most keys, so the short ones fill the tail.
+    block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+
+    # Request r's blocks start at qo_indptr[r] * GROUP // ROWS + r, which leaves room for all of them.
+    request = -1
+    for base in tl.range(0, batch, SEARCH_WIDTH, num_stages=1):
+        requests = base + tl.arange(0, SEARCH_WIDTH)
+        starts = tl.load(qo_indptr + requests, mask=requests < batch).to(tl.int32) * GROUP // ROWS + requests
+        request += tl.sum(((requests < batch) & (starts <= block)).to(tl.int32))
+    request = tl.maximum(request, 0)
+    token_begin = tl.load(qo_indptr + request).to(tl.int32)
+    new = tl.load(qo_indptr + request + 1).to(tl.int32) - token_begin
+    first_row = (block - token_begin * GROUP // ROWS - request) * ROWS
+    if (first_row < 0) | (first_row >= new * GROUP):
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    tokens = tl.minimum(rows // GROUP, new - 1)
+    heads = kv_head * GROUP + rows % GROUP
+    first_token = first_row // GROUP
+    end_token = tl.minimum((first_row + ROWS - 1) // GROUP + 1, new)
+    q_starts = q + (token_begin + tokens).to(tl.int64) * q_strides[0] + heads * q_strides[1]
+    query = load_heads(q_starts, 0, HEAD, DIM)
+    top, mass, total = start_softmax(sinks, heads, tokens < new, DIM)
+
+    prefix_end = tl.load(kv_indptr + request + 1).to(tl.int32)
+    prefix_begin = tl.load(kv_indptr + request).to(tl.int32)
+    if WINDOW:
+        prefix_begin = tl.maximum(prefix_begin, prefix_end + first_token - WINDOW + 1)
+    k_cache += kv_head * k_cache_strides[1]
+    v_cache += kv_head * v_cache_strides[1]
+    for start in range(prefix_begin, prefix_end, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        slots = tl.load(indices + tl.minimum(positions, prefix_end - 1)).to(tl.int64)
+        visible = (positions < prefix_end)[None, :]
+        if WINDOW:
+            visible &= (positions - prefix_end)[None, :] > tokens[:, None] - WINDOW
+        top, mass, total = attend(
+            top, mass, total, query, q_starts, k_cache + slots * k_cache_strides[0],
+            v_cache + slots * v_cache_strides[0], visible, scale * k_scale, CAP, HEAD, DEPTH, GAIN,
+        )
+    # The cache holds V divided by v_scale, while the new tokens come unscaled.
+    total *= v_scale
+
+    k += token_begin.to(tl.int64) * k_strides[0] + kv_head * k_strides[1]
+    v += token_begin.to(tl.int64) * v_strides[0] + kv_head * v_strides[1]
+    if WINDOW:
+        masked_from = tl.maximum(first_token - WINDOW + 1, 0)
+    else:
+        masked_from = first_token // KEYS * KEYS
+        for start in range(0, masked_from, KEYS):
+            at = (start + tl.arange(0, KEYS)).to(tl.int64)
+            top, mass, total = attend(
+                top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
+                None, scale, CAP, HEAD, DEPTH, 0,
+            )
+    for start in range(masked_from, end_token, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        at = tl.minimum(positions, end_token - 1).to(tl.int64)
+        visible = positions[None, :] <= tokens[:, None]
+        if WINDOW:
+            visible &= positions[None, :] > tokens[:, None] - WINDOW
+        top, mass, total = attend(
+            top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
+            visible, scale, CAP, HEAD, DEPTH, 0,
+        )
+
+    dims = tl.arange(0, DIM)[None, :]
+    out += (token_begin.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD)
+    offsets = (rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP * HEAD) + rows % GROUP * HEAD
+    tl.store(out + offsets[:, None] + dims, normalise(mass, total), mask=(rows < new * GROUP)[:, None] & (dims < HEAD))
+
+
+def launch_extend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor,
+    qo_indptr: torch.Tensor, kv_indptr: torch.Tensor, indices: torch.Tensor,
+    scoring: Scoring, out: torch.Tensor, tiles: ExtendTiles,
+) -> None:
+    tokens, q_heads, head = q.shape
+    kv_heads = k.shape[1]
+    group = q_heads // kv_heads
+    batch = len(qo_indptr) - 1
+    dim = max(16, triton.next_power_of_2(head))
+    keys, gain = as_loadable(k_cache, tiles.native_fp8)
+    values, _ = as_loadable(v_cache, tiles.native_fp8)
+    _extend[((tokens * group // tiles.rows + batch) * kv_heads,)](
+        q, q.stride()[:2], k, k.stride()[:2], v, v.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
+        qo_indptr, kv_indptr, indices, scoring.sinks, out,
+        batch, scoring.scale, scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
+        kv_heads, group, head, dim, gain, tiles.rows, tiles.keys, min(dim, tiles.depth),
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )

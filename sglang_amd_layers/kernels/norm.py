@@ -1,0 +1,58 @@
+"""RMSNorm, plain or fused with the residual add, reading strided views in place."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..layout import row_groups
+from .tiles import RowTiles
+
+
+@triton.jit
+def _load_rows(source: tl.tensor, layout: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    inner_rows, outer_stride, inner_stride, column_stride = layout
+    starts = (rows // inner_rows).to(tl.int64) * outer_stride + (rows % inner_rows).to(tl.int64) * inner_stride
+    offsets = starts[:, None] + columns[None, :].to(tl.int64) * column_stride
+    return tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _rms_norm(
+    x: tl.tensor, x_layout: tl.tuple, residual: tl.tensor, residual_layout: tl.tuple, weight: tl.tensor,
+    out: tl.tensor, residual_out: tl.tensor, row_count: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
+    mask = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    dense = rows[:, None].to(tl.int64) * WIDTH + columns[None, :]
+
+    gain = tl.load(weight + columns[None, :], mask=(columns < WIDTH)[None, :], other=0.0)
+    values = _load_rows(x, x_layout, rows, columns, mask)
+    if residual is not None:
+        values += _load_rows(residual, residual_layout, rows, columns, mask)
+        tl.store(residual_out + dense, values, mask=mask)
+    # Float32 throughout, the sum included, and one rounding to nearest even at the store.
+    inverse_rms = tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + eps)
+    tl.store(out + dense, values * inverse_rms[:, None] * gain.to(tl.float32), mask=mask)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[int, int, int, int]:
+    groups = row_groups(tensor.shape, tensor.stride())
+    outer_stride = groups[0][1] if groups else 0
+    inner_rows, inner_stride = groups[1] if len(groups) == 2 else (1, 0)
+    return inner_rows, outer_stride, inner_stride, tensor.stride(-1)
+
+
+def launch_rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None,
+    out: torch.Tensor, residual_out: torch.Tensor | None, tiles: RowTiles,
+) -> None:
+    """`x` and `residual` have at most two `row_groups` each; the outputs are dense."""
+    width = x.shape[-1]
+    row_count = x.numel() // width
+    _rms_norm[(triton.cdiv(row_count, tiles.rows),)](
+        x, _layout(x), residual, None if residual is None else _layout(residual), weight,
+        out, residual_out, row_count, eps,
+        width, triton.next_power_of_2(width), tiles.rows, num_warps=tiles.warps,
+    )

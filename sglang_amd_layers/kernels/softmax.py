@@ -1,0 +1,87 @@
+"""What the two attention kernels share: finding a request on the device, and the running softmax in base 2."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from .fp8 import widen
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Finite, so that a row with no visible key so far subtracts a number and not infinity.
+NO_SCORE = tl.constexpr(-1e30)
+SEARCH_WIDTH = tl.constexpr(256)
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How scores are formed and weighed. `window` counts the query's own position; 0 turns it, or the cap, off."""
+
+    scale: float
+    window: int = 0
+    logit_cap: float = 0.0
+    sinks: torch.Tensor | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+
+@triton.jit
+def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """The running (maximum, denominator, weighted sum). A sink is one more key, whose value is zero."""
+    top = tl.full(heads.shape, NO_SCORE, tl.float32)
+    mass = tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, mask=has_sink, other=0.0).to(tl.float32) * LOG2_E
+        top = tl.where(has_sink, tl.maximum(sink, top), top)
+        mass = tl.where(has_sink, 1.0, mass)
+    return top, mass, tl.zeros((heads.shape[0], DIM), tl.float32)
+
+
+@triton.jit
+def load_heads(starts: tl.tensor, first: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """WIDTH values from each of `starts`, from `first` on, with zeros past the head's end.
+
+    Callers repeat a real row where they have too few. A row mask would cost AMD a branch and a second set of registers,
+    and unlike a slot that was never written, a real row holds no NaN for a zero weight to spread.
+    """
+    dims = first + tl.arange(0, WIDTH)[None, :]
+    if HEAD % WIDTH == 0:
+        return tl.load(starts[:, None] + dims)
+    else:
+        return tl.load(starts[:, None] + dims, mask=dims < HEAD, other=0.0)
+
+
+@triton.jit
+def attend(
+    top: tl.tensor, mass: tl.tensor, total: tl.tensor, query: tl.tensor, q_starts: tl.tensor, k_starts: tl.tensor,
+    v_starts: tl.tensor, visible: tl.tensor, scale: tl.tensor,
+    CAP: tl.constexpr, HEAD: tl.constexpr, DEPTH: tl.constexpr, GAIN: tl.constexpr,
+) -> tl.tuple:
+    """Folds one tile of keys into the running softmax. `visible` is None where every key is."""
+    if DEPTH >= HEAD:
+        scores = tl.dot(query, tl.trans(widen(load_heads(k_starts, 0, HEAD, DEPTH), query.dtype, GAIN)))
+    else:
+        # Where the registers cannot hold whole heads, the query is read again, a part at a time.
+        scores = tl.zeros((q_starts.shape[0], k_starts.shape[0]), tl.float32)
+        for first in tl.range(0, HEAD, DEPTH, num_stages=1):
+            keys = widen(load_heads(k_starts, first, HEAD, DEPTH), query.dtype, GAIN)
+            scores = tl.dot(load_heads(q_starts, first, HEAD, DEPTH), tl.trans(keys), scores)
+    if CAP > 0:
+        scores = (2.0 * tl.sigmoid(scores * (scale * (2.0 / CAP))) - 1.0) * (CAP * LOG2_E)
+    else:
+        scores *= scale * LOG2_E
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, axis=1))
+    decay = tl.exp2(top - new_top)
+    weights = tl.exp2(scores - new_top[:, None])
+    values = widen(load_heads(v_starts, 0, HEAD, total.shape[1]), query.dtype, GAIN)
+    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+    return new_top, mass * decay + tl.sum(weights, axis=1), total
+
+
+@triton.jit
+def normalise(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Zeros for a row that saw no key."""
+    return total * (1.0 / tl.where(mass > 0, mass, 1.0))[:, None]

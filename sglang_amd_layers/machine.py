@@ -1,0 +1,98 @@
+"""What a route may depend on besides the call: the GPU and its usable libraries."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+
+from .libraries import NOT_INSTALLED, probe
+from .settings import USE_AITER, switch
+from .targets import CPU, Target, target_named
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    """The architecture that routes are chosen for."""
+    hardware: Target
+    """What really runs the kernels. Launch configs and timings belong to this, never to `target`."""
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    """The usable libraries, with their versions."""
+    unusable: Mapping[str, str] = field(default_factory=dict)
+    """Why each of the others is not."""
+    device_name: str | None = None
+    """None for a GPU that is only described."""
+    interpreted: bool = False
+
+    @classmethod
+    def for_arch(cls, arch: str, libraries: Iterable[str] | Mapping[str, str] = ()) -> "Machine":
+        """A machine that you need not have. `libraries` holds names, or maps them to versions."""
+        target = target_named(arch)
+        versions = dict(libraries) if isinstance(libraries, Mapping) else dict.fromkeys(libraries, "unknown")
+        return cls(target, target, versions)
+
+    @classmethod
+    def detect(cls, device: torch.device | str | None = None) -> "Machine":
+        """The machine behind `device`; by default the current GPU, or the CPU if there is none."""
+        device = torch.device(device or default_device())
+        if device.type == "meta":
+            device = default_device()
+        if device.type == "cuda" and device.index is None:
+            device = default_device()
+        return _detect(device)
+
+    def lacks(self, library: str) -> str | None:
+        """Why `library` cannot be used, or None if it can."""
+        if library in self.libraries:
+            return None
+        return f"{library} is unavailable: {self.unusable.get(library, NOT_INSTALLED)}"
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def interpreter_is_on() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _detect(device: torch.device) -> Machine:
+    target, hardware, name = _identify(device)
+    wanted = []
+    unusable = {}
+    if target.is_amd and switch(USE_AITER) is False:
+        unusable["aiter"] = probe("aiter").problem or f"{USE_AITER} is off"
+    elif target.is_amd:
+        wanted.append("aiter")
+    if target.family == "NVIDIA" or target.suits_aiter:
+        wanted.append("flashinfer")
+    probes = {library: probe(library) for library in wanted}
+    libraries = {library: found.version for library, found in probes.items() if found.version}
+    unusable |= {library: found.problem for library, found in probes.items() if found.problem}
+    return Machine(target, hardware, libraries, unusable, name, interpreted=interpreter_is_on())
+
+
+def _identify(device: torch.device) -> tuple[Target, Target, str]:
+    """The target that torch reports, the one that Triton compiles for, and the device's name."""
+    if device.type != "cuda":
+        return CPU, CPU, "CPU"
+    from triton.runtime import driver
+
+    properties = torch.cuda.get_device_properties(device)
+    with torch.cuda.device(device):
+        compiled_for = driver.active.get_current_target()
+    if compiled_for.backend == "hip":
+        hardware = target_named(compiled_for.arch)
+        # On RDNA, HIP counts workgroup processors, which hold two CUs each.
+        units = properties.multi_processor_count * (2 if hardware.is_rdna else 1)
+        hardware = replace(hardware, compute_units=units, wave_size=compiled_for.warp_size)
+    else:
+        shared_bytes = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+        fp8_format = "e4m3fn" if compiled_for.arch >= 89 else None
+        units = properties.multi_processor_count
+        hardware = Target(f"sm{compiled_for.arch}", "NVIDIA", units, 32, shared_bytes, "mma", fp8_format)
+    target = target_named(properties.gcnArchName) if torch.version.hip else hardware
+    return (hardware if target.name == hardware.name else target), hardware, properties.name

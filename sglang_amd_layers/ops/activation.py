@@ -1,0 +1,48 @@
+"""The gated activations of dense MLPs."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..kernels import reference
+from ..kernels.activation import launch_act_and_mul
+from ..layout import Layout, layout_key
+from ..machine import Machine
+from ..routing import Call, Op, Route
+from .compiling import custom_op
+from .gates import never, no_triton
+
+KINDS = ("silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True)
+class ActivationCall(Call):
+    x: Layout
+    kind: str
+    out: Layout
+
+    def validate(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"Unknown activation {self.kind!r}. Choose from: {', '.join(KINDS)}.")
+        if tuple(self.x.shape) != (*self.out.shape[:-1], 2 * self.out.width):
+            raise ValueError(f"x {tuple(self.x.shape)} must be twice as wide as out {tuple(self.out.shape)}.")
+
+
+def _triton_refusal(call: ActivationCall, machine: Machine) -> str | None:
+    if not (call.x.has_unit_stride and call.x.row_stride is not None and call.out.is_dense):
+        return "our kernel needs evenly spaced, packed rows and a dense output"
+    return no_triton(machine, call.x, call.out)
+
+
+ACT_AND_MUL = Op(
+    "act_and_mul",
+    ActivationCall,
+    [Route("triton", _triton_refusal, launch_act_and_mul), Route("torch", never, reference.act_and_mul)],
+)
+
+
+@custom_op("act_and_mul", mutates=("out",))
+def act_and_mul(x: Tensor, kind: str, out: Tensor, route: str | None = None) -> None:
+    """out = activation(first half of x) * second half."""
+    if x.numel():
+        ACT_AND_MUL.select(layout_key(x), kind, layout_key(out), route)(x, kind, out)

@@ -1,0 +1,165 @@
+"""A linear layer whose weight stays in FP8 and whose activations stay in 16 bits, so it needs no FP8 matrix unit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels import reference
+from ..kernels.gemm import launch_dequantize, launch_skinny_gemm
+from ..kernels.tiles import GemmTiles, gemm_tiles
+from ..layout import FP8_DTYPES, Layout, layout_key
+from ..machine import Machine
+from ..routing import Call, Op, Route
+from .chunking import Chunks, chunks_for, in_chunks, over_limit
+from .compiling import custom_op
+from .gates import never, no_triton_dot
+from .linear import fake_gemm, validate_gemm
+
+BLOCK = 128
+# Past this many rows the library's GEMM on a passing 16-bit copy is faster.
+FUSED_ROWS = 128
+# Bounds that copy, which a 16 GB card must find room for beside its KV pool.
+_COPY_BYTES = 256 * 2**20
+
+
+def block_of(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> tuple[int, int]:
+    """The (rows, columns) of the weight that one scale covers."""
+    n, k = weight_shape
+    blocks = {(-(-n // BLOCK), -(-k // BLOCK)): (BLOCK, BLOCK), (n, 1): (1, k), (1, 1): (n, k)}
+    if scale_shape not in blocks:
+        raise ValueError(
+            f"scale {tuple(scale_shape)} does not suit weight {(n, k)}. Give one scale per {BLOCK} x {BLOCK} block, "
+            "one per output channel as [N, 1], or one for the tensor as [1, 1]."
+        )
+    return blocks[scale_shape]
+
+
+@dataclass(frozen=True)
+class Fp8LinearCall(Call):
+    x: Layout
+    weight: Layout
+    scale: Layout
+    bias: Layout | None
+    batch_invariant: bool = False
+
+    def validate(self) -> None:
+        validate_gemm(self.x, self.weight, self.bias)
+        block_of(self.weight.shape, self.scale.shape)
+        if self.weight.dtype not in FP8_DTYPES or self.scale.dtype != torch.float32:
+            raise ValueError(f"weight must be FP8 and scale float32, not {self.weight.dtype} and {self.scale.dtype}.")
+
+    @property
+    def timing_key(self) -> str:
+        bound = next((f"up to {rows}" for rows in (8, 16, 32, FUSED_ROWS) if self.x.rows <= rows), f"over {FUSED_ROWS}")
+        return f"{self.weight.rows} x {self.weight.width}, {bound} rows"
+
+
+@dataclass(frozen=True)
+class Copying:
+    chunks: Chunks
+    native_fp8: str | None
+
+
+def _triton_dequantized_refusal(call: Fp8LinearCall, machine: Machine) -> str | None:
+    if not (call.weight.has_unit_stride and call.scale.has_unit_stride):
+        return "our kernels need a weight and scales that are packed along K"
+    return no_triton_dot(machine, call.x)
+
+
+def _triton_refusal(call: Fp8LinearCall, machine: Machine) -> str | None:
+    if why := _triton_dequantized_refusal(call, machine):
+        return why
+    if call.batch_invariant:
+        return "deterministic mode needs the same kernel at every batch size"
+    if not 0 < call.x.rows <= FUSED_ROWS:
+        return f"our fused kernel takes 1 to {FUSED_ROWS} rows"
+    if not call.x.has_unit_stride or call.x.row_stride is None:
+        return "our fused kernel needs evenly spaced rows that are packed along K"
+    return over_limit(call.x, call.weight, machine)
+
+
+def _triton(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: GemmTiles) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], len(weight)))
+    bias = None if bias is None else bias.contiguous()
+    launch_skinny_gemm(x.view(-1, x.shape[-1]), weight, bias, out, tiles, scale, block_of(weight.shape, scale.shape))
+    return out
+
+
+def _triton_tiles(call: Fp8LinearCall, machine: Machine) -> GemmTiles:
+    tiles = gemm_tiles(machine.hardware, call.x.rows, call.weight.rows, 1)
+    return replace(tiles, depth=min(tiles.depth, BLOCK))
+
+
+def _through_copy(
+    dequantize: Callable[[Tensor, Tensor, tuple[int, int]], Tensor],
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, chunks: Chunks,
+) -> Tensor:  # fmt: skip
+    block = block_of(weight.shape, scale.shape)
+
+    def piece(rows: Tensor, columns: slice) -> Tensor:
+        wide = dequantize(weight[columns], scale[columns.start // block[0] :], block)
+        return F.linear(rows, wide, None if bias is None else bias[columns])
+
+    if x.numel() <= chunks.rows * x.shape[-1] and len(weight) <= chunks.columns:
+        return piece(x, slice(0, None))
+    return in_chunks(x, len(weight), chunks, piece)
+
+
+def _triton_dequantized(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: Copying) -> Tensor:
+    def dequantize(part: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+        wide = x.new_empty(part.shape)
+        launch_dequantize(part, scales, block, wide, tiles.native_fp8)
+        return wide
+
+    return _through_copy(dequantize, x, weight, scale, bias, tiles.chunks)
+
+
+def _torch(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: Copying) -> Tensor:
+    return _through_copy(partial(reference.dequantize, dtype=x.dtype), x, weight, scale, bias, tiles.chunks)
+
+
+def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
+    row_bytes = call.x.width * call.x.dtype.itemsize
+    columns = max(BLOCK, _COPY_BYTES // row_bytes // BLOCK * BLOCK)
+    return Copying(
+        replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns), machine.hardware.fp8_format
+    )
+
+
+FP8_LINEAR = Op(
+    "fp8_linear",
+    Fp8LinearCall,
+    [
+        Route("triton", _triton_refusal, _triton, _triton_tiles),
+        Route("triton_dequantized", _triton_dequantized_refusal, _triton_dequantized, _copying),
+        Route("torch", never, _torch, _copying),
+    ],
+)
+
+
+def stock_fp8_reason(machine: Machine) -> str | None:
+    """Why FP8 layers are better left to SGLang's own kernels on this machine, if they are."""
+    if machine.target.family == "NVIDIA":
+        return "SGLang has FP8 kernels for NVIDIA GPUs"
+    if machine.target.suits_aiter and not machine.lacks("aiter"):
+        return "AITER multiplies in FP8 on this GPU's matrix units"
+    return None
+
+
+@custom_op("fp8_linear", fake=fake_gemm)
+def routed_fp8_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, batch_invariant: bool, route: str | None
+) -> Tensor:
+    key = layout_key(x), layout_key(weight), layout_key(scale), layout_key(bias), batch_invariant, route
+    return FP8_LINEAR.select(*key)(x, weight, scale, bias)
+
+
+def fp8_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None, *, route: str | None = None
+) -> Tensor:
+    """x @ (weight * scale).T + bias. `scale` is one per 128 x 128 block, per output channel [N, 1], or [1, 1]."""
+    return routed_fp8_linear(x, weight, scale, bias, False, route)

@@ -1,0 +1,46 @@
+"""Refusals that several ops share. Each returns a reason, or None to let the call through."""
+
+from typing import Any
+
+import torch
+
+from ..layout import HALF_DTYPES, Layout
+from ..machine import Machine
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def never(call: Any, machine: Machine) -> None:
+    return None
+
+
+def no_aiter(machine: Machine) -> str | None:
+    if not machine.target.suits_aiter:
+        return f"AITER's kernels are used on gfx942 and gfx950 only, not {machine.target.name}"
+    return machine.lacks("aiter")
+
+
+def no_triton(machine: Machine, *tensors: Layout | None) -> str | None:
+    dtypes = {tensor.dtype for tensor in tensors if tensor}
+    if not machine.hardware.is_gpu and not machine.interpreted:
+        return "Triton needs a GPU, or TRITON_INTERPRET=1"
+    if machine.interpreted and torch.bfloat16 in dtypes:
+        return "Triton's interpreter is wrong for bfloat16; use float16 or float32"
+    if others := dtypes - {*HALF_DTYPES, torch.float32}:
+        return f"our kernels do not take {dtype_name(others.pop())}"
+    return None
+
+
+def no_triton_dot(machine: Machine, tensor: Layout) -> str | None:
+    if tensor.dtype == torch.float32 and machine.hardware.is_gpu:
+        return "our matrix kernels take float16 and bfloat16, not float32"
+    return no_triton(machine, tensor)
+
+
+def not_one_half_dtype(*tensors: Layout | None) -> str | None:
+    dtypes = sorted({dtype_name(tensor.dtype) for tensor in tensors if tensor})
+    if dtypes not in (["float16"], ["bfloat16"]):
+        return f"needs float16 or bfloat16 throughout, not {' with '.join(dtypes)}"
+    return None

@@ -1,0 +1,145 @@
+"""x @ weight.T + bias, unquantized."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.gemm import launch_skinny_gemm
+from ..kernels.tiles import GemmTiles, gemm_tiles
+from ..layout import Layout, dense_rows, layout_key
+from ..machine import Machine
+from ..routing import Call, Op, Route
+from .chunking import Chunks, chunks_for, in_chunks, over_limit
+from .compiling import custom_op
+from .gates import never, no_aiter, no_triton_dot, not_one_half_dtype
+
+MAX_TRITON_ROWS = 16
+
+
+def validate_gemm(x: Layout, weight: Layout, bias: Layout | None) -> None:
+    if len(weight.shape) != 2 or not x.shape or x.width != weight.width:
+        raise ValueError(f"x {tuple(x.shape)} must be [..., K] and weight {tuple(weight.shape)} must be [N, K].")
+    if bias and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype):
+        raise ValueError(f"bias must be {x.dtype} of shape ({weight.rows},), not {bias.dtype} {tuple(bias.shape)}.")
+
+
+@dataclass(frozen=True)
+class LinearCall(Call):
+    x: Layout
+    weight: Layout
+    bias: Layout | None
+    torch_only: str | None = None
+    """Why only torch's GEMM will do, if that is so."""
+
+    def validate(self) -> None:
+        validate_gemm(self.x, self.weight, self.bias)
+        if self.x.dtype != self.weight.dtype:
+            raise ValueError(f"x is {self.x.dtype} but weight is {self.weight.dtype}. Cast one of them.")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.x.rows and self.x.width and self.weight.rows)
+
+    @property
+    def timing_key(self) -> str:
+        bound = next((f"up to {rows}" for rows in (4, MAX_TRITON_ROWS, 256) if self.x.rows <= rows), "over 256")
+        return f"{self.weight.rows} x {self.weight.width}, {bound} rows"
+
+
+def _aiter_chunked_refusal(call: LinearCall, machine: Machine) -> str | None:
+    if why := no_aiter(machine) or call.torch_only or not_one_half_dtype(call.x):
+        return why
+    if call.is_empty:
+        return "an empty operand: the launch grid would be empty"
+    if call.x.width % 8:
+        return f"K = {call.x.width} is no multiple of 8, so rows would not start on 16 bytes"
+    if not call.weight.is_dense or (call.bias and not call.bias.is_dense):
+        return "AITER ignores strides, and a strided weight or bias is not copied on every call"
+    return None
+
+
+def _aiter_copy_refusal(call: LinearCall, machine: Machine) -> str | None:
+    return _aiter_chunked_refusal(call, machine) or over_limit(call.x, call.weight, machine)
+
+
+def _aiter_refusal(call: LinearCall, machine: Machine) -> str | None:
+    return _aiter_copy_refusal(call, machine) or (None if call.x.is_dense else "AITER ignores the strides of x")
+
+
+def _aiter(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    from aiter.tuned_gemm import tgemm
+
+    return tgemm.mm(dense_rows(x), dense_rows(weight), bias, otype=x.dtype).view(*x.shape[:-1], -1)
+
+
+def _triton_refusal(call: LinearCall, machine: Machine) -> str | None:
+    if why := no_triton_dot(machine, call.x) or call.torch_only:
+        return why
+    if call.is_empty or call.x.rows > MAX_TRITON_ROWS:
+        return f"our kernel takes 1 to {MAX_TRITON_ROWS} rows of a non-empty GEMM"
+    if not (call.x.has_unit_stride and call.weight.has_unit_stride) or call.x.row_stride is None:
+        return "our kernel needs evenly spaced rows that are packed along K"
+    return over_limit(call.x, call.weight, machine)
+
+
+def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: GemmTiles) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], len(weight)))
+    launch_skinny_gemm(x.view(-1, x.shape[-1]), weight, None if bias is None else bias.contiguous(), out, tiles)
+    return out
+
+
+def _triton_tiles(call: LinearCall, machine: Machine) -> GemmTiles:
+    return gemm_tiles(machine.hardware, call.x.rows, call.weight.rows, call.weight.dtype.itemsize)
+
+
+def _chunked(gemm: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, tiles: Chunks) -> Tensor:
+    def piece(rows: Tensor, columns: slice) -> Tensor:
+        return gemm(rows, weight[columns], None if bias is None else bias[columns])
+
+    return in_chunks(x, len(weight), tiles, piece)
+
+
+def _chunks(call: LinearCall, machine: Machine) -> Chunks:
+    return chunks_for(call.x, call.weight.rows, call.weight.row_bytes)
+
+
+def _order(call: LinearCall, machine: Machine) -> tuple[str, ...]:
+    if machine.target.suits_aiter:
+        return "aiter", "aiter_copy", "aiter_chunked", "torch", "torch_chunked"
+    # Our kernel leads only where it was measured, on large weights, and under the interpreter, which is for testing.
+    measured = machine.target.name == "sm90" and min(call.weight.shape) >= 4096
+    if measured or (machine.interpreted and not machine.target.is_gpu):
+        return "triton", "torch"
+    return "torch", "torch_chunked"
+
+
+_ROUTES = [
+    Route("aiter", _aiter_refusal, _aiter),
+    Route("aiter_copy", _aiter_copy_refusal, _aiter),
+    Route("aiter_chunked", _aiter_chunked_refusal, partial(_chunked, _aiter), _chunks),
+    Route("triton", _triton_refusal, _triton, _triton_tiles),
+    Route("torch", lambda call, machine: over_limit(call.x, call.weight, machine), F.linear),
+    Route("torch_chunked", never, partial(_chunked, F.linear), _chunks),
+]
+LINEAR = Op("linear", LinearCall, _ROUTES, _order)
+LM_HEAD = Op("lm_head", LinearCall, _ROUTES, _order, judged_as="linear")
+
+
+def fake_gemm(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@custom_op("linear", fake=fake_gemm)
+def routed_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, is_lm_head: bool, torch_only: str | None, route: str | None
+) -> Tensor:
+    op = LM_HEAD if is_lm_head else LINEAR
+    return op.select(layout_key(x), layout_key(weight), layout_key(bias), torch_only, route)(x, weight, bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, route: str | None = None) -> Tensor:
+    """`x` is [..., K] and `weight` is [N, K]."""
+    return routed_linear(x, weight, bias, False, None, route)

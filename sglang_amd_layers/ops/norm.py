@@ -1,0 +1,192 @@
+"""RMSNorm, with or without the residual add."""
+
+from dataclasses import dataclass
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from ..kernels import reference
+from ..kernels.norm import launch_rms_norm
+from ..kernels.tiles import RowTiles, norm_tiles
+from ..layout import Layout, dense_rows, layout_key, row_groups
+from ..machine import Machine
+from ..routing import Call, Op, Route
+from .compiling import custom_op
+from .gates import never, no_aiter, no_triton, not_one_half_dtype
+
+# A row lives in one program's registers.
+MAX_TRITON_WIDTH = 32768
+# Past this, AITER changes to a second kernel, which older releases lack.
+MAX_AITER_WIDTH = 8192
+
+Normed = Tensor | tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class NormCall(Call):
+    x: Layout
+    weight: Layout
+    residual: Layout | None
+    batch_invariant: bool = False
+
+    def validate(self) -> None:
+        if not self.x.shape or self.weight.shape != self.x.shape[-1:] or not self.x.width:
+            raise ValueError(f"weight {tuple(self.weight.shape)} must match the width of x {tuple(self.x.shape)}.")
+        if self.residual and self.residual.shape != self.x.shape:
+            raise ValueError(f"residual {tuple(self.residual.shape)} must have the shape of x {tuple(self.x.shape)}.")
+        if not self.x.dtype.is_floating_point:
+            raise ValueError(f"x must hold floating-point values, not {self.x.dtype}.")
+
+    @property
+    def inputs(self) -> list[Layout]:
+        return [self.x, self.residual] if self.residual else [self.x]
+
+    @property
+    def timing_key(self) -> str:
+        rows = "up to 256 rows" if self.x.rows <= 256 else "over 256 rows"
+        layout = "dense" if self.x.is_dense else "strided"
+        return f"{self.x.width} wide, {layout}{', residual' if self.residual else ''}, {rows}"
+
+
+def _library_refusal(call: NormCall) -> str | None:
+    """AITER and FlashInfer load 16 bytes at a time and check neither dtypes nor alignment."""
+    if call.batch_invariant:
+        return "deterministic mode needs a kernel that is known not to vary with the batch"
+    if not call.x.rows:
+        return "no rows: the launch grid would be empty"
+    if call.x.width % 8:
+        return f"width {call.x.width} is no multiple of 8, so 16-byte accesses would cross rows"
+    if not call.weight.is_dense:
+        return "the weight is strided or unaligned"
+    return not_one_half_dtype(call.x, call.weight, call.residual)
+
+
+def _aiter_copy_refusal(call: NormCall, machine: Machine) -> str | None:
+    too_wide = f"width {call.x.width} is over {MAX_AITER_WIDTH}" if call.x.width > MAX_AITER_WIDTH else None
+    return no_aiter(machine) or _library_refusal(call) or too_wide
+
+
+def _aiter_refusal(call: NormCall, machine: Machine) -> str | None:
+    strided = None if all(x.is_dense for x in call.inputs) else "AITER would need a copy of this strided input"
+    return _aiter_copy_refusal(call, machine) or strided
+
+
+def _aiter(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
+    import aiter
+
+    rows = dense_rows(x)
+    if residual is None:
+        return aiter.rmsnorm2d_fwd(rows, weight, eps).view(x.shape)
+    out, residual_out = torch.empty_like(rows), torch.empty_like(rows)
+    # Six arguments only: the seventh changed its meaning between releases.
+    aiter.rmsnorm2d_fwd_with_add(out, rows, dense_rows(residual), residual_out, weight, eps)
+    return out.view(x.shape), residual_out.view(x.shape)
+
+
+def _flashinfer_refusal(call: NormCall, machine: Machine) -> str | None:
+    if machine.target.family != "NVIDIA" and not machine.target.suits_aiter:
+        return f"FlashInfer has no build for {machine.target.name}"
+    if not call.x.is_dense:
+        return machine.lacks("flashinfer") or "FlashInfer would need a copy of this strided input"
+    too_large = "FlashInfer's offsets are 32-bit" if call.x.rows * call.x.width >= 2**31 else None
+    return machine.lacks("flashinfer") or _library_refusal(call) or too_large
+
+
+def _flashinfer(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
+    from flashinfer import norm
+
+    if residual is None:
+        return norm.rmsnorm(dense_rows(x), weight, eps).view(x.shape)
+    out, residual_out = dense_rows(x).clone(), dense_rows(residual).clone()
+    norm.fused_add_rmsnorm(out, residual_out, weight, eps)
+    return out.view(x.shape), residual_out.view(x.shape)
+
+
+def _triton_copy_refusal(call: NormCall, machine: Machine) -> str | None:
+    if call.x.width > MAX_TRITON_WIDTH or call.x.rows >= 2**31:
+        return f"our kernel takes widths up to {MAX_TRITON_WIDTH} and under 2^31 rows"
+    return no_triton(machine, call.x, call.weight, call.residual)
+
+
+def _triton_refusal(call: NormCall, machine: Machine) -> str | None:
+    if call.x.rows and any(len(row_groups(x.shape, x.strides)) > 2 for x in call.inputs):
+        return _triton_copy_refusal(call, machine) or "the rows need more than two strides"
+    return _triton_copy_refusal(call, machine)
+
+
+def _triton(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles) -> Normed:
+    out = x.new_empty(x.shape)
+    residual_out = None if residual is None else x.new_empty(x.shape)
+    if x.numel():
+        launch_rms_norm(x, weight.contiguous(), eps, residual, out, residual_out, tiles)
+    return out if residual_out is None else (out, residual_out)
+
+
+def _triton_copy(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles) -> Normed:
+    return _triton(x.contiguous(), weight, eps, None if residual is None else residual.contiguous(), tiles)
+
+
+def _tiles(call: NormCall, machine: Machine) -> RowTiles:
+    return norm_tiles(machine.hardware, call.x.width)
+
+
+def _order(call: NormCall, machine: Machine) -> tuple[str, ...]:
+    # FlashInfer's fused form works in place, so keeping the inputs unchanged would cost it two copies.
+    if machine.target.family == "NVIDIA" and not call.residual:
+        return "flashinfer", "triton", "triton_copy", "torch"
+    if machine.target.suits_aiter:
+        return "aiter", "triton", "aiter_copy", "triton_copy", "flashinfer", "torch"
+    return "triton", "triton_copy", "flashinfer", "torch"
+
+
+RMS_NORM = Op(
+    "rms_norm",
+    NormCall,
+    [
+        Route("aiter", _aiter_refusal, _aiter),
+        Route("aiter_copy", _aiter_copy_refusal, _aiter),
+        Route("flashinfer", _flashinfer_refusal, _flashinfer),
+        Route("triton", _triton_refusal, _triton, _tiles),
+        Route("triton_copy", _triton_copy_refusal, _triton_copy, _tiles),
+        Route("torch", never, reference.rms_norm),
+    ],
+    _order,
+)
+
+
+@custom_op("rms_norm", fake=lambda x, *_: x.new_empty(x.shape))
+def _plain(x: Tensor, weight: Tensor, eps: float, batch_invariant: bool, route: str | None) -> Tensor:
+    return RMS_NORM.select(layout_key(x), layout_key(weight), None, batch_invariant, route)(x, weight, eps, None)
+
+
+@custom_op("add_rms_norm", fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
+def _fused(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, batch_invariant: bool, route: str | None
+) -> tuple[Tensor, Tensor]:
+    run = RMS_NORM.select(layout_key(x), layout_key(weight), layout_key(residual), batch_invariant, route)
+    return run(x, weight, eps, residual)
+
+
+def routed_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None = None
+) -> Normed:
+    if residual is None:
+        return _plain(x, weight, float(eps), batch_invariant, route)
+    return _fused(x, weight, float(eps), residual, batch_invariant, route)
+
+
+@overload
+def rms_norm(x: Tensor, weight: Tensor, eps: float = ..., *, route: str | None = ...) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor | None, route: str | None = ...
+) -> Normed: ...
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, route: str | None = None
+) -> Normed:
+    """Normalises the last dimension. With `residual`, returns (norm(x + residual), x + residual).
+
+    Inputs are left unchanged; outputs are dense and have the dtype of `x`.
+    """
+    return routed_norm(x, weight, eps, residual, False, route)

@@ -1,0 +1,73 @@
+import os
+import sys
+
+# Tests run side by side, and OpenMP threads that spin for a busy core made servers ten times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when a kernel is defined, so it must be set before the package is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from sglang_amd_layers import libraries, machine, routing
+from sglang_amd_layers import settings as package_settings
+from sglang_amd_layers.targets import target_named
+from tests.support import DOUBLES
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow server tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("slow: run scripts/test.sh --full")
+
+
+def forget_the_machine():
+    for cached in (machine._detect, libraries.probe, package_settings.settings):
+        cached.cache_clear()
+    routing.adopt(routing.Findings())
+    for op in routing.OPS.values():
+        op.planned = None
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv(package_settings.CACHE, str(tmp_path_factory.mktemp("cache")))
+    torch.manual_seed(0)
+    forget_the_machine()
+    yield
+    forget_the_machine()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes the test device report an AMD target, with one of the AITER doubles or none."""
+    identify = machine._identify
+
+    def as_target(arch, aiter=None):
+        monkeypatch.setattr(machine, "_identify", lambda device: (target_named(arch), *identify(device)[1:]))
+        for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+            monkeypatch.delitem(sys.modules, name)
+        if aiter:
+            monkeypatch.syspath_prepend(DOUBLES / aiter)
+        forget_the_machine()
+        return __import__("aiter") if aiter == "strict" else None
+
+    meta_path = list(sys.meta_path)
+    yield as_target
+    sys.meta_path[:] = meta_path
+    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+        del sys.modules[name]

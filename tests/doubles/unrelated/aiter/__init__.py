@@ -1,0 +1,1 @@
+"""PyPI's `aiter`: it imports, and has none of the kernels."""
