@@ -1,0 +1,86 @@
+"""Ways to run a case: its op's routes, and the attention kernels of other backends, which need set-up first."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.softmax import Scoring
+from ..layers import stock_kernels
+from ..machine import Machine
+from ..ops import aiter_attention
+from ..ops.attention import ExtendCall
+from .cases import Arguments, Case
+
+Run = Callable[[], Any]
+_DECODE = ("q", "k_cache", "v_cache", "kv_indptr", "kv_indices")
+_EXTEND = ("q", "k", "v", "k_cache", "v_cache", "qo_indptr", "kv_indptr", "kv_indices")
+
+
+def whole_sequences(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An extend call as libraries want it: (k_cache, v_cache, indptr, indices), with the new tokens in the cache."""
+    keys, values = (torch.cat([arguments[f"{name}_cache"], arguments[name]]) for name in "kv")
+    prefixes = arguments["kv_indices"].split(arguments["kv_indptr"].diff().tolist())
+    fresh = torch.arange(len(arguments["k_cache"]), len(keys), device=keys.device).split(
+        arguments["qo_indptr"].diff().tolist()
+    )
+    indices = torch.cat([part for request in zip(prefixes, fresh, strict=True) for part in request])
+    return keys, values, (arguments["kv_indptr"] + arguments["qo_indptr"]).int(), indices.int()
+
+
+def _aiter_decode(arguments: Arguments) -> Run:
+    q, keys, values, indptr, indices = (arguments[name] for name in _DECODE)
+    scoring, out = Scoring(q.shape[-1] ** -0.5, logit_cap=arguments.get("logit_cap", 0.0)), torch.empty_like(q)
+    launch = aiter_attention.prepare_decode(q, keys, values, indptr, indices, scoring, out, int(indptr.diff().max()))
+
+    def run() -> Tensor:
+        launch()
+        return out
+
+    return run
+
+
+def _aiter_extend(arguments: Arguments) -> Run:
+    import aiter
+
+    q, new = arguments["q"], arguments["qo_indptr"].int()
+    keys, values, indptr, indices = whole_sequences(arguments)
+    # As SGLang does: some releases read past the end of the index list.
+    padded = torch.cat([indices, indices[:1].expand(256)])
+    return partial(
+        aiter.mha_batch_prefill_func, q, keys, values, new, indptr, padded,
+        int(new.diff().max()), int(indptr.diff().max()),
+        softmax_scale=q.shape[-1] ** -0.5, causal=True, logits_soft_cap=arguments.get("logit_cap", 0.0),
+    )  # fmt: skip
+
+
+_BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
+    ("decode_attention", "aiter"): _aiter_decode,
+    ("decode_attention", "stock"): lambda arguments: stock_kernels.prepare_decode(*map(arguments.__getitem__, _DECODE)),
+    ("decode_attention", "stock_lean"): lambda arguments: stock_kernels.prepare_lean_decode(
+        *map(arguments.__getitem__, _DECODE)
+    ),
+    ("extend_attention", "aiter"): _aiter_extend,
+    ("extend_attention", "stock"): lambda arguments: stock_kernels.prepare_extend(*map(arguments.__getitem__, _EXTEND)),
+}
+
+
+def prepare(case: Case, route: str, arguments: Arguments) -> Run:
+    """Does the planning that a server does once per step, and returns what it does in each layer."""
+    if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
+        return backend_kernel(arguments)
+    return partial(case.function, **arguments, route=route)
+
+
+def eligible(case: Case, machine: Machine) -> list[str]:
+    """The routes whose gates let this case through, with AITER's prefill kernel where its backend would run."""
+    op, call = case.call()
+    routes = [name for name, route in op.routes.items() if not route.refusal(call, machine)]
+    if isinstance(call, ExtendCall) and call.k_cache.dtype == call.q.dtype:
+        options = case.arguments("meta")
+        pools = call.k_cache, call.v_cache
+        if not aiter_attention.contract_refusal(call.q, *pools, options.get("window", 0), "sinks" in options, machine):
+            routes.insert(0, "aiter")
+    return routes

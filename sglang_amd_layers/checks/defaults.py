@@ -1,0 +1,77 @@
+"""What to start SGLang with on a machine. A user's own choice wins, unless it cannot run there."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..errors import UserError
+from ..layout import Layout, dense_key
+from ..libraries import HOW_TO_INSTALL
+from ..machine import Machine
+from ..ops import aiter_attention
+from ..settings import USE_AITER, settings, switch
+from .cases import kv_dtype_of
+from .model import ModelShapes
+
+_NVIDIA_BACKENDS = ("flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtllm_mla", "cutlass_mla", "cutedsl_mla")
+
+
+class Attention(NamedTuple):
+    backend: str | None
+    """None leaves the choice to SGLang."""
+    why: str
+
+
+def _aiter_cannot_run(machine: Machine) -> str | None:
+    if machine.target.is_rdna:
+        return f"SGLang's AITER paths use kernels that do not exist for {machine.target.name}"
+    if why := machine.lacks("aiter"):
+        return f"{why}; to get it, {HOW_TO_INSTALL['aiter']}"
+    return None
+
+
+def use_aiter(machine: Machine) -> bool:
+    asked = switch(USE_AITER)
+    if asked and (why := _aiter_cannot_run(machine)):
+        raise UserError(f"{USE_AITER} is on, but {why}. Unset it to serve without AITER.")
+    return machine.target.suits_aiter and not machine.lacks("aiter") if asked is None else asked
+
+
+def _aiter_refusal(machine: Machine, shapes: ModelShapes | None) -> str | None:
+    """All that the config can tell. The scheduler asks again once it knows the layers and the pool's size."""
+    if why := _aiter_cannot_run(machine):
+        return why
+    if shapes is None or shapes.mla or not machine.target.suits_aiter:
+        return None
+    device = torch.device("meta")
+    q = Layout(*dense_key((1, shapes.q_heads, shapes.head), getattr(torch, shapes.dtype), device))
+    pool = Layout(*dense_key((1, shapes.kv_heads, shapes.head), kv_dtype_of(shapes, machine), device))
+    return aiter_attention.backend_refusal(q, pool, pool, shapes.window, shapes.sinks, machine)
+
+
+def attention_backend(machine: Machine, shapes: ModelShapes | None, asked: str | None = None) -> Attention:
+    ours = "attention" in settings().hooks
+    if asked:
+        why = (
+            f"it needs an NVIDIA GPU, not {machine.target.name}"
+            if machine.target.is_amd and asked in _NVIDIA_BACKENDS
+            else None
+        )
+        if asked == "aiter" and machine.target.is_amd:
+            why = _aiter_refusal(machine, shapes if ours else None)
+        if why:
+            raise UserError(f"The {asked} attention backend cannot run here: {why}. Leave the backend flag out.")
+        return Attention(asked, "as asked")
+    if not machine.hardware.is_gpu:
+        return Attention("triton", "our backend") if ours else Attention("torch_native", "SGLang's backend for CPUs")
+    if not machine.target.is_amd:
+        return Attention(None, "SGLang's own choice; pass --attention-backend triton for ours")
+    if not machine.target.suits_aiter:
+        return Attention("triton", f"AITER's attention is used on gfx942 and gfx950 only, not {machine.target.name}")
+    if why := _aiter_refusal(machine, shapes if ours else None):
+        return Attention("triton", why)
+    if shapes and shapes.mla:
+        return Attention(None, "MLA stays on SGLang's own choice")
+    if ours and aiter_attention.lost_to_ours():
+        return Attention("triton", "faster than AITER's when tuned here")
+    return Attention("aiter", "the model is inside AITER's contract; the KV pool's size is checked at start-up")

@@ -1,0 +1,171 @@
+"""Runs checks in child processes and turns what happens to them into findings."""
+
+import json
+import math
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any
+
+import msgspec
+import psutil
+
+from ..errors import UserError
+from ..machine import Machine
+from ..processes import die_with_parent, kill_tree
+from ..routing import Findings, library_of
+from .contenders import eligible
+from .model import ModelShapes
+from .worker import FAILED, NOT_JUDGED, PASSED, Job, all_cases
+
+_COMPILERS = ("hipcc", "nvcc", "ninja", "clang", "amdclang", "cc1plus", "ptxas", "ld.lld", "make")
+
+
+@dataclass(frozen=True)
+class Task:
+    index: int
+    op: str
+    case: str
+    route: str
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """What a failure bars: all of the op's routes through this library."""
+        return self.op, library_of(self.route)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    status: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Seconds for one task, for one during which a compiler runs, and for all of them."""
+
+    task: float = 120
+    build: float = 1200
+    total: float = math.inf
+
+
+def tasks_for(shapes: ModelShapes, machine: Machine) -> list[Task]:
+    tasks = []
+    for index, case in enumerate(all_cases(shapes, machine)):
+        routes = eligible(case, machine)
+        for route in routes:
+            # A route that copies or splits adds nothing to check where its plain form runs too.
+            if route == library_of(route) or library_of(route) not in routes:
+                tasks.append(Task(index, case.function.__name__, f"{case.layer} ({case.phase})", route))
+    return tasks
+
+
+class _Child:
+    def __init__(self, process: "subprocess.Popen[bytes]", log: IO[bytes], patience: Patience, deadline: float) -> None:
+        self.process, self.log, self.patience, self.deadline = process, log, patience, deadline
+
+    def _is_building(self) -> bool:
+        with suppress(psutil.Error):
+            commands = (child.cmdline()[:2] for child in psutil.Process(self.process.pid).children(recursive=True))
+            return any(word.rpartition("/")[2].startswith(_COMPILERS) for command in commands for word in command)
+        return False
+
+    def reply(self, seconds: float) -> Any:
+        """The child's next line, or the (status, detail) that its silence or death amounts to."""
+        assert self.process.stdout
+        started = quiet_since = time.monotonic()
+        while not select.select([self.process.stdout], [], [], 0.5)[0]:
+            now = time.monotonic()
+            if now > self.deadline:
+                return NOT_JUDGED, "out of time"
+            if self._is_building():
+                quiet_since = now
+                if now - started > self.patience.build:
+                    return NOT_JUDGED, f"still compiling after {self.patience.build:.0f} s"
+            elif now - quiet_since > seconds:
+                return FAILED, f"hung for {seconds:.0f} s"
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        code = self.process.wait()
+        self.log.seek(0)
+        last_words = b"".join(self.log.read().strip().splitlines()[-1:]).decode(errors="replace")[:200]
+        if code == -signal.SIGKILL:
+            return NOT_JUDGED, "killed from outside, as when the host runs out of memory"
+        return (
+            FAILED,
+            f"aborted ({signal.Signals(-code).name if code < 0 else f'exit code {code}'}) {last_words}".strip(),
+        )
+
+
+@contextmanager
+def _child(job: Job, patience: Patience, deadline: float) -> Iterator[_Child]:
+    command = [sys.executable, "-m", f"{__package__}.worker"]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0, preexec_fn=die_with_parent
+        ) as process,
+    ):
+        assert process.stdin
+        try:
+            process.stdin.write(msgspec.json.encode(job))
+            process.stdin.close()
+            yield _Child(process, log, patience, deadline)
+        finally:
+            kill_tree(process.pid)
+
+
+def run_checks(
+    shapes: ModelShapes,
+    tasks: list[Task],
+    patience: Patience,
+    gpu: int = 0,
+    on_progress: Callable[[int], None] | None = None,
+) -> list[Outcome]:
+    deadline = time.monotonic() + patience.total
+    outcomes: list[Outcome] = []
+    waiting = list(tasks)
+    while waiting and time.monotonic() < deadline:
+        with _child(Job(shapes, gpu, [(task.index, task.route) for task in waiting]), patience, deadline) as child:
+            if (greeting := child.reply(max(patience.task, Patience.task))) != "ready":
+                if greeting[0] == FAILED:
+                    raise UserError(f"The process that checks routes did not start: {greeting[1]}")
+                break
+            # After anything but a pass the GPU's state is in doubt, so the rest get a new child.
+            status = PASSED
+            while waiting and status == PASSED:
+                status, detail = child.reply(patience.task)
+                outcomes.append(Outcome(waiting.pop(0), status, detail))
+                if status == FAILED or detail.startswith("still compiling"):
+                    waiting = [task for task in waiting if task.subject != outcomes[-1].task.subject]
+                if on_progress:
+                    on_progress(len(tasks) - len(waiting))
+    return outcomes + [Outcome(task, NOT_JUDGED, "out of time") for task in waiting]
+
+
+def verdicts(outcomes: list[Outcome]) -> dict[tuple[str, str], Outcome]:
+    """For each (op, library), the outcome that decides it: a failure, else one not judged, else a pass."""
+    severity = (PASSED, NOT_JUDGED, FAILED)
+    return {
+        outcome.task.subject: outcome
+        for outcome in sorted(outcomes, key=lambda outcome: severity.index(outcome.status))
+    }
+
+
+def record(outcomes: list[Outcome], findings: Findings) -> None:
+    for (op, library), outcome in sorted(verdicts(outcomes).items()):
+        if outcome.status == NOT_JUDGED:
+            continue
+        passed, barred = findings.passed.setdefault(op, []), findings.barred.setdefault(op, {})
+        passed[:] = sorted({*passed, library} if outcome.status == PASSED else {*passed} - {library})
+        barred.pop(library, None)
+        # Torch is the last resort. Barring it would leave nothing, so `doctor` reports it as an error instead.
+        if outcome.status == FAILED and library != "torch":
+            barred[library] = f"{outcome.detail}, on {outcome.task.case}"

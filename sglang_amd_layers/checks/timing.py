@@ -1,0 +1,55 @@
+"""Times GPU work by graph replay over rotating inputs, so that neither Python nor the cache is what is measured."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from .cases import Arguments, Case
+
+# Several times the largest last-level cache that a supported GPU has.
+_ROTATED_BYTES = 2**30
+_MAX_COPIES = 24
+_REPLAYS = 9
+_CALLS_PER_GRAPH = 8
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    noise: float
+    """The replays' interquartile range, as a share of the median."""
+
+
+def rotating_arguments(case: Case) -> list[Arguments]:
+    first = case.arguments("cuda")
+    size = sum(value.nbytes for value in first.values() if isinstance(value, torch.Tensor))
+    return [first, *(case.arguments("cuda") for _ in range(min(_MAX_COPIES, _ROTATED_BYTES // size + 1) - 1))]
+
+
+def time_replays(runs: Sequence[Callable[[], Any]]) -> Timing:
+    for run in runs:
+        run()
+    calls = [*runs] * -(-_CALLS_PER_GRAPH // len(runs))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    # Not `torch.cuda.graph`, which collects garbage each time and so takes longer than the timing.
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for run in calls:
+                run()
+        finally:
+            graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    graph.replay()
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [1000 * start.elapsed_time(end) / len(calls) for start, end in pairwise(marks)]
+    low, median, high = statistics.quantiles(times, n=4)
+    del graph
+    torch.cuda.empty_cache()
+    return Timing(median, (high - low) / median)

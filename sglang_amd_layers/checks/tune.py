@@ -1,0 +1,129 @@
+"""Times the routes that passed, and keeps a change from the default only where it beats the noise."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..machine import Machine
+from ..routing import Findings, adopt, library_of
+from .cases import PREFILL_TOKENS, Arguments, Case, model_cases
+from .compare import expected_of, mismatch, outputs_of
+from .contenders import eligible, prepare
+from .model import ModelShapes
+from .timing import Timing, rotating_arguments, time_replays
+
+_ATTENTION = ("decode_attention", "extend_attention")
+_TUNED = ("rms_norm", "linear", "fp8_linear", *_ATTENTION)
+# Two runs of one kernel differ by about this much even when each one's replays agree.
+_NOISE_FLOOR = 0.02
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The calls that share a timing key. A contender is a route, or "triton, <variation>"."""
+
+    op: str
+    key: str
+    default: str
+    timings: dict[str, list[Timing]]
+
+    def microseconds(self, contender: str) -> float:
+        return statistics.geometric_mean(timing.microseconds for timing in self.timings[contender])
+
+    def _beats_default(self, contender: str) -> bool:
+        pairs = list(zip(self.timings[contender], self.timings[self.default], strict=True))
+        noise = max(_NOISE_FLOOR, *(ours.noise + default.noise for ours, default in pairs))
+        never_slower = all(ours.microseconds <= default.microseconds * (1 + _NOISE_FLOOR) for ours, default in pairs)
+        return never_slower and self.microseconds(contender) < self.microseconds(self.default) * (1 - noise)
+
+    @property
+    def winner(self) -> str:
+        if self.default not in self.timings:
+            return self.default
+        return min(filter(self._beats_default, self.timings), key=self.microseconds, default=self.default)
+
+
+def groups_for(shapes: ModelShapes, machine: Machine) -> list[list[Case]]:
+    # The other backends' kernels are set up without these options, so all are timed without them.
+    plain = replace(shapes, window=0, logit_cap=0.0, sinks=False)
+    groups = defaultdict(list)
+    for case in model_cases(plain, machine, (1, 16, 128, PREFILL_TOKENS)):
+        op, call = case.call()
+        if op.name in _TUNED:
+            groups[op.name, call.timing_key].append(case)
+    return list(groups.values())
+
+
+def _contenders(case: Case, machine: Machine, passed: list[str]) -> Iterator[str]:
+    op, call = case.call()
+    routes = [route for route in eligible(case, machine) if library_of(route) in passed and not route.endswith("_copy")]
+    for route in routes:
+        if not (route.endswith("_chunked") and library_of(route) in routes) and not (
+            route == "torch" and op.name in _ATTENTION
+        ):
+            yield route
+    if "triton" in routes:
+        yield from (f"triton, {name}" for name in op.choose(call, machine, "triton").tiles.variations())
+    if op.name in _ATTENTION:
+        yield "stock"
+    if op.name == "decode_attention":
+        yield "stock_lean"
+
+
+def _time(case: Case, contender: str, copies: list[Arguments], expected: list) -> Timing | None:
+    """None for a contender that does not build or is not right here, such as a config that outgrows the LDS."""
+    route, _, variation = contender.partition(", ")
+    op, call = case.call()
+    adopt(Findings(variations={op.name: {call.timing_key: variation}}))
+    try:
+        runs = [prepare(case, route, arguments) for arguments in copies]
+        wrong = mismatch(case.function, outputs_of(case.function, runs[0](), copies[0]), expected)
+    except Exception:
+        return None
+    return None if wrong else time_replays(runs)
+
+
+def _hold_contest(cases: list[Case], machine: Machine, findings: Findings) -> Contest:
+    op, call = cases[0].call()
+    adopt(Findings(barred=findings.barred))
+    contenders = list(_contenders(cases[0], machine, findings.passed.get(op.name, [])))
+    default = op.choose(call, machine).route
+    if op.name in _ATTENTION:
+        default = next(route for route in ("aiter", "triton", "stock") if route in contenders)
+    measured = defaultdict(list)
+    for case in cases:
+        copies = rotating_arguments(case)
+        expected = expected_of(case.function, copies[0])
+        results = {contender: _time(case, contender, copies, expected) for contender in contenders}
+        # SGLang picks between its two decode kernels by itself; it is credited with the better one.
+        results["stock"] = min(filter(None, (results.get("stock"), results.pop("stock_lean", None))), default=None)
+        for contender, timing in results.items():
+            if timing:
+                measured[contender].append(timing)
+    return Contest(
+        op.name, call.timing_key, default, {name: got for name, got in measured.items() if len(got) == len(cases)}
+    )
+
+
+def tune(
+    groups: list[list[Case]], machine: Machine, findings: Findings, on_progress: Callable[[int], None]
+) -> list[Contest]:
+    """Replaces the timings in `findings`."""
+    contests = []
+    for cases in groups:
+        contests.append(_hold_contest(cases, machine, findings))
+        on_progress(len(contests))
+    record_winners(contests, findings)
+    adopt(findings)
+    return contests
+
+
+def record_winners(contests: list[Contest], findings: Findings) -> None:
+    findings.fastest, findings.variations = {}, {}
+    for contest in contests:
+        if contest.winner != contest.default:
+            route, _, variation = contest.winner.partition(", ")
+            findings.fastest.setdefault(contest.op, {})[contest.key] = route
+            if variation:
+                findings.variations.setdefault(contest.op, {})[contest.key] = variation

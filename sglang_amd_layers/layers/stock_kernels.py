@@ -1,0 +1,74 @@
+"""SGLang's own Triton attention kernels, set up as its backend does on ROCm, to be timed beside ours."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+# What SGLang sets triton_attention_num_kv_splits to on ROCm.
+_MAX_SPLITS = 16
+
+
+def prepare_decode(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, indptr: Tensor, indices: Tensor, lean: bool = False
+) -> Callable[[], Tensor]:
+    from sglang.kernels.ops.attention import decode_attention as stock
+    from sglang.kernels.ops.attention.metadata import get_num_kv_splits_triton
+
+    (batch, q_heads, head), kv_heads = q.shape, k_cache.shape[1]
+    if lean and not (stock._is_hip and stock._lean_head_dim_ok(head, head)):
+        raise ValueError("SGLang's lean kernel runs on ROCm only, at head sizes up to 128")
+    out, splits, uneven = q.new_empty(q.shape), indptr.new_empty(batch), indptr.new_zeros(1)
+    units = torch.cuda.get_device_properties(q.device).multi_processor_count
+    get_num_kv_splits_triton[(1,)](
+        splits, indptr.diff(), batch, 1, q_heads, kv_heads, _MAX_SPLITS, units,
+        MAX_NUM_SEQ=max(256, 1 << (batch - 1).bit_length()), uneven_batch_ptr=uneven,
+    )  # fmt: skip
+    programs, _, _ = stock._lean_decode_launch_params(kv_heads, q_heads // kv_heads)
+
+    def scratch(*shape: int) -> Tensor:
+        return q.new_zeros(shape, dtype=torch.float32)
+
+    partials = scratch(batch, q_heads, _MAX_SPLITS, head), scratch(batch, q_heads, _MAX_SPLITS)
+    rows = stock._LEAN_BLOCK_M
+    lean_buffers = {
+        "lean_Mp": scratch(programs, rows), "lean_Lp": scratch(programs, rows),
+        "lean_Op": scratch(programs, rows, 1 << (head - 1).bit_length()), "lean_locks": indptr.new_zeros(programs),
+    }  # fmt: skip
+
+    def run() -> Tensor:
+        stock.decode_attention_fwd(
+            q, k_cache, v_cache, out, indptr, indices, *partials, splits, _MAX_SPLITS, head**-0.5, 1.0, 1.0,
+            enable_lean=lean, uneven_batch=uneven, **lean_buffers,
+        )  # fmt: skip
+        return out
+
+    return run
+
+
+prepare_lean_decode = partial(prepare_decode, lean=True)
+
+
+def prepare_extend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    indices: Tensor,
+) -> Callable[[], Tensor]:
+    from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
+
+    out, lengths = q.new_empty(q.shape), qo_indptr.diff().tolist()
+
+    def run() -> Tensor:
+        extend_attention_fwd(
+            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, True, None, max(lengths), 1.0, 1.0,
+            q.shape[-1] ** -0.5, extend_seq_lens_cpu=lengths,
+        )  # fmt: skip
+        return out
+
+    return run
