@@ -1,0 +1,46 @@
+"""Holds AITER's attention backend against the loaded model and its KV pool, whose size is known only now."""
+
+import logging
+from typing import Any
+
+import msgspec
+from sglang.srt.runtime_context import get_exec
+
+from ..errors import UserError
+from ..layout import Layout, layout_key
+from ..machine import Machine
+from ..ops import aiter_attention
+from .attention import layers_and_pools
+from .planned import inputs
+
+logger = logging.getLogger(__name__)
+
+
+def _refusal(runner: Any) -> str | None:
+    machine = Machine.detect()
+    batch = get_exec().graph.cuda_graph_config.decode.max_bs or 1
+    for layer, keys, values in layers_and_pools(runner):
+        if keys.dim() != 3:
+            continue  # The shuffled pool is opted into for other AITER kernels, and ours cannot read it.
+        q = Layout(*next(inputs(runner, layer.tp_q_head_num, layer.qk_head_dim)))
+        pools = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
+        window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
+        why = aiter_attention.backend_refusal(q, next(pools), next(pools), window, sinks, machine)
+        if why := why or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len):
+            return why
+    return None
+
+
+def gate(resolved: Any, *, model_runner: Any) -> Any:
+    """Follows `resolve_attention_backend_strs`."""
+    names = {"prefill": resolved.prefill, "decode": resolved.decode}
+    if "aiter" not in names.values() or model_runner.use_mla_backend or not Machine.detect().target.suits_aiter:
+        return resolved
+    if (why := _refusal(model_runner)) is None:
+        return resolved
+    if "aiter" in (
+        getattr(model_runner.server_args, f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")
+    ):
+        raise UserError(f"The aiter attention backend cannot serve this model: {why}. Leave the backend flag out.")
+    logger.warning("Using this plugin's attention backend in place of AITER's: %s.", why)
+    return msgspec.structs.replace(resolved, **{phase: "triton" for phase, name in names.items() if name == "aiter"})

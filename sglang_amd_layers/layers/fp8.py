@@ -1,0 +1,116 @@
+"""SGLang's FP8 linear layers. A layer's route is fixed at load, because stock may shuffle its weight for AITER.
+
+On our route the weight stays as the checkpoint has it, in e4m3fn, on every target.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.quantization import fp8
+from sglang.srt.layers.quantization.compressed_tensors import schemes
+from torch import Tensor
+
+from ..layout import layout_key
+from ..machine import Machine
+from ..ops.fp8_linear import BLOCK, FP8_LINEAR, routed_fp8_linear, stock_fp8_reason
+from .linear import rows_per_call
+from .planned import Planned, inputs, plan_call
+
+_CHECKPOINT_FORMAT = torch.float8_e4m3fn
+Input = Tensor | tuple[Tensor, ...]
+
+
+def _stock_reason(block: Any) -> str | None:
+    if block is not None and list(block) != [BLOCK, BLOCK]:
+        return f"our kernel takes {BLOCK} x {BLOCK} blocks only"
+    return stock_fp8_reason(Machine.detect())
+
+
+def _keep_scale(layer: Any, scale: Tensor) -> None:
+    if scale.dim() == 1:
+        # A fused layer has one scale per projection. Stock rounds the weight again to share one; this loses nothing.
+        # A checkpoint that stores the projections already fused fills only the first entry.
+        filled = torch.where(scale > torch.finfo(torch.float32).min, scale, scale[0])
+        scale = torch.cat([one.expand(width) for one, width in zip(filled, layer.logical_widths, strict=True)])[:, None]
+    # In place after a weight update, since captured graphs hold the address.
+    layer.fp8_scale = layer.fp8_scale.copy_(scale) if hasattr(layer, "fp8_scale") else scale
+
+
+def _apply(
+    stock_reason: str | None, stock: Callable[[Any, Tensor | None], Tensor], layer: Any, x: Input, bias: Tensor | None
+) -> Tensor:
+    if isinstance(x, Tensor) and not stock_reason:
+        return routed_fp8_linear(x, layer.weight.data, layer.fp8_scale, bias, is_batch_invariant_mode_enabled(), None)
+    if not torch.compiler.is_compiling():
+        FP8_LINEAR.count_stock(stock_reason or "the input is already quantized")
+    rows = rows_per_call(x if isinstance(x, Tensor) else x[0], sum(layer.logical_widths), layer.orig_dtype)
+    if rows is None:
+        return stock(x, bias)
+    if not isinstance(x, Tensor):
+        raise RuntimeError(f"This FP8 GEMM would reach 2^31 bytes. Set --chunked-prefill-size to {rows} or less.")
+    return torch.cat([stock(part, bias) for part in x.flatten(0, -2).split(rows)]).unflatten(0, x.shape[:-1])
+
+
+class Fp8LinearMethod(fp8.Fp8LinearMethod):
+    def __init__(self, quant_config: Any) -> None:
+        super().__init__(quant_config)
+        self.stock_reason = (
+            "MXFP8 has another kind of scale" if self.use_mxfp8 else _stock_reason(self.weight_block_size)
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.stock_reason:
+            super().process_weights_after_loading(layer)
+        elif self.is_checkpoint_fp8_serialized:
+            _keep_scale(layer, (layer.weight_scale_inv if self.block_quant else layer.weight_scale).data)
+        elif layer.weight.dtype != _CHECKPOINT_FORMAT:
+            weight = layer.weight.data.float()
+            _keep_scale(
+                layer, weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / torch.finfo(_CHECKPOINT_FORMAT).max
+            )
+            layer.weight = torch.nn.Parameter((weight / layer.fp8_scale).to(_CHECKPOINT_FORMAT), requires_grad=False)
+
+    def apply(self, layer: Any, x: Input, bias: Tensor | None = None) -> Tensor:
+        return _apply(self.stock_reason, partial(super().apply, layer), layer, x, bias)
+
+
+class CompressedTensorsW8A8Fp8(schemes.CompressedTensorsW8A8Fp8):
+    """Checkpoints with a scale per channel come in this format, which does not pass through `Fp8LinearMethod`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.stock_reason = _stock_reason(self.weight_block_size)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.stock_reason:
+            super().process_weights_after_loading(layer)
+        else:
+            _keep_scale(layer, layer.weight_scale.data)
+
+    def _apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None, output: Tensor | None = None) -> Tensor:
+        result = _apply(self.stock_reason, partial(super()._apply_weights, layer), layer, x, bias)
+        return result if output is None else output.copy_(result)
+
+
+def plan(runner: Any) -> Iterator[Planned]:
+    distinct = {}
+    for layer in runner.model.modules():
+        for method in (getattr(layer, "quant_method", None), getattr(layer, "scheme", None)):
+            if isinstance(method, Fp8LinearMethod | CompressedTensorsW8A8Fp8):
+                distinct[layer.weight.shape, method.stock_reason] = layer
+    for (shape, why_stock), layer in distinct.items():
+        if why_stock:
+            yield Planned(FP8_LINEAR, "stock", why_stock)
+            continue
+        for x in inputs(runner, shape[1]):
+            yield plan_call(
+                FP8_LINEAR,
+                x,
+                layout_key(layer.weight),
+                layout_key(layer.fp8_scale),
+                None,
+                is_batch_invariant_mode_enabled(),
+            )

@@ -1,0 +1,56 @@
+"""The functions of sgl_kernel that a dense model calls on ROCm, under its names and signatures."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.activation import act_and_mul
+from ..ops.rope import qk_rope
+from ..settings import settings
+
+# With the hook off these are plain torch: the baseline on a machine where stock cannot start at all.
+_ROUTE = None if "stand_ins" in settings().hooks else "torch"
+
+
+def _gated(kind: str, x: Tensor, out: Tensor | None) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if out is None else out
+    act_and_mul(x, kind, out, _ROUTE)
+    return out
+
+
+def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated("silu", input, out)
+
+
+def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated("gelu", input, out)
+
+
+def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated("gelu_tanh", input, out)
+
+
+def gelu_quick(input: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mul(input, torch.sigmoid(1.702 * input), out=out)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> None:
+    if tokens := positions.numel():
+        q, k = query.view(tokens, -1, head_size), key.view(tokens, -1, head_size)
+        qk_rope(q, k, cos_sin_cache, positions.flatten(), neox=is_neox, route=_ROUTE)
+
+
+def apply_token_bitmask_inplace_cuda(logits: Tensor, bitmask: Tensor, indices: Any = None) -> None:
+    from sglang.kernels.ops.grammar.bitmask_ops import apply_token_bitmask_inplace_triton
+
+    apply_token_bitmask_inplace_triton(logits, bitmask, indices)
+
+
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """A view that does not keep the memory alive, so that captured graphs can share their pool."""
+    owner = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

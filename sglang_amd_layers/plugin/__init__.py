@@ -1,0 +1,50 @@
+"""SGLang's two entry points. It logs a plugin's exception and serves on without it, so these exit instead."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import UserError
+from ..settings import ENABLE, FLAG, switch
+
+
+@contextmanager
+def stop_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError):
+            traceback.print_exc()
+        raise SystemExit(f"{FLAG}: {error}") from None
+
+
+def is_requested() -> bool:
+    """SGLang picks its platform before it parses arguments, so the flag is read here and passed on as the variable."""
+    if FLAG in sys.argv:
+        os.environ[ENABLE] = "1"
+    return bool(switch(ENABLE))
+
+
+def activate_platform() -> str | None:
+    """Runs when SGLang first asks for its platform, before the imports that fail without AITER or sgl_kernel."""
+    with stop_on_failure():
+        if not is_requested():
+            return None
+        from .early import prepare_process
+
+        return prepare_process()
+
+
+def register() -> None:
+    """Runs in the launcher before it parses arguments, and in each process that it starts."""
+    with stop_on_failure():
+        from . import flag
+
+        flag.add()
+        if is_requested():
+            from . import early, hooks
+
+            early.prepare_process()
+            hooks.install()

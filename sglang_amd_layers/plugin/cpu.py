@@ -1,0 +1,35 @@
+"""Lets SGLang serve on a plain CPU, where stock needs sgl_kernel or vLLM. For trying and testing the plugin."""
+
+from typing import Any
+
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+from torch import Tensor
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    # Out of tree, so that SGLang's fused ops take their torch forms.
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def is_pin_memory_available(self, device: Any = None) -> bool:
+        return False
+
+
+def pack_read_stream(
+    ids: Any, plan: Any, *, req_pool_indices: Tensor, seq_lens: Tensor, indptr: Tensor, out: Tensor,
+    kv_start_idx: Tensor | None = None, token_mapping: Tensor | None = None, **_: Any,
+) -> bool:  # fmt: skip
+    """Lists each request's KV slots in torch. It is the one step that the Triton backend cannot do without Triton."""
+    if ids.is_translating:
+        raise NotImplementedError("The unified memory pool needs a GPU.")
+    starts = [0] * len(seq_lens) if kv_start_idx is None else kv_start_idx.tolist()
+    for row, start, length, at in zip(
+        req_pool_indices.tolist(), starts, seq_lens.tolist(), indptr.tolist(), strict=False
+    ):
+        slots = ids.req_to_token[row, start : start + length]
+        out[at : at + length] = slots if token_mapping is None else token_mapping[slots]
+    return token_mapping is not None

@@ -1,0 +1,27 @@
+"""Teaches SGLang's argument parser the flag."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from ..settings import ENABLE, FLAG, switch
+
+_SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
+
+
+def _add_argument(result: None, parser: ArgumentParser) -> None:
+    parser.add_argument(FLAG, action="store_true", help="Serve through the sglang_amd_layers plugin.")
+
+
+def _refuse_a_late_flag(cls: Any, args: Namespace) -> None:
+    if getattr(args, "amd_layers", False) and not switch(ENABLE):
+        raise SystemExit(
+            f"{FLAG} acts before SGLang parses its arguments, so it cannot be abbreviated or come from a config file. "
+            f"Spell it out on the command line, or set {ENABLE}=1."
+        )
+
+
+def add() -> None:
+    HookRegistry.register(f"{_SERVER_ARGS}.add_cli_args", _add_argument, HookType.AFTER)
+    HookRegistry.register(f"{_SERVER_ARGS}.from_cli_args", _refuse_a_late_flag, HookType.BEFORE)
