@@ -1,0 +1,83 @@
+"""Starts an SGLang server with the plugin, and stops every process of it whatever happens."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import UserError
+from ..processes import die_with_parent, kill_tree
+from ..settings import FLAG
+from .client import is_ready
+
+_TAIL_LINES = 30
+
+
+class ServerFailed(UserError):
+    def __init__(self, what: str, log: Path) -> None:
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
+        super().__init__(f"{what}. The end of its log, {log}:\n{tail}")
+
+
+def launch_command(model: str, flags: Sequence[str]) -> list[str]:
+    """Also spells out a flag of older releases that SGLang 1.0 rejects as ambiguous."""
+    renamed = {"--cuda-graph-max-bs": "--cuda-graph-max-bs-decode", "--cuda-graph-bs": "--cuda-graph-bs-decode"}
+    parts = (flag.partition("=") for flag in flags if flag != FLAG)
+    flags = [renamed.get(name, name) + equals + value for name, equals, value in parts]
+    return [sys.executable, "-m", "sglang.launch_server", FLAG, "--model-path", model, *flags]
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError as error:
+            raise UserError(f"Port {wanted} is in use. Pass another as --port, or leave the flag out.") from error
+        return probe.getsockname()[1]
+
+
+def _wait_until_ready(process: "subprocess.Popen[bytes]", url: str, log: Path, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None:
+        if is_ready(url):
+            return
+        if time.monotonic() > deadline:
+            raise ServerFailed(f"The server was not ready after {seconds:.0f} s", log)
+        time.sleep(0.5)
+    raise ServerFailed(f"The server exited with code {process.returncode} before it was ready", log)
+
+
+@contextmanager
+def running(
+    command: Sequence[str],
+    log: Path,
+    env: Mapping[str, str] | None = None,
+    port: int = 0,
+    startup_timeout: float = 1800,
+) -> Iterator[str]:
+    """Yields the URL of the server that `command` starts, on loopback."""
+    port = free_port(port)
+    url = f"http://127.0.0.1:{port}"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)], env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, preexec_fn=die_with_parent,
+        )  # fmt: skip
+    try:
+        _wait_until_ready(process, url, log, startup_timeout)
+        try:
+            yield url
+        except UserError as error:
+            raise ServerFailed(str(error).rstrip("."), log) from error
+    finally:
+        kill_tree(process.pid)
+        # The group also holds workers whose launcher has already died.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

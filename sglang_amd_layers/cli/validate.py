@@ -1,0 +1,75 @@
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import UserError
+from . import options
+from .output import print_json, progress_bar
+
+
+def _new_folder(given: Path | None) -> Path:
+    try:
+        if given is None:
+            Path("amd-validation").mkdir(exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="amd-validation"))
+        given.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the report's folder: {error}. Pass another as --output.") from error
+    if any(given.iterdir()):
+        raise UserError(f"{given} is not empty. Pass a new folder as --output, so that no report is overwritten.")
+    return given
+
+
+def validate(
+    context: typer.Context,
+    num_questions: options.NumQuestions = 1319, num_shots: options.NumShots = 5,
+    max_new_tokens: options.MaxNewTokens = 512, parallel: options.Parallel = 128, data_path: options.DataPath = None,
+    min_accuracy: options.MinAccuracy = None,
+    margin: Annotated[float, typer.Option(min=0, max=100, help="Points that ours may lie below stock.")] = 2,
+    max_drift: Annotated[float | None, typer.Option(min=0, help="Bound on log-probability drift.")] = None,
+    transformers: Annotated[bool, typer.Option(help="Settle a drift against transformers on the CPU.")] = True,
+    output: Annotated[Path | None, typer.Option(help="A new folder for the reports, records and logs.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any free one.")] = 0,
+    timeout: options.Timeout = 1800,
+    startup_timeout: Annotated[float, typer.Option(min=1, help="Seconds for a server to become ready.")] = 1800,
+    json: options.Json = False,
+) -> None:  # fmt: skip
+    """Prove that the plugin has not hurt a model: sglang-amd validate MODEL (SGLang's flags).
+
+    Exits 0 if passed, 1 if failed, 2 if it could not be judged.
+    """
+    asked = options.SglangFlags(context.args)
+    from ..accuracy import report
+    from ..accuracy.dataset import load_problems
+    from ..accuracy.gsm8k import Protocol, check_enough
+    from ..accuracy.parity import DRIFT_BOUNDS
+    from ..accuracy.validate import KNOWN_FLOORS, Validation
+    from ..checks.environment import sglang_problem, shut_out_problem, versions
+    from ..machine import Machine
+
+    if problem := shut_out_problem() or sglang_problem():
+        raise UserError(problem)
+    problems = load_problems(data_path)
+    protocol = Protocol(num_questions, num_shots, max_new_tokens, 0.0, parallel, timeout)
+    check_enough(problems, protocol)
+    known_floor, note = KNOWN_FLOORS.get(
+        Path(asked.model).name.lower(), (0.0, "No floor was given, so any score meets it.")
+    )
+    validation = Validation(
+        asked.model, asked.flags, problems, protocol, known_floor if min_accuracy is None else min_accuracy, margin,
+        DRIFT_BOUNDS[asked.shapes().dtype] if max_drift is None else max_drift,
+        transformers, _new_folder(output), port, startup_timeout, progress_bar,
+    )  # fmt: skip
+    validation.run()
+    result = report.as_dict(
+        validation, versions(Machine.detect()), [note] if known_floor or min_accuracy is None else []
+    )
+    report.write(validation, result)
+    if json:
+        print_json(result)
+    else:
+        typer.echo(f"{report.as_markdown(result)}\nReports, records and logs: {validation.folder}")
+    raise typer.Exit(validation.verdict)
