@@ -35,8 +35,11 @@ def pytest_runtest_setup(item):
         pytest.skip("slow: run scripts/test.sh --full")
 
 
+CACHED = (machine._detect, libraries.probe, package_settings.settings)
+
+
 def forget_the_machine():
-    for cached in (machine._detect, libraries.probe, package_settings.settings):
+    for cached in CACHED:
         cached.cache_clear()
     routing.adopt(routing.Findings())
     for op in routing.OPS.values():

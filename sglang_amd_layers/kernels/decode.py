@@ -87,7 +87,7 @@ def _decode(
                 slots = tl.load(indices + tl.minimum(positions, end - 1)).to(tl.int64)
                 top, mass, total = attend(
                     top, mass, total, query, q_starts, k_cache + slots * k_strides[0], v_cache + slots * v_strides[0],
-                    (positions < end)[None, :], row_scale, CAP, HEAD, DEPTH, GAIN,
+                    (positions < end)[None, :], row_scale, CAP, HEAD, DIM, DEPTH, GAIN,
                 )
 
             result = normalise(mass, total) * v_scale

@@ -61,7 +61,7 @@ def _extend(
             visible &= (positions - prefix_end)[None, :] > tokens[:, None] - WINDOW
         top, mass, total = attend(
             top, mass, total, query, q_starts, k_cache + slots * k_cache_strides[0],
-            v_cache + slots * v_cache_strides[0], visible, scale * k_scale, CAP, HEAD, DEPTH, GAIN,
+            v_cache + slots * v_cache_strides[0], visible, scale * k_scale, CAP, HEAD, DIM, DEPTH, GAIN,
         )
     # The cache holds V divided by v_scale, while the new tokens come unscaled.
     total *= v_scale
@@ -76,7 +76,7 @@ def _extend(
             at = (start + tl.arange(0, KEYS)).to(tl.int64)
             top, mass, total = attend(
                 top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
-                None, scale, CAP, HEAD, DEPTH, 0,
+                None, scale, CAP, HEAD, DIM, DEPTH, 0,
             )
     for start in range(masked_from, end_token, KEYS):
         positions = start + tl.arange(0, KEYS)
@@ -86,7 +86,7 @@ def _extend(
             visible &= positions[None, :] > tokens[:, None] - WINDOW
         top, mass, total = attend(
             top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
-            visible, scale, CAP, HEAD, DEPTH, 0,
+            visible, scale, CAP, HEAD, DIM, DEPTH, 0,
         )
 
     dims = tl.arange(0, DIM)[None, :]

@@ -56,10 +56,10 @@ def load_heads(starts: tl.tensor, first: tl.tensor, HEAD: tl.constexpr, WIDTH: t
 def attend(
     top: tl.tensor, mass: tl.tensor, total: tl.tensor, query: tl.tensor, q_starts: tl.tensor, k_starts: tl.tensor,
     v_starts: tl.tensor, visible: tl.tensor, scale: tl.tensor,
-    CAP: tl.constexpr, HEAD: tl.constexpr, DEPTH: tl.constexpr, GAIN: tl.constexpr,
+    CAP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, DEPTH: tl.constexpr, GAIN: tl.constexpr,
 ) -> tl.tuple:
     """Folds one tile of keys into the running softmax. `visible` is None where every key is."""
-    if DEPTH >= HEAD:
+    if DEPTH == DIM:
         scores = tl.dot(query, tl.trans(widen(load_heads(k_starts, 0, HEAD, DEPTH), query.dtype, GAIN)))
     else:
         # Where the registers cannot hold whole heads, the query is read again, a part at a time.
@@ -76,7 +76,7 @@ def attend(
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     decay = tl.exp2(top - new_top)
     weights = tl.exp2(scores - new_top[:, None])
-    values = widen(load_heads(v_starts, 0, HEAD, total.shape[1]), query.dtype, GAIN)
+    values = widen(load_heads(v_starts, 0, HEAD, DIM), query.dtype, GAIN)
     total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
     return new_top, mass * decay + tl.sum(weights, axis=1), total
 

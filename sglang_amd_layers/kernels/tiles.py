@@ -4,10 +4,13 @@ The CPU's configs are for Triton's interpreter, whose time goes by the number of
 """
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from triton import next_power_of_2
 
 from ..targets import Target
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -80,28 +83,69 @@ def norm_tiles(hardware: Target, width: int) -> RowTiles:
     return RowTiles(rows, max(1, lanes // hardware.wave_size))
 
 
+def native_fp8(hardware: Target) -> str | None:
+    """The FP8 format that Triton converts itself. AMD targets all use our bit shifts, which can be tested anywhere."""
+    return None if hardware.is_amd else hardware.fp8_format
+
+
+def _by_head(head: int, up_to_64: T, up_to_128: T, up_to_256: T) -> T:
+    return up_to_64 if head <= 64 else up_to_128 if head <= 128 else up_to_256
+
+
+def _generation(hardware: Target) -> str:
+    """RDNA3 keeps two copies of each matrix operand in its 256 registers, so it needs smaller tiles than RDNA4."""
+    if hardware.family.startswith(("CDNA", "RDNA3")):
+        return "CDNA" if hardware.matrix_unit == "mfma" else "RDNA3"
+    return "RDNA4" if hardware.family == "RDNA4" else "portable"
+
+
 def gemm_tiles(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
     if not hardware.is_gpu:
-        return GemmTiles(16, 128, 128, 2, 1, 1)
+        return GemmTiles(rows=16, columns=128, depth=128, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        return GemmTiles(16, 32, 128, 4, 4, 3, hardware.fp8_format)
-    return GemmTiles(16, 16, 128, 2, 2, 2, hardware.fp8_format)
+        return GemmTiles(16, 32, 128, 4, 4, 3, native_fp8(hardware))
+    if hardware.matrix_unit is None:
+        return GemmTiles(rows=16, columns=32, depth=32, slices=1, warps=4, stages=1)
+    if m > 16:
+        return GemmTiles(rows=32, columns=64, depth=64, slices=1, warps=4, stages=2)
+    # Narrow programs, so that even a 4096-column weight gives every CU some. CDNA's wider waves split K further.
+    slices = hardware.wave_size // 16
+    return GemmTiles(rows=16, columns=16, depth=128, slices=slices, warps=slices, stages=2)
+
+
+# (keys, warps, depth) by head size: large tiles that compile without spilling on both Triton 3.6 and 3.8.
+_AMD_DECODE = {
+    "CDNA": ((32, 2, 256), (32, 2, 256), (32, 4, 256)),
+    "RDNA4": ((64, 4, 256), (32, 4, 256), (32, 4, 64)),
+    "RDNA3": ((64, 4, 256), (64, 4, 64), (32, 8, 32)),
+    "portable": ((32, 4, 16), (32, 8, 16), (16, 8, 16)),
+}
+# (rows, keys, warps, depth), likewise.
+_AMD_EXTEND = {
+    "CDNA": ((128, 32, 4, 256), (64, 32, 4, 256), (64, 32, 4, 256)),
+    "RDNA4": ((64, 32, 4, 256), (128, 32, 8, 256), (32, 32, 8, 64)),
+    "RDNA3": ((64, 32, 4, 256), (64, 32, 8, 64), (32, 32, 8, 32)),
+    "portable": ((16, 32, 4, 16), (16, 32, 8, 16), (16, 16, 8, 16)),
+}
 
 
 def decode_tiles(hardware: Target, batch: int, head: int, cache_bytes: int) -> DecodeTiles:
     if not hardware.is_gpu:
-        return DecodeTiles(64, 8, 1, 1, 512, 4)
+        return DecodeTiles(keys=64, programs=8, warps=1, stages=1, merge_columns=512, merge_pieces=4, depth=128)
     merge = (32, 64) if batch <= 4 else (128, 16) if batch <= 32 else (512, 4)
     if hardware.family == "NVIDIA":
-        return DecodeTiles(64 if head <= 128 else 32, 4 * hardware.compute_units, 4, 3, *merge, hardware.fp8_format)
-    return DecodeTiles(64 if head <= 128 else 32, 4 * hardware.compute_units, 4, 1, *merge, hardware.fp8_format)
+        return DecodeTiles(64 if head <= 128 else 32, 4 * hardware.compute_units, 4, 3, *merge, native_fp8(hardware))
+    keys, warps, depth = _by_head(head, *_AMD_DECODE[_generation(hardware)])
+    # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
+    resident = min(hardware.lds_bytes // (keys * next_power_of_2(head) * 2), 8 // warps)
+    return DecodeTiles(keys, resident * hardware.compute_units, warps, 1, *merge, depth=depth)
 
 
 def extend_tiles(hardware: Target, head: int) -> ExtendTiles:
     if not hardware.is_gpu:
-        return ExtendTiles(128, 64, 1, 1)
+        return ExtendTiles(rows=128, keys=64, warps=1, stages=1, depth=128)
     if hardware.family == "NVIDIA":
-        return ExtendTiles(
-            128 if head <= 128 else 64, 64 if head <= 128 else 32, 8 if head <= 128 else 4, 3, hardware.fp8_format
-        )
-    return ExtendTiles(64, 32, 4, 1, hardware.fp8_format)
+        rows, keys, warps = _by_head(head, (128, 64, 4), (128, 64, 8), (64, 32, 4))
+        return ExtendTiles(rows, keys, warps, 3, native_fp8(hardware))
+    rows, keys, warps, depth = _by_head(head, *_AMD_EXTEND[_generation(hardware)])
+    return ExtendTiles(rows, keys, warps, 1, depth=depth)

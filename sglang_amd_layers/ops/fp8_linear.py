@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels import reference
 from ..kernels.gemm import launch_dequantize, launch_skinny_gemm
-from ..kernels.tiles import GemmTiles, gemm_tiles
+from ..kernels.tiles import GemmTiles, gemm_tiles, native_fp8
 from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
 from ..routing import Call, Op, Route
@@ -126,7 +126,7 @@ def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
     row_bytes = call.x.width * call.x.dtype.itemsize
     columns = max(BLOCK, _COPY_BYTES // row_bytes // BLOCK * BLOCK)
     return Copying(
-        replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns), machine.hardware.fp8_format
+        replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns), native_fp8(machine.hardware)
     )
 
 

@@ -1,0 +1,126 @@
+"""The shapes that are timed, and who runs each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmark.common import QWEN3_8B
+from benchmark.kernels import peers
+from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, linear, rms_norm
+from sglang_amd_layers.checks import cases
+from sglang_amd_layers.checks.model import ModelShapes
+
+SHAPES = ModelShapes.load(str(QWEN3_8B))
+BF16 = cases.Tensors(torch.bfloat16, torch.bfloat16)
+DECODE_LENGTHS = {
+    "1 x 1024": [1024], "1 x 8192": [8192], "1 x 32768": [32768], "8 x 2048": [2048] * 8, "64 x 1024": [1024] * 64,
+    "64 x 4096": [4096] * 64, "256 x 1024": [1024] * 256, "32768 + 31 x 512": [32768] + [512] * 31,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Row:
+    case: cases.Case
+    routes: tuple[str, ...]
+    """Ours first."""
+    bytes_moved: int | None = None
+    others: dict[str, peers.Peer] = field(default_factory=dict)
+
+
+def _case(
+    name: str, function: Callable[..., Any], build: Callable[..., Any], tensors: cases.Tensors = BF16, **sizes: Any
+) -> cases.Case:
+    return cases.Case(name, "", function, partial(build, **sizes), tensors)
+
+
+def _decode(name: str, shapes: ModelShapes, lengths: str, tensors: cases.Tensors = BF16, **others: peers.Peer) -> Row:
+    case = _case(
+        f"{lengths}, {name}",
+        decode_attention,
+        cases.decode_arguments,
+        tensors,
+        shapes=shapes,
+        lengths=DECODE_LENGTHS[lengths],
+    )
+    kv_bytes = 2 * sum(DECODE_LENGTHS[lengths]) * shapes.kv_heads * shapes.head * tensors.kv_dtype.itemsize
+    return Row(case, ("triton", "stock", "stock_lean", "aiter"), kv_bytes, others)
+
+
+def decode() -> Iterator[Row]:
+    for kv_heads in (8, 2):
+        for lengths in DECODE_LENGTHS:
+            yield _decode(
+                f"{kv_heads} KV heads", replace(SHAPES, kv_heads=kv_heads), lengths, flashinfer=peers.flashinfer_decode
+            )
+
+
+def decode_other_heads() -> Iterator[Row]:
+    variants = {
+        "GQA 1": (32, 32, 128),
+        "GQA 3": (24, 8, 128),
+        "GQA 8": (64, 8, 128),
+        "head 64": (32, 8, 64),
+        "head 256": (16, 8, 256),
+    }
+    for name, (q_heads, kv_heads, head) in variants.items():
+        for lengths in ("1 x 1024", "1 x 8192", "8 x 2048", "64 x 1024", "32768 + 31 x 512"):
+            yield _decode(name, replace(SHAPES, q_heads=q_heads, kv_heads=kv_heads, head=head), lengths)
+
+
+def decode_fp8() -> Iterator[Row]:
+    for dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2):
+        row = _decode(str(dtype).removeprefix("torch.float8_"), SHAPES, "64 x 4096", replace(BF16, kv_dtype=dtype))
+        yield replace(row, routes=("triton", "aiter"))
+
+
+def extend() -> Iterator[Row]:
+    for batch, new, prefix in ((1, 4096, 0), (8, 1024, 0), (1, 16384, 0), (8, 512, 4096), (64, 96, 704)):
+        name = f"{batch} x {new}" + (f" + {prefix}" if prefix else "")
+        case = _case(
+            name, extend_attention, cases.extend_arguments, shapes=SHAPES, new=[new] * batch, prefixes=[prefix] * batch
+        )
+        yield Row(
+            case,
+            ("triton", "stock", "aiter"),
+            None,
+            {"flashinfer": peers.flashinfer_extend, "torch": peers.torch_dense_attention},
+        )
+
+
+def norm() -> Iterator[Row]:
+    for tokens in (16, 2048, 16384):
+        case = _case(f"strided q, {tokens} tokens", rms_norm, cases.q_norm_arguments, shapes=SHAPES, tokens=tokens)
+        yield Row(
+            case, ("triton", "aiter_copy", "torch"), 2 * tokens * 4096 * 2, {"copy then norm": peers.copy_then_norm}
+        )
+    for rows in (16, 2048, 16384):
+        case = _case(f"residual, {rows} x 4096", rms_norm, cases.norm_arguments, shape=(rows, 4096), residual=True)
+        yield Row(case, ("triton", "aiter", "torch"), 4 * rows * 4096 * 2, {"flashinfer": peers.flashinfer_in_place})
+
+
+def gemm() -> Iterator[Row]:
+    for m in (1, 4, 16):
+        for name, (n, k) in (SHAPES.projections | {"lm_head": (SHAPES.vocab, SHAPES.hidden)}).items():
+            yield Row(
+                _case(f"{name}, M = {m}", linear, cases.linear_arguments, m=m, n=n, k=k),
+                ("triton", "torch", "aiter"),
+                2 * n * k,
+            )
+
+
+def gemm_fp8() -> Iterator[Row]:
+    for m in (1, 4, 16, 128, 2048):
+        for name, (n, k) in SHAPES.projections.items():
+            case = _case(f"{name}, M = {m}", fp8_linear, cases.fp8_arguments, m=m, n=n, k=k)
+            yield Row(
+                case,
+                ("triton", "triton_dequantized"),
+                n * k if m <= 16 else None,
+                {"16-bit torch": peers.sixteen_bit_gemm},
+            )
+
+
+GRIDS = {grid.__name__: grid for grid in (decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8)}

@@ -1,0 +1,99 @@
+"""Makes the tables and the plot of docs/performance.md from the results in benchmark/results."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+Rows = list[dict[str, Any]]
+TITLES = {
+    "decode": "Decode attention, 32 query heads of 128",
+    "decode_other_heads": "Decode attention, other heads",
+    "decode_fp8": "Decode attention, FP8 KV cache",
+    "extend": "Extend attention: requests x new tokens + cached prefix",
+    "norm": "RMSNorm",
+    "gemm": "Linear",
+    "gemm_fp8": "Linear, FP8 weights in 128 x 128 blocks",
+}
+STOCK = ("stock", "stock_lean")
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def speedups(rows: Rows, *peers: str) -> list[float]:
+    """Against the best of `peers`, on each row where one of them ran."""
+    times = [row["microseconds"] for row in rows if "triton" in row["microseconds"]]
+    return [min(got[peer] for peer in peers if peer in got) / got["triton"] for got in times if got.keys() & peers]
+
+
+def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row["microseconds"]))
+    body = []
+    for row in rows:
+        times = row["microseconds"]
+        share = f"{row['bytes'] / bytes_per_second * 1e6 / next(iter(times.values())):.0%}" if row["bytes"] else ""
+        body.append([row["shape"], *(f"{times[name]:.1f}" if name in times else "" for name in names), share])
+    rivals = {"the better stock kernel": STOCK} | {name: (name,) for name in names[1:] if name not in STOCK}
+    means = [
+        f"{statistics.geometric_mean(ratios):.2f}x {label} (at worst {min(ratios):.2f}x)"
+        for label, peers in rivals.items()
+        if (ratios := speedups(rows, *peers))
+    ]
+    summary = f"\n\nGeometric mean of ours: {'; '.join(means)}." if means else ""
+    return f"## {title}\n\n{table(['Shape', *names, 'Of the limit'], body)}{summary}"
+
+
+def serving_sections(arms: dict[str, Any]) -> str:
+    shapes = [batch["shape"] for batch in next(iter(arms.values()))["batches"]]
+    batches = [
+        [arm, *(f"{b['prefill_s']:.3f} / {b['decode_step_ms']:.2f}" for b in got["batches"]), f"{got['weights_gib']:.2f}", f"{got['kv_tokens']:,}"]
+        for arm, got in arms.items()
+    ]
+    client = [(arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()]
+    text = "## Server: prefill in s / decode step in ms\n\n" + table(["Arm", *shapes, "Weights, GiB", "KV tokens"], batches)
+    if client:
+        rows = [[arm, lengths, *metrics.values()] for arm, lengths, metrics in client]
+        text += "\n\n## Server, by SGLang's client at 64 requests in flight\n\n" + table(["Arm", "Lengths", *client[0][2]], rows)
+    return text
+
+
+def plot(kernels: dict[str, Any], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    rows = (kernels["results"]["decode"] + kernels["results"]["extend"])[::-1]
+    figure, axes = plt.subplots(figsize=(8, 7), layout="constrained")
+    for offset, label, peers in ((0.2, "SGLang's better Triton kernel", STOCK), (-0.2, "FlashInfer", ("flashinfer",))):
+        if len(ratios := speedups(rows, *peers)) == len(rows):
+            axes.barh([index + offset for index in range(len(rows))], ratios, 0.4, label=f"against {label}")
+    axes.set_yticks(range(len(rows)), [("decode " if row["bytes"] else "extend ") + row["shape"] for row in rows])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="speed-up of our kernel", title=kernels["device"])
+    figure.legend(loc="outside lower center", ncols=2)
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
+    parser.add_argument("kernels", type=Path)
+    parser.add_argument("serving", type=Path)
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--terabytes-per-second", type=float, help="the limit; by default, that of the measured copy")
+    args = parser.parse_args()
+    kernels, serving = (json.loads(path.read_text()) for path in (args.kernels, args.serving))
+    results = kernels["results"]
+    limit = args.terabytes_per_second * 1e12 if args.terabytes_per_second else results["copy_bytes_per_second"]
+    versions = ", ".join(f"{name} {version}" for name, version in kernels["versions"].items() if version)
+    print(f"# Benchmark results\n\nMade by `python -m benchmark.report`. {kernels['device']}, routed as {kernels['routed_as']}; {versions}.")
+    print(f"Kernel times are in microseconds, and `triton` is ours. The limit is bytes moved at {limit / 1e12:.2f} TB/s.\n")
+    sections = [kernel_section(title, results[grid], limit) for grid, title in TITLES.items() if grid in results]
+    routing = table(["Op", "Microseconds"], [list(item) for item in results["routing_microseconds"].items()])
+    print(serving_sections(serving["results"]), *sections, f"## Host time to route a call seen before\n\n{routing}", sep="\n\n")
+    if args.plot:
+        plot(kernels, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Serves Qwen3-8B's shapes with dummy weights, and times fixed batches and SGLang's own benchmark client."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from benchmark.common import save
+from benchmark.serving.workload import write_conversations, write_dummy_model
+from sglang_amd_layers.accuracy.client import get_json, rank_reports
+from sglang_amd_layers.accuracy.server import launch_command, running
+from sglang_amd_layers.settings import CACHE, PREFER, STOCK
+
+ARMS = {
+    "stock": {STOCK: "all"},
+    "default": {},
+    "our linear": {PREFER: "linear=triton"},
+    "tuned": {},
+    "fp8": {},
+}
+FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode", "1", "8", "16", "32", "64", "128"]
+BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
+NEW_TOKENS = 128
+METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
+
+
+def time_batch(url: str, batch: int, prompt: int, repeats: int) -> dict[str, Any]:
+    """Prefill is the time to one token. A decode step is what each further token adds, HTTP and scheduling included."""
+    prompts = [[random.randrange(100_000) for _ in range(prompt)] for _ in range(batch)]
+
+    def seconds(new_tokens: int) -> float:
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        started = time.perf_counter()
+        replies = requests.post(
+            f"{url}/generate", json={"input_ids": prompts, "sampling_params": sampling}, timeout=600
+        ).json()
+        elapsed = time.perf_counter() - started
+        if [reply["meta_info"]["completion_tokens"] for reply in replies] != [new_tokens] * batch:
+            raise SystemExit("The server did not generate every token that was asked for.")
+        return elapsed
+
+    seconds(2)
+    prefills = [seconds(1) for _ in range(repeats)]
+    prefill = statistics.median(prefills)
+    steps = [1000 * (seconds(1 + NEW_TOKENS) - prefill) / NEW_TOKENS for _ in range(repeats)]
+    return {
+        "shape": f"{batch} x {prompt}",
+        "prefill_s": round(prefill, 3),
+        "decode_step_ms": round(statistics.median(steps), 2),
+        "decode_steps_ms": [round(step, 2) for step in steps],
+    }
+
+
+def run_client(url: str, model: Path, lengths: str) -> dict[str, float]:
+    datasets = {
+        "fixed": [
+            "random-ids",
+            "--random-input-len",
+            "1024",
+            "--random-output-len",
+            "128",
+            "--random-range-ratio",
+            "1",
+            "--num-prompts",
+            "64",
+        ],
+        "mixed": [
+            "sharegpt",
+            "--dataset-path",
+            str(write_conversations(model / "conversations.json", 128)),
+            "--num-prompts",
+            "128",
+        ],
+    }
+    output = model / f"{time.time_ns()}.jsonl"
+    command = [
+        sys.executable,
+        "-m",
+        "sglang.benchmark.serving",
+        "--backend",
+        "sglang",
+        "--base-url",
+        url,
+        "--model",
+        str(model),
+    ]
+    options = [
+        "--max-concurrency",
+        "64",
+        "--output-file",
+        str(output),
+        "--disable-tqdm",
+        "--dataset-name",
+        *datasets[lengths],
+    ]
+    subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+    result = json.loads(output.read_text())
+    return {metric: round(result[metric], 2) for metric in METRICS}
+
+
+def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
+    model = write_dummy_model(folder / "model", fp8=arm == "fp8")
+    # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
+    env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
+    with running(launch_command(str(model), FLAGS), folder / f"{arm}.log", env) as url:
+        result: dict[str, Any] = {"batches": [time_batch(url, batch, prompt, repeats) for batch, prompt in BATCHES]}
+        info = get_json(url, "/server_info")
+        memory = info["internal_states"][0]["memory_usage"]
+        routes = sorted({f"{used['op']}: {used['route']}" for used in rank_reports(info)[0]["routes"]})
+        result |= {"kv_tokens": memory["token_capacity"], "weights_gib": memory["weight"], "routes": routes}
+        print(arm, result, flush=True)
+        if client:
+            result["client"] = {lengths: run_client(url, model, lengths) for lengths in ("fixed", "mixed")}
+            print(arm, result["client"], flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.serving", description=__doc__)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["stock", "default", "our linear"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--client", action=argparse.BooleanOptionalAction, default=True, help="also run SGLang's client"
+    )
+    args = parser.parse_args()
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        results = {arm: measure(arm, Path(folder), args.repeats, args.client) for arm in args.arms}
+    # Last, because asking for the GPU's name takes memory that the servers' KV pools are sized from.
+    save(args.output, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""A model with Qwen3-8B's shapes that needs no download, and prompts with ShareGPT-like lengths for it."""
+
+import json
+import random
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from benchmark.common import QWEN3_8B
+
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def write_dummy_model(folder: Path, fp8: bool = False) -> Path:
+    """For --load-format dummy. Every token is a word, so that the client sees text for each one it times."""
+    config = json.loads((QWEN3_8B / "config.json").read_text())
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(config["vocab_size"])}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": FP8_BLOCKS} if fp8 else {})))
+    return folder
+
+
+def write_conversations(path: Path, count: int) -> Path:
+    """Log-normal lengths: prompts with a median of 150 tokens and a long tail, answers with a median of 120."""
+    draw = random.Random(0)
+
+    def turn(median: int, spread: float, longest: int) -> dict[str, str]:
+        length = min(longest, 4 + int(median * draw.lognormvariate(0, spread)))
+        return {"value": " ".join(f"w{draw.randrange(1, 100_000)}" for _ in range(length))}
+
+    path.write_text(json.dumps([{"conversations": [turn(150, 1.2, 4096), turn(120, 0.8, 512)]} for _ in range(count)]))
+    return path

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Makes .venv with pinned versions. A ROCm torch, and an SGLang beside it, are kept and used as they are.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+stamp=$(cat pyproject.toml scripts/constraints.txt scripts/setup.sh | sha256sum)
+[[ -f .venv/.set-up && $(<.venv/.set-up) == "$stamp" ]] && exit 0
+
+python=${PYTHON:-python3}
+if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "SGLang needs Python 3.11 or newer. Name one, as in: PYTHON=python3.12 $0" >&2
+    exit 1
+fi
+[[ -x .venv/bin/python ]] || "$python" -m venv .venv
+
+is_rocm='import sys, torch; sys.exit(not torch.version.hip)'
+if "$python" -c "$is_rocm" 2>/dev/null && ! .venv/bin/python -c "$is_rocm" 2>/dev/null; then
+    # Not --system-site-packages, which misses a torch that lives in another virtual environment.
+    "$python" -c 'import site, sys
+for folder in sys.path:
+    if folder.endswith(("site-packages", "dist-packages")):
+        print(f"import site; site.addsitedir({folder!r})")' \
+        >"$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/rocm-host.pth"
+fi
+
+install() { .venv/bin/python -m pip install --quiet "$@"; }
+if .venv/bin/python -c "$is_rocm" 2>/dev/null; then
+    echo "Keeping the ROCm torch that is installed."
+    # No pins: the versions that the host's SGLang came with stay. Nothing in these extras depends on torch.
+    install --editable '.[runtime,dev]'
+else
+    install --constraint scripts/constraints.txt torch torchvision --editable '.[runtime,dev]'
+fi
+for pin in sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0; do
+    .venv/bin/python -m pip show --quiet "${pin%==*}" 2>/dev/null || install --no-deps "$pin"
+done
+echo "$stamp" >.venv/.set-up

@@ -1,0 +1,80 @@
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from sglang_amd_layers.accuracy import Verdict, criteria
+from sglang_amd_layers.accuracy.criteria import Arm
+from sglang_amd_layers.accuracy.parity import Trace, drift
+from sglang_amd_layers.accuracy.report import _without_secrets
+
+
+def score(correct, total, errors=0):
+    return SimpleNamespace(
+        strictly_correct=list(correct), strict_questions=total, errors=errors, first_error="timed out"
+    )
+
+
+def arm(scale=1.0, noise=0.0, seed=1):
+    truth, draw = random.Random(0), random.Random(seed)
+    logprobs = [{7: -truth.uniform(0, 10) * scale + draw.gauss(0, noise)} for _ in range(999)]
+    return Arm([Trace([7] * 1000, 500, logprobs)])
+
+
+@pytest.mark.parametrize(
+    "stock, ours, margin, verdict",
+    [
+        (score(range(1180), 1314), score(range(25, 1203), 1314), 2, Verdict.PASSED),
+        (score(range(1180), 1314), score(range(60, 1190), 1314), 2, Verdict.FAILED),
+        (score(range(90), 100), score(range(90), 100), 2, Verdict.NOT_JUDGED),
+        (score(range(90), 100), score(range(90), 100), 5, Verdict.PASSED),
+        (score(range(1180), 1314), score(range(1180), 1314, errors=1), 2, Verdict.NOT_JUDGED),
+        (score([], 0), score([], 0), 100, Verdict.NOT_JUDGED),
+    ],
+)
+def test_the_paired_test(stock, ours, margin, verdict):
+    assert criteria.paired(stock, ours, margin).verdict == verdict
+
+
+def test_a_one_percent_tilt_shows_through_noise_that_passes():
+    assert drift(arm(noise=0.03).traces, arm().traces).within(0.06)
+    tilted = drift(arm(1.01, 0.03).traces, arm().traces)
+    assert tilted.worst < 0.06 and not tilted.within(0.06)
+
+
+def test_nan_never_passes():
+    assert not drift(arm(math.nan).traces, arm().traces).within(math.inf)
+
+
+@pytest.mark.parametrize("faulty, verdict", [("stock", Verdict.PASSED), ("ours", Verdict.FAILED)])
+def test_transformers_settles_whose_drift_it_is(faulty, verdict):
+    arms = {"stock": arm(noise=0.001), "ours": arm(noise=0.001, seed=2), faulty: arm(noise=0.5)}
+    assert (
+        criteria.parity(arms["stock"], arms["ours"], 0.01, lambda one: drift(one.traces, arm().traces)).verdict
+        == verdict
+    )
+
+
+def test_every_rank_must_have_run_our_routes():
+    def rank(number, route):
+        return {
+            "tp_rank": number,
+            "planned": {"rms_norm": ["triton"]},
+            "routes": [{"op": "rms_norm", "route": route, "calls": 3}],
+        }
+
+    assert (
+        criteria.routes_ran(Arm([], ranks=[rank(0, "triton"), rank(1, "triton")], world_size=2)).verdict
+        == Verdict.PASSED
+    )
+    assert (
+        "rank 1 never ran our rms_norm"
+        in criteria.routes_ran(Arm([], ranks=[rank(0, "triton"), rank(1, "stock")], world_size=2)).detail
+    )
+    assert criteria.routes_ran(Arm([], ranks=[rank(0, "triton")], world_size=2)).verdict == Verdict.NOT_JUDGED
+
+
+def test_reports_hold_no_keys():
+    flags = ["--admin-api-key", "a", "--hf-token=b", "--max-total-tokens", "9"]
+    assert _without_secrets(flags) == ["--admin-api-key", "***", "--hf-token=***", "--max-total-tokens", "9"]

@@ -1,0 +1,169 @@
+"""The GSM8K command against a fake HTTP server on loopback, which can be made slow or faulty."""
+
+import asyncio
+import collections
+import json
+import re
+import resource
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from aiohttp import web
+
+from sglang_amd_layers.accuracy.server import free_port
+from tests.servers import cli
+from tests.support import ROOT
+
+QUESTIONS = 1319
+
+
+class FakeServer:
+    """Question n's answer is n. It gets every tenth one wrong, gives no number to every hundredth, and cuts 7 short."""
+
+    def __init__(self):
+        self.asked, self.bodies = collections.Counter(), {}
+        self.before_answering = None
+
+    async def generate(self, request):
+        body = await request.json()
+        n = int(re.findall(r"What is (\d+)", body["text"])[-1])
+        self.asked[n] += 1
+        self.bodies[n] = body
+        if self.before_answering and (refusal := await self.before_answering(n)) is not None:
+            return refusal
+        text = "Who knows." if n % 100 == 99 else f"#### {n + (n % 10 == 9)}"
+        return web.json_response(
+            {
+                "text": text,
+                "meta_info": {"completion_tokens": 3, "finish_reason": {"type": "length" if n == 7 else "stop"}},
+            }
+        )
+
+
+@pytest.fixture
+def server(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    fake, loop, port = FakeServer(), asyncio.new_event_loop(), free_port()
+    app = web.Application()
+    app.router.add_post("/generate", fake.generate)
+    runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    data = tmp_path / "data.jsonl"
+    data.write_text(
+        "".join(json.dumps({"question": f"What is {n}?", "answer": f"#### {n}"}) + "\n" for n in range(QUESTIONS))
+    )
+    fake.flags = ["--port", str(port), "--data-path", str(data)]
+    yield fake
+    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+
+
+def scored(server, *flags):
+    result = cli("gsm8k", *server.flags, "--json", *flags)
+    return result.returncode, json.loads(result.stdout)
+
+
+def test_1319_requests_at_once_with_none_lost(server):
+    all_arrived = asyncio.Event()
+
+    async def wait_for_the_rest(n):
+        if len(server.asked) == QUESTIONS:
+            all_arrived.set()
+        await all_arrived.wait()
+
+    def usual_limit_on_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+    server.before_answering = wait_for_the_rest
+    command = [
+        sys.executable,
+        ROOT / "benchmark/gsm8k/bench_sglang.py",
+        *server.flags,
+        "--num-questions",
+        "1319",
+        "--parallel",
+        "1319",
+        "--num-shots",
+        "5",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, preexec_fn=usual_limit_on_files)
+    assert result.returncode == 0 and server.asked == dict.fromkeys(range(QUESTIONS), 1)
+    assert re.match(
+        r"Accuracy: 0.901\nInvalid: 0.010\nLatency: \d+\.\d{3} s\nOutput throughput: \d+\.\d{3} token/s\n",
+        result.stdout,
+    )
+
+
+def test_the_classic_prompt_and_the_counts(server):
+    code, score = scored(server, "--num-shots", 2, "--num-questions", 100)
+    assert server.bodies[9] == {
+        "text": "Question: What is 0?\nAnswer: #### 0\n\nQuestion: What is 1?\nAnswer: #### 1\n\nQuestion: What is 9?\nAnswer:",
+        "sampling_params": {
+            "temperature": 0,
+            "max_new_tokens": 512,
+            "stop": ["Question", "Assistant:", "<|separator|>"],
+        },
+    }
+    assert (code, score["accuracy"], score["strict_accuracy"]) == (0, 0.9, 88 / 98)
+    assert (score["invalid"], score["truncated"], score["errors"]) == (0.01, 1, 0)
+
+
+@pytest.mark.parametrize("floor, code", [(0.9, 0), (0.901, 1)])
+def test_the_floor_sets_the_exit_code(server, floor, code):
+    assert scored(server, "--num-questions", 100, "--min-accuracy", floor)[0] == code
+
+
+def test_failures_are_retried_counted_apart_and_never_pass(server):
+    async def misbehave(n):
+        if n == 3:
+            await asyncio.sleep(60)
+        if n == 4 or (n == 5 and server.asked[n] == 1):
+            return web.Response(status=503)
+        return web.Response(status=400, text="too long") if n == 6 else None
+
+    server.before_answering = misbehave
+    code, score = scored(server, "--num-questions", 20, "--min-accuracy", 0, "--timeout", 2)
+    assert (code, score["errors"], score["invalid"]) == (2, 3, 0)
+    assert [server.asked[n] for n in (3, 4, 5, 6)] == [3, 3, 2, 1]
+    server.before_answering = None
+    code, score = scored(server, "--num-questions", 20, "--resume")
+    assert (code, score["errors"], score["accuracy"], server.asked[0]) == (0, 0, 0.9, 1)
+
+
+def test_a_run_that_is_killed_and_resumed_gives_the_same_score(server, tmp_path):
+    async def stall(n):
+        await asyncio.sleep(60 * (n >= 500))
+
+    flags, records = ["--num-questions", "1319"], tmp_path / "records.jsonl"
+    server.before_answering = stall
+    with subprocess.Popen(
+        [sys.executable, "-m", "sglang_amd_layers.cli", "gsm8k", *server.flags, *flags, "--records", records]
+    ) as process:
+        while not records.exists() or records.read_bytes().count(b"\n") <= 500:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    records.write_bytes(records.read_bytes()[:-9])
+    server.before_answering = None
+    assert "Pass --resume" in cli("gsm8k", *server.flags, "--records", records).stderr
+    assert "another num_shots" in cli("gsm8k", *server.flags, "--records", records, "--resume", "--num-shots", 1).stderr
+    server.asked.clear()
+    _, resumed = scored(server, *flags, "--records", records, "--resume")
+    assert len(server.asked) == QUESTIONS - 499
+    _, whole = scored(server, *flags)
+    assert all(
+        resumed[name] == whole[name] for name in ("accuracy", "strict_accuracy", "invalid", "truncated", "errors")
+    )
+
+
+def test_a_dead_server_gets_one_line(server):
+    result = cli("gsm8k", *server.flags, "--port", free_port())
+    assert result.returncode == 2 and re.fullmatch(r"error: No server answers at .*\n", result.stderr)

@@ -1,0 +1,96 @@
+"""Small seeded checkpoints with a byte-level tokenizer, for architectures whose real weights are not at hand."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMALL = {
+    "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8,
+    "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 320, "max_position_embeddings": 4096,
+    "tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": 256, "pad_token_id": None,
+}  # fmt: skip
+GEMMA = {
+    "sliding_window": 8, "query_pre_attn_scalar": 48, "final_logit_softcapping": None, "tie_word_embeddings": True,
+    "hidden_act": "gelu_pytorch_tanh",
+}  # fmt: skip
+CONFIGS = {
+    "qwen3": transformers.Qwen3Config,
+    "llama": transformers.LlamaConfig,
+    "gemma2": lambda **sizes: transformers.Gemma2Config(**sizes | GEMMA),
+    "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(
+        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, **sizes
+    ),
+}
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def save_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE
+    )
+    wrapped.save_pretrained(folder)
+
+
+def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
+    """Weights are scaled so that attention is sharp and every norm has a gain of its own: faults then show."""
+    generator = torch.Generator().manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family](**SMALL | sizes))
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.dim() == 1:
+            weight.data = (0 if family == "gemma2" else 1) + 0.2 * noise
+        else:
+            is_head = "lm_head" in name
+            weight.data = noise * weight.shape[-1] ** -0.5 * (2 if is_head else 1.2)
+    model.to(dtype).save_pretrained(folder)
+    save_tokenizer(folder)
+    return str(folder)
+
+
+def _quantize(weight, scheme):
+    """(FP8 weight, the scale as it is stored, that scale for each element)"""
+    n, k = weight.shape
+    rows, columns = {"block": (128, 128), "tensor": (n, k), "channel": (1, k)}[scheme]
+    scale = weight.float().view(n // rows, rows, k // columns, columns).abs().amax((1, 3)) / 448
+    each = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    return (weight.float() / each).to(torch.float8_e4m3fn), scale.flatten()[0] if scheme == "tensor" else scale, each
+
+
+def seeded_fp8(folder, scheme, dtype=torch.float16, **sizes):
+    """Returns an FP8 Qwen3, and a float32 one that holds the same weights dequantized."""
+    quantized, plain = (folder / name for name in ("fp8", "dequantized"))
+    for path in (quantized, plain):
+        seeded(path, dtype=dtype, **sizes)
+    stored = load_file(quantized / "model.safetensors")
+    exact = {name: weight.float() for name, weight in stored.items()}
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        scale_name = name + ("_scale_inv" if scheme == "block" else "_scale")
+        stored[name], stored[scale_name], each = _quantize(stored[name], scheme)
+        exact[name] = stored[name].float() * each
+    save_file(stored, quantized / "model.safetensors", {"format": "pt"})
+    save_file(exact, plain / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic"} | (
+        {"weight_block_size": [128, 128]} if scheme == "block" else {}
+    )
+    if scheme == "channel":
+        kind = {"num_bits": 8, "type": "float", "symmetric": True}
+        group = {
+            "targets": ["Linear"],
+            "weights": kind | {"strategy": "channel", "dynamic": False},
+            "input_activations": kind | {"strategy": "token", "dynamic": True},
+        }
+        method = {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": group},
+            "ignore": ["lm_head"],
+        }
+    config = json.loads((quantized / "config.json").read_text()) | {"quantization_config": method}
+    (quantized / "config.json").write_text(json.dumps(config))
+    return str(quantized), str(plain)

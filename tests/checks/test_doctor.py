@@ -1,0 +1,73 @@
+"""`doctor` against an AITER that misbehaves, and the server that then follows its plan."""
+
+import json
+
+import pytest
+
+from sglang_amd_layers.accuracy import parity
+from tests import checkpoints
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, doubled, serve, token_prompts
+
+pytestmark = ON_THE_CPU
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return checkpoints.seeded(tmp_path_factory.mktemp("model"))
+
+
+def instinct(fault):
+    return doubled("strict", REHEARSE_ROUTES_ONLY="gfx942", AITER_DOUBLE_FAULT=fault, **NO_INTERPRETER)
+
+
+def doctor(model, fault, *flags):
+    result = cli(
+        "doctor", "--model", model, "--json", "--timeout", 8, *flags, env=instinct(fault) | {"HF_TOKEN": "hf_secret"}
+    )
+    assert result.returncode == 0 and "hf_secret" not in result.stdout, result.stderr
+    routes = json.loads(result.stdout)["routes"]
+    return {(row["op"], row["library"]): (row["status"], row["detail"]) for row in routes if row["status"] != "passed"}
+
+
+@pytest.mark.parametrize(
+    "fault, op, detail",
+    [
+        ("rmsnorm:abort", "rms_norm", "aborted (SIGABRT)"),
+        ("gemm:hang", "linear", "hung for 8 s"),
+        ("decode:wrong", "decode_attention", "wrong numbers: 1.00% RMS error"),
+        ("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
+    ],
+)
+def test_a_faulty_route_is_barred_and_no_other(model, fault, op, detail):
+    ((subject, (status, why)),) = doctor(model, fault).items()
+    assert (subject, status) == ((op, "aiter"), "barred") and why.startswith(detail)
+
+
+def test_one_percent_shows_in_bfloat16_too(model):
+    assert list(doctor(model, "rmsnorm:wrong", "--dtype", "bfloat16")) == [("rms_norm", "aiter")]
+
+
+def test_a_time_out_during_a_build_is_not_judged(model):
+    ((status, why),) = doctor(model, "gemm:build", "--build-timeout", 10).values()
+    assert status == "not judged" and why.startswith("still compiling")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "fault, op", [("rmsnorm:abort", "rms_norm"), ("gemm:hang", "linear"), ("rmsnorm:wrong", "rms_norm")]
+)
+def test_the_server_then_serves_correctly(model, tmp_path, fault, op):
+    doctor(model, fault)
+    with serve(model, log=tmp_path / "server.log", env=instinct(fault)) as server:
+        assert server.error(parity.load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
+        routes = server.routes()
+    assert {name: routes[name] for name in ("rms_norm", "linear")} == {
+        "rms_norm": {"aiter"},
+        "linear": {"aiter"},
+        op: {"torch"},
+    }
+
+
+def test_it_exits_1_where_the_plugin_would_be_shut_out():
+    result = cli("doctor", env={"SGLANG_PLUGINS": "other", **NO_INTERPRETER})
+    assert result.returncode == 1 and "SGLANG_PLUGINS=other,amd_layers" in result.stdout

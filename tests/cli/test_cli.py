@@ -1,0 +1,96 @@
+import json
+import shlex
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from sglang_amd_layers.cli.main import app
+from tests.support import ROOT
+
+QWEN3_8B = ROOT / "benchmark" / "qwen3-8b"
+
+
+def run(*words, **env):
+    return CliRunner().invoke(app, list(map(str, words)), env=env)
+
+
+def layers(*flags, model=QWEN3_8B):
+    result = run("explain", "--model", model, "--json", *flags)
+    assert result.exit_code == 0, result.output
+    return {layer["name"]: layer for layer in json.loads(result.stdout)["layers"]}
+
+
+def variant(folder, encoding="utf-8", **changes):
+    config = json.loads((QWEN3_8B / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding=encoding, newline="\r\n")
+    return folder
+
+
+@pytest.mark.parametrize("command", ["serve", "explain", "doctor", "tune", "routes", "gsm8k", "validate"])
+def test_help(command):
+    result = run(command, "--help")
+    assert result.exit_code == 0 and "Usage:" in result.stdout
+
+
+def test_explain_on_an_instinct():
+    found = layers("--arch", "mi355x")
+    assert [found[name]["prefill"]["route"] for name in ("norm", "gate_up_proj", "attention")] == ["aiter"] * 3
+    assert found["attention"]["decode"]["evidence"] == "read from source"
+    assert (found["gate_up_proj"]["limit_tokens"], found["attention"]["limit_tokens"]) == (43691, 2**21)
+    assert layers("--arch", "gfx950", "--tp", 2)["gate_up_proj"]["limit_tokens"] == 87382
+    assert "not installed" in layers("--arch", "gfx950", "--no-aiter")["attention"]["decode"]["rejected"]["aiter"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    assert layers("--arch", "gfx1201", model=variant(tmp_path, encoding)) == layers("--arch", "gfx1201")
+
+
+def test_explain_says_what_stays_on_stock(tmp_path):
+    found = layers("--arch", "gfx1100", model=variant(tmp_path, num_experts=8, kv_lora_rank=512))
+    assert found["MoE experts"]["decode"]["route"] == found["MLA attention"]["decode"]["route"] == "stock"
+
+
+@pytest.mark.parametrize(
+    "arch, routes", [("gfx1100", ["triton", "triton_dequantized"]), ("gfx942", ["stock", "stock"])]
+)
+def test_explain_on_fp8(tmp_path, arch, routes):
+    model = variant(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert [layers("--arch", arch, model=model)["o_proj"][phase]["route"] for phase in ("decode", "prefill")] == routes
+
+
+def test_the_readme_shows_real_output_of_explain(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command = "explain --model benchmark/qwen3-8b --arch gfx1201"
+    assert f"$ sglang-amd {command}\n{run(*command.split()).stdout}" in (ROOT / "README.md").read_text()
+
+
+def test_serve_prints_the_plan_and_the_exact_command():
+    flags = ["--port", "9000", "--served-model-name", "a b; $(c)"]
+    result = run("serve", "--dry-run", "--arch", "MI325X", "--model-path", QWEN3_8B, "--cuda-graph-max-bs=2048", *flags)
+    assert "SGLANG_USE_AITER: 1\nAttention backend: aiter" in result.stdout
+    launch = [sys.executable, "-m", "sglang.launch_server", "--amd-layers", "--model-path", str(QWEN3_8B)]
+    assert shlex.split(result.stdout.splitlines()[-1]) == [*launch, "--cuda-graph-max-bs-decode=2048", *flags]
+
+
+DRY_RUN = ["serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"]
+
+
+@pytest.mark.parametrize(
+    "words, env, message",
+    [
+        (["explain", "--model", QWEN3_8B, "--arch", "gfx12o1"], {}, "Did you mean gfx1201"),
+        (["explain", "--model", QWEN3_8B, "--tp", 3], {}, "cannot be split over 3 ranks"),
+        (["explain", "--model", "./nowhere"], {}, "does not exist"),
+        (["explain", "--model", ROOT / "README.md"], {}, "not valid JSON"),
+        (["serve", "--port", 9000], {}, "Name the model first"),
+        (["serve", QWEN3_8B, "--arch", "gfx1100"], {}, "needs --dry-run"),
+        ([*DRY_RUN, "--attention-backend", "flashinfer"], {}, "needs an NVIDIA GPU"),
+        (DRY_RUN, {"SGLANG_PLUGINS": "other"}, "Set SGLANG_PLUGINS=other,amd_layers"),
+        (DRY_RUN, {"SGLANG_PLATFORM": "other"}, "Unset it"),
+    ],
+)
+def test_mistakes_get_one_line_with_the_fix(words, env, message):
+    result = run(*words, **env)
+    assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1

@@ -1,0 +1,36 @@
+"""Every kernel and launch config must make sound code for every listed AMD target."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
+from tests.support import ROOT
+
+MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm"}
+READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_dequantize", "_store_kv", "_rms_norm"}
+
+
+@pytest.mark.parametrize("arch", COMPILED_TARGETS)
+def test_code_objects(arch):
+    target = AMD_TARGETS[arch]
+    command = [sys.executable, "-m", "tests.kernels.amd_compiler", arch]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    objects = [json.loads(line) for line in result.stdout.splitlines()]
+    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
+    assert {found["kernel"] for found in objects} == set(re.findall(r"^    (_\w+)\[", shipped, re.MULTILINE))
+    for found in objects:
+        assert found["spills"] == found["scratch"] == 0, found
+        assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
+        if found["kernel"] in MATRIX_KERNELS:
+            assert found["matrix"] == ([target.matrix_unit] if target.matrix_unit else []), found
+        if found["kernel"] in READ_WEIGHTS_OR_KV:
+            # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
+            assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found

@@ -1,0 +1,104 @@
+"""Our subclasses, built on the real SGLang's classes and called as it calls them."""
+
+import types
+
+import pytest
+import torch
+
+from sglang_amd_layers.ops import chunking
+from sglang_amd_layers.ops.linear import LINEAR, LM_HEAD
+from sglang_amd_layers.ops.norm import RMS_NORM
+from tests.servers import ON_THE_CPU
+from tests.support import assert_close, linear_oracle, randn
+
+pytestmark = ON_THE_CPU
+NORM_OPTIONS = [
+    {},
+    {"eps": 0.1},
+    {"has_weight": False},
+    {"weight_dtype": torch.float32},
+    {"var_hidden_size": 128},
+    {"var_hidden_size": 32},
+    {"cast_x_before_out_mul": True},
+    {"fp32_residual": True},
+    {"override_orig_dtype": torch.float32},
+    {"x_pad_to_multiple": 256},
+    {"force_native": True},
+]
+
+
+@pytest.fixture(scope="module")
+def layers():
+    from sglang_amd_layers.layers import linear, norm, sgl_kernel
+
+    return types.SimpleNamespace(linear=linear, norm=norm, sgl_kernel=sgl_kernel)
+
+
+def layer_of(weight, **attributes):
+    return types.SimpleNamespace(weight=torch.nn.Parameter(weight, requires_grad=False), **attributes)
+
+
+@pytest.mark.parametrize("options", NORM_OPTIONS, ids=str)
+@pytest.mark.parametrize("inputs", [1, 2, 3], ids=["plain", "residual", "addition"])
+@pytest.mark.parametrize("shape", [(5, 128), (3, 2, 128), (0, 128)], ids=str)
+@torch.no_grad()
+def test_n8_n9_every_norm_option_gives_what_forward_native_gives(layers, pretend, options, inputs, shape):
+    pretend("gfx942", "strict")
+    norm = layers.norm.RMSNorm(128, **{"weight_dtype": torch.float16} | options)
+    norm.weight.normal_()
+    arguments = [randn(*shape) for _ in range(inputs)]
+    expected = norm.forward_native(*arguments)
+    for actual in (norm(*arguments, quant_linear=None), norm.forward_hip(*arguments)):
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
+    routed = options in NORM_OPTIONS[:5] and inputs < 3
+    assert ("stock" not in RMS_NORM.tallies) == routed
+
+
+def test_subclasses_keep_the_names_that_sglang_tests_for(layers):
+    for subclass in (layers.norm.RMSNorm, layers.linear.UnquantizedLinearMethod):
+        assert subclass.__name__ == subclass.__base__.__name__ and subclass.__base__.__module__.startswith("sglang.")
+
+
+def test_every_way_into_a_linear_layer_is_split(layers, pretend, monkeypatch):
+    pretend("gfx950", "strict")
+    monkeypatch.setattr(chunking, "LIMIT_BYTES", 2**14)
+    method, layer, x, bias = layers.linear.UnquantizedLinearMethod(), layer_of(randn(96, 64)), randn(200, 64), randn(96)
+    expected, output = linear_oracle(x, layer.weight, bias), randn(200, 96)
+    assert_close(method.apply(layer, x, bias), expected, 2)
+    assert method.apply_into(layer, x, output, bias) is output
+    assert_close(output, expected, 2)
+    assert_close(method.apply_with_addend(layer, x, output, bias), 2 * expected, 2)
+    assert {route: tally.calls for route, tally in LINEAR.tallies.items()} == {"aiter_chunked": 3}
+
+
+def test_a_layer_that_opts_out_of_aiter_stays_off_it(layers, pretend):
+    aiter = pretend("gfx950", "strict")
+    layers.linear.UnquantizedLinearMethod().apply(layer_of(randn(96, 64), skip_aiter_gemm=True), randn(2, 64))
+    assert not aiter.calls and list(LINEAR.tallies) == ["torch"]
+
+
+@pytest.mark.parametrize("fp32, route", [(False, "torch_chunked"), (True, "stock")])
+def test_the_lm_head_is_split_too(layers, pretend, monkeypatch, fp32, route):
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    pretend("gfx1100")
+    monkeypatch.setattr(chunking, "LIMIT_BYTES", 2**14)
+    processor = LogitsProcessor.__new__(LogitsProcessor)
+    vars(processor).update(
+        use_fp32_lm_head=fp32, use_fp32_lm_head_output=False, rl_on_policy_target=None, vocab_size=96
+    )
+    head, x, rows = layer_of(randn(96, 64)), randn(200, 64), []
+
+    def stock(processor, part, *rest, **options):
+        rows.append(len(part))
+        return LogitsProcessor._compute_lm_head(processor, part, *rest, **options)
+
+    assert_close(layers.linear.compute_lm_head(stock, processor, x, head), linear_oracle(x, head.weight), 2)
+    assert list(LM_HEAD.tallies) == [route] and max(rows, default=0) * 96 * 4 < 2**14
+
+
+def test_a_weak_reference_shares_memory_without_owning_it(layers):
+    tensor = randn(4, 8)[1:, 2:5]
+    weak = layers.sgl_kernel.weak_ref_tensor(tensor)
+    assert (weak.data_ptr(), weak.stride()) == (tensor.data_ptr(), tensor.stride()) and torch.equal(weak, tensor)
+    assert weak.untyped_storage()._cdata != tensor.untyped_storage()._cdata

@@ -1,0 +1,49 @@
+"""Small faults to plant in the package, so that a validation has something to find."""
+
+from dataclasses import replace
+
+
+def wrap_routes(op, wrap):
+    op.routes = {
+        name: replace(route, run=wrap(route.run)) if name != "stock" else route for name, route in op.routes.items()
+    }
+
+
+def norm_one_percent_off(module):
+    wrap_routes(module.RMS_NORM, lambda run: lambda x, weight, *rest, **tiles: run(x, weight * 1.01, *rest, **tiles))
+
+
+def attention_drops_a_key(module):
+    def without_the_first_key(run):
+        def decode(q, k_cache, v_cache, indptr, indices, *rest, **tiles):
+            indices = indices.clone()
+            firsts = indptr[: len(q)].long()
+            indices[firsts] = indices[(firsts + 1).minimum(indptr[1 : len(q) + 1] - 1)]
+            return run(q, k_cache, v_cache, indptr, indices, *rest, **tiles)
+
+        return decode
+
+    wrap_routes(module.DECODE, without_the_first_key)
+
+
+def rope_one_position_late(module):
+    def late_in_decode(run):
+        # Attention sees only differences of position, so a shift of every token alike would be no fault.
+        def rope(q, k, cos_sin, positions, *rest):
+            return run(q, k, cos_sin, positions + (rest[-1] is not None), *rest)
+
+        return rope
+
+    wrap_routes(module.QK_ROPE, late_in_decode)
+
+
+def hooks_never_installed(module):
+    module._scheduler_hooks = lambda machine: []
+
+
+FAULTS = {
+    "norm": {"sglang_amd_layers.ops.norm": norm_one_percent_off},
+    "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},
+    "qk_rope": {"sglang_amd_layers.ops.rope": rope_one_position_late},
+    "not loaded": {"sglang_amd_layers.plugin.hooks": hooks_never_installed},
+}

@@ -1,0 +1,94 @@
+"""The real SGLang imports its scheduler and resolves its arguments on each simulated AMD target."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sglang_amd_layers.accuracy.server import launch_command
+from tests.support import DEVICE, DOUBLES, ROOT
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process that has seen a GPU cannot")
+QWEN3_8B = str(ROOT / "benchmark" / "qwen3-8b")
+CDNA = ["gfx90a", "gfx942", "gfx950"]
+TARGETS = [*CDNA, "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
+
+
+@pytest.fixture(scope="module")
+def start():
+    env = os.environ | {"TRITON_INTERPRET": "0", "SGLANG_AMD_LAYERS_SKIP_CHECK": "1"}
+    with subprocess.Popen(
+        [sys.executable, ROOT / "tests/rehearsal/start_up.py"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=env,
+    ) as forker:
+
+        def run(arch, aiter=None, *flags, plugin=("--amd-layers",), **variables):
+            path = [str(ROOT / "tests/rehearsal/site"), *([str(DOUBLES / aiter)] if aiter else [])]
+            scenario = {
+                "env": {"REHEARSE_ARCH": arch, **variables},
+                "path": path,
+                "flags": [*plugin, "--model-path", QWEN3_8B, *flags],
+            }
+            print(json.dumps(scenario), file=forker.stdin, flush=True)
+            return json.loads(forker.stdout.readline())
+
+        yield run
+
+
+@pytest.mark.parametrize(
+    "arch, aiter",
+    [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)],
+)
+def test_d4_d5_defaults(start, arch, aiter):
+    uses_aiter = aiter == "strict" and arch != "gfx90a"
+    result = start(arch, aiter)
+    result.pop("max_bs", None)
+    assert result == {
+        "attention": "aiter" if uses_aiter else "triton",
+        "use_aiter": uses_aiter,
+        "decode_graphs": True,
+        "norm": "sglang_amd_layers.layers.norm",
+        "stand_ins": ["sgl_kernel"] if aiter == "strict" else ["aiter", "sgl_kernel"],
+    }
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_stock_fails_without_the_plugin(start, arch):
+    assert start(arch, plugin=())["error"].startswith("ModuleNotFoundError: No module named")
+
+
+def test_the_variable_does_what_the_flag_does_and_pypis_aiter_is_not_mistaken(start):
+    result = start("gfx942", "unrelated", plugin=(), SGLANG_AMD_LAYERS="1")
+    assert (result["attention"], result["stand_ins"]) == ("triton", ["aiter", "sgl_kernel"])
+
+
+def test_with_every_hook_off_it_still_starts_and_an_explicit_flag_wins(start):
+    result = start("gfx1100", None, "--attention-backend", "torch_native", SGLANG_AMD_LAYERS_STOCK="all")
+    assert (result["attention"], result["norm"]) == ("torch_native", "sglang.srt.layers.layernorm")
+
+
+def test_the_published_mi325x_command(start):
+    published = "--port 9000 --dtype bfloat16 --disable-radix-cache --cuda-graph-max-bs 2048"
+    published += " --max-mamba-cache-size 15000 --mem-fraction-static 0.88"
+    result = start("gfx942", "strict", *launch_command(QWEN3_8B, published.split())[6:])
+    assert (result["attention"], result["max_bs"]) == ("aiter", 2048)
+
+
+@pytest.mark.parametrize(
+    "flags, variables, message",
+    [
+        (["--attention-backend", "aiter"], {}, "do not exist for gfx1100"),
+        (["--enable-hierarchical-cache"], {}, "--enable-hierarchical-cache needs sgl_kernel"),
+        ([], {"SGLANG_USE_AITER": "1"}, "SGLANG_USE_AITER is on, but"),
+        ([], {"SGLANG_AMD_LAYERS_STOCK": "nrom"}, "Did you mean norm?"),
+        ([], {"REHEARSE_NO_DEVICE": "1"}, "sees no GPU"),
+    ],
+)
+def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables, message):
+    error = start("gfx1100", None, *flags, **variables)["error"]
+    assert error.startswith("SystemExit: --amd-layers: ") and message in error

@@ -1,0 +1,134 @@
+"""The real server on the CPU, against transformers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests import checkpoints
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, SMOLLM, cli, serve, smollm_folder, token_prompts
+
+pytestmark = ON_THE_CPU
+STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
+
+
+def assert_greedy_tokens_match(server, reference, prompts, new_tokens):
+    for trace in parity.collect(server.url, prompts, new_tokens):
+        greedy = reference(torch.tensor([trace.tokens[:-1]])).logits[0].argmax(-1)
+        assert trace.tokens[trace.prompt_length :] == greedy[-new_tokens:].tolist()
+
+
+@pytest.mark.xdist_group("smollm")
+class TestSmolLM:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tmp_path_factory):
+        log = tmp_path_factory.mktemp("smollm") / "server.log"
+        with serve(smollm_folder(), "--dtype", "float32", log=log, env=NO_INTERPRETER | STRICT) as server:
+            yield server
+
+    def test_greedy_tokens_are_those_of_transformers(self, server):
+        prompts = [
+            "The capital of France is",
+            "def fibonacci(n):",
+            "The capital of France is Paris, and that of Peru is",
+        ]
+        assert_greedy_tokens_match(server, parity.load_reference(SMOLLM), prompts, 24)
+
+    def test_all_three_subclasses_ran_in_the_scheduler(self, server):
+        result = cli("routes", "--port", server.url.rpartition(":")[2], "--json")
+        (rank,) = json.loads(result.stdout)["ranks"]
+        used = {route["op"]: route["route"] for route in rank["routes"] if route["calls"] and not route["fallback"]}
+        assert used == dict.fromkeys(
+            ["rms_norm", "linear", "lm_head", "decode_attention", "extend_attention", "store_kv"], "torch"
+        )
+
+    def test_start_up_logs_the_table(self, server):
+        table = server.log.read_text().partition("AMD layers: routes for cpu")[2].splitlines()[1:7]
+        assert [line.split()[:2] for line in table[:3]] == [
+            ["layer", "route"],
+            ["rms_norm", "torch"],
+            ["linear", "torch"],
+        ]
+
+    def test_the_classic_score_is_that_of_sglangs_script(self, server, tmp_path):
+        flags = ["--data-path", PROBLEMS, "--num-shots", 3, "--num-questions", 12]
+        flags += ["--max-new-tokens", 48, "--port", server.url.rpartition(":")[2]]
+        theirs = subprocess.run(
+            [sys.executable, "-m", "sglang.test.few_shot_gsm8k", *map(str, flags)],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+        )
+        scores = [
+            [line for line in run.stdout.splitlines() if line.startswith(("Accuracy:", "Invalid:"))]
+            for run in (cli("gsm8k", *flags), theirs)
+        ]
+        assert scores[0] == scores[1] and len(scores[0]) == 2, theirs.stderr
+        assert scores[0][0] != "Accuracy: 0.000"
+
+
+def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
+    """Through `sglang serve`, with a prompt long enough to be chunked and one that finds its prefix cached."""
+    model = checkpoints.seeded(tmp_path / "model")
+    command = [
+        str(Path(sys.executable).with_name("sglang")),
+        "serve",
+        model,
+        "--amd-layers",
+        "--chunked-prefill-size",
+        "32",
+    ]
+    with serve(model, log=tmp_path / "qwen3.log", env=STRICT, command=command) as server:
+        reference, prompts = parity.load_reference(model), token_prompts(5, 70)
+        assert_greedy_tokens_match(server, reference, prompts, 8)
+        assert server.error(reference, [prompts[1][:50] + prompts[0]], 4).within(DRIFT_BOUNDS["float16"])
+        routes = server.routes()
+    assert all(
+        routes[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention", "qk_rope", "store_kv")
+    )
+    assert "triton" in routes["linear"] and "triton" in routes["lm_head"]
+
+
+@pytest.mark.full
+def test_a5_sliding_windows_keep_their_oldest_key(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model", "gemma2")
+    with serve(model, "--chunked-prefill-size", "16", log=tmp_path / "gemma2.log", env=STRICT) as server:
+        assert server.error(parity.load_reference(model), token_prompts(3, 40)).within(DRIFT_BOUNDS["float16"])
+        assert server.routes()["decode_attention"] == {"triton"}
+
+
+@pytest.mark.full
+def test_our_triton_kernels_on_real_weights(tmp_path):
+    flags = "--dtype", "float16", "--skip-server-warmup", "--watchdog-timeout", "3000"
+    # Under the interpreter our GEMM would take minutes for each token.
+    env = {"SGLANG_AMD_LAYERS_PREFER": "linear=torch", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+    with serve(smollm_folder(), *flags, log=tmp_path / "smollm.log", env=env) as server:
+        prompt = "Question: Tom has 3 boxes of 4 pens and gives 5 away. How many are left?\nAnswer:"
+        assert server.error(parity.load_reference(SMOLLM), [prompt], 8).within(DRIFT_BOUNDS["float16"])
+        assert all(server.routes()[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention"))
+
+
+@pytest.mark.full
+def test_tensor_parallel_2(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model")
+    with serve(
+        model, "--tp-size", "2", log=tmp_path / "tp2.log", env=STRICT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    ) as server:
+        assert server.error(parity.load_reference(model), token_prompts(5, 30), 6).within(DRIFT_BOUNDS["float16"])
+        assert [rank["tp_rank"] for rank in server.ranks()] == [0, 1]
+        assert all(server.routes(rank)["decode_attention"] == {"triton"} for rank in (0, 1))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", ["block", "tensor"])
+def test_fp8_checkpoints_match_their_dequantized_weights(tmp_path, scheme):
+    model, dequantized = checkpoints.seeded_fp8(tmp_path, scheme)
+    with serve(model, log=tmp_path / f"fp8-{scheme}.log", env=STRICT) as server:
+        assert server.error(parity.load_reference(dequantized), token_prompts(5, 20), 4).within(DRIFT_BOUNDS["float16"])
+        assert "triton" in server.routes()["fp8_linear"]

@@ -1,0 +1,80 @@
+"""`sglang-amd validate` on real servers: it passes a sound plugin, and fails and names a faulty layer."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests import checkpoints
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
+
+pytestmark = ON_THE_CPU
+SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50]
+
+
+def validate(model, folder, *flags, **variables):
+    result = cli(
+        "validate", model, *SHORT, "--output", folder, "--json", *flags, env=doubled(**NO_INTERPRETER, **variables)
+    )
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout)
+    assert report == json.loads((folder / "report.json").read_text())
+    return result.returncode, report, {check["name"]: check["verdict"] for check in report["checks"]}
+
+
+def test_smollm_passes(tmp_path):
+    code, report, verdicts = validate(
+        smollm_folder(), tmp_path, "--dtype", "float32", "--max-new-tokens", 32, "--min-accuracy", 0.1
+    )
+    assert verdicts == dict.fromkeys(["floor", "paired test", "log-probability drift", "routes ran"], "passed")
+    assert code == 0 and report["versions"]["sglang"] == "1.0.1"
+    assert report["arms"]["stock"]["ranks"][0]["hooks"] == []
+    assert "rms_norm: torch" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("hook, dtype", [("norm", "bfloat16"), ("attention", "float16"), ("qk_rope", "float16")])
+def test_a_planted_fault_fails_and_is_named(tmp_path, hook, dtype):
+    model = checkpoints.seeded(tmp_path / "model")
+    # These three hooks only, which saves starting a server to clear each of the others.
+    others = {"SGLANG_AMD_LAYERS_STOCK": "linear,lm_head,fp8,stand_ins"}
+    flags = "--dtype", dtype, "--max-new-tokens", 12
+    code, report, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT=hook, **others)
+    assert (code, verdicts["log-probability drift"], report["hook_at_fault"]) == (1, "failed", hook)
+    assert "From transformers" in report["checks"][2]["detail"]
+
+
+@pytest.mark.full
+def test_a_plugin_that_did_not_load_fails(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model")
+    flags = "--attention-backend", "torch_native", "--max-new-tokens", 4
+    code, _, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT="not loaded")
+    assert (code, verdicts["routes ran"], verdicts["log-probability drift"]) == (1, "failed", "passed")
+
+
+@pytest.mark.full
+def test_a_server_that_dies_shows_the_end_of_its_log(tmp_path):
+    result = cli("validate", checkpoints.seeded(tmp_path / "model"), *SHORT, "--no-such-flag", cwd=tmp_path)
+    assert result.returncode == 2 and "unrecognized arguments: --no-such-flag" in result.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "terminated"])
+def test_nothing_outlives_an_interruption(tmp_path, stop):
+    model = checkpoints.seeded(tmp_path / "model")
+    command = [sys.executable, "-m", "sglang_amd_layers.cli", "validate", model, *map(str, SHORT)]
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    restore = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | NO_INTERPRETER, **restore) as process:
+        while len(started := psutil.Process(process.pid).children(recursive=True)) < 4:
+            assert process.poll() is None
+            time.sleep(0.5)
+        process.send_signal(stop)
+    assert process.returncode == 128 + stop
+    _, alive = psutil.wait_procs(started, timeout=5)
+    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]

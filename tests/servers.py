@@ -1,0 +1,87 @@
+"""Real SGLang servers for tests, on the CPU or under the ROCm rehearsal."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import requests
+import torch
+from huggingface_hub import snapshot_download
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.client import get_json, rank_reports
+from sglang_amd_layers.accuracy.server import launch_command, running
+from tests.support import DEVICE, DOUBLES, ROOT
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROBLEMS = ROOT / "tests" / "accuracy" / "problems.jsonl"
+ON_THE_CPU = pytest.mark.skipif(DEVICE != "cpu", reason="runs on the CPU, which needs a machine with no GPU")
+NO_INTERPRETER = {"TRITON_INTERPRET": "0"}
+
+
+def smollm_folder():
+    return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+def doubled(aiter=None, **variables):
+    """The environment of a process with the test doubles on its path."""
+    folders = [
+        ROOT / "tests" / "rehearsal" / "site",
+        *([DOUBLES / aiter] if aiter else []),
+        os.environ.get("PYTHONPATH"),
+    ]
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))), **variables}
+
+
+def rehearsal(arch, aiter=None, **variables):
+    return doubled(aiter, REHEARSE_ARCH=arch, **NO_INTERPRETER | {"REHEARSE_MEMORY_GIB": "8"} | variables)
+
+
+def cli(*words, env=None, timeout=1500, **options):
+    command = [sys.executable, "-m", "sglang_amd_layers.cli", *map(str, words)]
+    return subprocess.run(
+        command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+def token_prompts(*lengths, vocabulary=256):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths]
+
+
+@dataclass
+class Server:
+    url: str
+    log: Path
+
+    def post(self, path, **body):
+        response = requests.post(self.url + path, json=body, timeout=600)
+        assert response.ok, response.text
+        return response
+
+    def ranks(self):
+        return rank_reports(get_json(self.url, "/server_info"))
+
+    def routes(self, rank=0):
+        """op -> the routes that have run"""
+        used = {}
+        for route in self.ranks()[rank]["routes"]:
+            used.setdefault(route["op"], set()).add(route["route"])
+        return used
+
+    def error(self, reference, prompts, new_tokens=12):
+        """The drift of this server's log-probabilities from those of transformers."""
+        traces = parity.collect(self.url, prompts, new_tokens)
+        drift = parity.drift(traces, parity.reference_traces(reference, traces))
+        print(f"{self.log.stem}: {drift}")
+        return drift
+
+
+@contextmanager
+def serve(model, *flags, log, env=None, command=None):
+    with running(command or launch_command(model, flags), log, env, startup_timeout=600) as url:
+        yield Server(url, log)
