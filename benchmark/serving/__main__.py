@@ -84,7 +84,7 @@ def run_client(url: str, model: Path, lengths: str) -> dict[str, float]:
     command = [
         sys.executable,
         "-m",
-        "sglang.benchmark.serving",
+        "sglang.benchmark.server_traffic",
         "--backend",
         "sglang",
         "--base-url",

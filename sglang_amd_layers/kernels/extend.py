@@ -56,9 +56,12 @@ def _extend(
     for start in range(prefix_begin, prefix_end, KEYS):
         positions = start + tl.arange(0, KEYS)
         slots = tl.load(indices + tl.minimum(positions, prefix_end - 1)).to(tl.int64)
-        visible = (positions < prefix_end)[None, :]
         if WINDOW:
-            visible &= (positions - prefix_end)[None, :] > tokens[:, None] - WINDOW
+            # One comparison per score, not two: on CDNA each one's result takes a pair of scalar registers.
+            distances = tl.where(positions < prefix_end, prefix_end - positions, WINDOW)
+            visible = distances[None, :] < WINDOW - tokens[:, None]
+        else:
+            visible = (positions < prefix_end)[None, :]
         top, mass, total = attend(
             top, mass, total, query, q_starts, k_cache + slots * k_cache_strides[0],
             v_cache + slots * v_cache_strides[0], visible, scale * k_scale, CAP, HEAD, DIM, DEPTH, GAIN,
@@ -81,9 +84,10 @@ def _extend(
     for start in range(masked_from, end_token, KEYS):
         positions = start + tl.arange(0, KEYS)
         at = tl.minimum(positions, end_token - 1).to(tl.int64)
-        visible = positions[None, :] <= tokens[:, None]
         if WINDOW:
-            visible &= positions[None, :] > tokens[:, None] - WINDOW
+            visible = (tokens[:, None] - positions[None, :]).to(tl.uint32) < WINDOW
+        else:
+            visible = positions[None, :] <= tokens[:, None]
         top, mass, total = attend(
             top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
             visible, scale, CAP, HEAD, DIM, DEPTH, 0,

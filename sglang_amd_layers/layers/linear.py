@@ -13,7 +13,7 @@ from torch import Tensor
 from ..layout import Layout, layout_key
 from ..machine import Machine
 from ..ops import chunking
-from ..ops.linear import LINEAR, LM_HEAD, routed_linear
+from ..ops.linear import LINEAR, LM_HEAD, linear_into, routed_linear
 from ..routing import Op
 from .planned import Planned, inputs, plan_call
 
@@ -57,7 +57,9 @@ class UnquantizedLinearMethod(unquant.UnquantizedLinearMethod):
     def apply_into(self, layer: Any, x: Tensor, output: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dim() != 2 or output.shape != (len(x), len(layer.weight)):
             raise ValueError(f"x {tuple(x.shape)} must be 2-D and output ({len(x)}, {len(layer.weight)}).")
-        return output.copy_(self.apply(layer, x, bias))
+        if _stock_reason(layer) or _torch_only(layer) or output.dtype != x.dtype or torch.compiler.is_compiling():
+            return output.copy_(self.apply(layer, x, bias))
+        return linear_into(x, layer.weight, bias, output)
 
 
 def _head_stock_reason(processor: Any, head: Any) -> str | None:

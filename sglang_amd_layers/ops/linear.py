@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -143,3 +144,11 @@ def routed_linear(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, route: str | None = None) -> Tensor:
     """`x` is [..., K] and `weight` is [N, K]."""
     return routed_linear(x, weight, bias, False, None, route)
+
+
+def linear_into(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """For 2-D `x`. Only torch's GEMM can write to the caller's buffer; the other routes' results are copied."""
+    run = LINEAR.select(layout_key(x), layout_key(weight), layout_key(bias), None, None)
+    if run is not F.linear or not out.is_contiguous():
+        return out.copy_(run(x, weight, bias))
+    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)

@@ -27,7 +27,7 @@ def test_code_objects(arch):
     shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
     assert {found["kernel"] for found in objects} == set(re.findall(r"^    (_\w+)\[", shipped, re.MULTILINE))
     for found in objects:
-        assert found["spills"] == found["scratch"] == 0, found
+        assert found["spills"] == found["scalar_spills"] == found["scratch"] == 0, found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
         if found["kernel"] in MATRIX_KERNELS:
             assert found["matrix"] == ([target.matrix_unit] if target.matrix_unit else []), found

@@ -71,6 +71,14 @@ def test_every_way_into_a_linear_layer_is_split(layers, pretend, monkeypatch):
     assert {route: tally.calls for route, tally in LINEAR.tallies.items()} == {"aiter_chunked": 3}
 
 
+@pytest.mark.parametrize("biased", [False, True])
+def test_apply_into_within_the_limit(layers, pretend, biased):
+    pretend("gfx1100")
+    layer, x, bias, output = layer_of(randn(96, 64)), randn(20, 64), randn(96) if biased else None, randn(20, 96)
+    assert layers.linear.UnquantizedLinearMethod().apply_into(layer, x, output, bias) is output
+    assert_close(output, linear_oracle(x, layer.weight, bias), 2)
+
+
 def test_a_layer_that_opts_out_of_aiter_stays_off_it(layers, pretend):
     aiter = pretend("gfx950", "strict")
     layers.linear.UnquantizedLinearMethod().apply(layer_of(randn(96, 64), skip_aiter_gemm=True), randn(2, 64))
