@@ -1,4 +1,4 @@
-"""Makes the tables and the plot of docs/performance.md from the results in benchmark/results."""
+"""Makes Markdown tables and a plot from the results of the two benchmarks."""
 
 import argparse
 import json
@@ -49,14 +49,25 @@ def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
 def serving_sections(arms: dict[str, Any]) -> str:
     shapes = [batch["shape"] for batch in next(iter(arms.values()))["batches"]]
     batches = [
-        [arm, *(f"{b['prefill_s']:.3f} / {b['decode_step_ms']:.2f}" for b in got["batches"]), f"{got['weights_gib']:.2f}", f"{got['kv_tokens']:,}"]
+        [
+            arm,
+            *(f"{b['prefill_s']:.3f} / {b['decode_step_ms']:.2f}" for b in got["batches"]),
+            f"{got['weights_gib']:.2f}",
+            f"{got['kv_tokens']:,}",
+        ]
         for arm, got in arms.items()
     ]
-    client = [(arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()]
-    text = "## Server: prefill in s / decode step in ms\n\n" + table(["Arm", *shapes, "Weights, GiB", "KV tokens"], batches)
+    client = [
+        (arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()
+    ]
+    text = "## Server: prefill in s / decode step in ms\n\n" + table(
+        ["Arm", *shapes, "Weights, GiB", "KV tokens"], batches
+    )
     if client:
         rows = [[arm, lengths, *metrics.values()] for arm, lengths, metrics in client]
-        text += "\n\n## Server, by SGLang's client at 64 requests in flight\n\n" + table(["Arm", "Lengths", *client[0][2]], rows)
+        text += "\n\n## Server, by SGLang's client at 64 requests in flight\n\n" + table(
+            ["Arm", "Lengths", *client[0][2]], rows
+        )
     return text
 
 
@@ -86,11 +97,17 @@ def main() -> None:
     results = kernels["results"]
     limit = args.terabytes_per_second * 1e12 if args.terabytes_per_second else results["copy_bytes_per_second"]
     versions = ", ".join(f"{name} {version}" for name, version in kernels["versions"].items() if version)
-    print(f"# Benchmark results\n\nMade by `python -m benchmark.report`. {kernels['device']}, routed as {kernels['routed_as']}; {versions}.")
-    print(f"Kernel times are in microseconds, and `triton` is ours. The limit is bytes moved at {limit / 1e12:.2f} TB/s.\n")
+    print("# Benchmark results\n\nMade by `python -m benchmark.report`.")
+    print(f"{kernels['device']}, routed as {kernels['routed_as']}; {versions}.")
+    print(f"Kernel times are in microseconds, and `triton` is ours. The limit is {limit / 1e12:.2f} TB/s.\n")
     sections = [kernel_section(title, results[grid], limit) for grid, title in TITLES.items() if grid in results]
     routing = table(["Op", "Microseconds"], [list(item) for item in results["routing_microseconds"].items()])
-    print(serving_sections(serving["results"]), *sections, f"## Host time to route a call seen before\n\n{routing}", sep="\n\n")
+    print(
+        serving_sections(serving["results"]),
+        *sections,
+        f"## Host time to route a call seen before\n\n{routing}",
+        sep="\n\n",
+    )
     if args.plot:
         plot(kernels, args.plot)
 

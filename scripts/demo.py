@@ -21,6 +21,8 @@ try:
         chat = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 32}
         reply = requests.post(f"{url}/v1/chat/completions", json=chat, timeout=300).json()
         print(f"\n> {QUESTION}\n{reply['choices'][0]['message']['content']}\n", flush=True)
-        subprocess.run([sys.executable, "-m", "sglang_amd_layers.cli", "routes", "--port", url.rpartition(":")[2]], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "sglang_amd_layers.cli", "routes", "--port", url.rpartition(":")[2]], check=True
+        )
 except ServerFailed as error:
     sys.exit(str(error))

@@ -30,8 +30,8 @@ WITH_AITER = ["aiter", "triton", "aiter", "aiter_copy", "aiter_chunked", "aiter"
             (arch, {"aiter", "flashinfer"}, PORTABLE)
             for arch in ("gfx90a", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250")
         ),
-        ("sm90", {"flashinfer"}, ["flashinfer", "triton", "triton", "torch", "torch", "triton"]),
-        ("sm90", set(), ["triton", "triton", "triton", "torch", "torch", "triton"]),
+        ("sm90", {"flashinfer"}, ["flashinfer", "triton", "torch", "torch", "torch", "triton"]),
+        ("sm90", set(), ["triton", "triton", "torch", "torch", "torch", "triton"]),
         ("cpu", set(), ["torch"] * 6),
     ],
 )

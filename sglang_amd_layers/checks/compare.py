@@ -10,7 +10,7 @@ from ..kernels.reference import dequantize
 from ..ops.fp8_linear import block_of
 from .cases import Arguments
 
-# In units of one rounding. A sound 16-bit kernel stays under 0.8 and 3; in bfloat16 a 1% error is 2.6.
+# In units of one rounding. Each rounding adds 0.42 of RMS error in quadrature; in bfloat16 a 1% error is 2.6.
 _RMS_LIMIT = 1.5
 _LARGEST_LIMIT = 5
 # Truncating where one should round gives 0.7, and the bias then grows along the residual stream.

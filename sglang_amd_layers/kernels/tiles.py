@@ -1,6 +1,7 @@
 """Launch configs, from the hardware and the call's static shape. Nothing here may depend on live lengths.
 
-The CPU's configs are for Triton's interpreter, whose time goes by the number of programs.
+No config has been timed on a GPU: AMD's are those that compile without spills. The CPU's are for
+Triton's interpreter, whose time goes by the number of programs.
 """
 
 from dataclasses import dataclass, replace

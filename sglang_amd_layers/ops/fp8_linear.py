@@ -20,7 +20,7 @@ from .gates import never, no_triton_dot
 from .linear import fake_gemm, validate_gemm
 
 BLOCK = 128
-# Past this many rows the library's GEMM on a passing 16-bit copy is faster.
+# Our kernel converts the weight again for each tile of rows. Past this, one passing 16-bit copy is less work.
 FUSED_ROWS = 128
 # Bounds that copy, which a 16 GB card must find room for beside its KV pool.
 _COPY_BYTES = 256 * 2**20

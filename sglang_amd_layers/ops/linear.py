@@ -110,9 +110,8 @@ def _chunks(call: LinearCall, machine: Machine) -> Chunks:
 def _order(call: LinearCall, machine: Machine) -> tuple[str, ...]:
     if machine.target.suits_aiter:
         return "aiter", "aiter_copy", "aiter_chunked", "torch", "torch_chunked"
-    # Our kernel leads only where it was measured, on large weights, and under the interpreter, which is for testing.
-    measured = machine.target.name == "sm90" and min(call.weight.shape) >= 4096
-    if measured or (machine.interpreted and not machine.target.is_gpu):
+    # On a GPU our kernel leads only where `tune` has timed it ahead. The interpreter is there to test it.
+    if machine.interpreted and not machine.target.is_gpu:
         return "triton", "torch"
     return "torch", "torch_chunked"
 

@@ -119,7 +119,9 @@ def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
     env = rehearsal("gfx1100", MODEL=model)
     short = ["--data-path", PROBLEMS, "--max-new-tokens", "32", "--margin", "50", "--output", tmp_path / "out"]
     with subprocess.Popen([ROOT / "scripts/validate_qwen3_8b.sh", *short], env=os.environ | env) as validation:
-        with serve(model, log=tmp_path / "launch.log", env=env, command=[ROOT / "scripts/launch_qwen3_8b.sh"]) as server:
+        with serve(
+            model, log=tmp_path / "launch.log", env=env, command=[ROOT / "scripts/launch_qwen3_8b.sh"]
+        ) as server:
             assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
     print((tmp_path / "out" / "report.md").read_text())
     report = json.loads((tmp_path / "out" / "report.json").read_text())
