@@ -104,8 +104,9 @@ def test_1319_requests_at_once_with_none_lost(server):
 
 def test_the_classic_prompt_and_the_counts(server):
     code, score = scored(server, "--num-shots", 2, "--num-questions", 100)
+    shots = "Question: What is 0?\nAnswer: #### 0\n\nQuestion: What is 1?\nAnswer: #### 1\n\n"
     assert server.bodies[9] == {
-        "text": "Question: What is 0?\nAnswer: #### 0\n\nQuestion: What is 1?\nAnswer: #### 1\n\nQuestion: What is 9?\nAnswer:",
+        "text": shots + "Question: What is 9?\nAnswer:",
         "sampling_params": {
             "temperature": 0,
             "max_new_tokens": 512,

@@ -81,7 +81,8 @@ import sglang
 if __name__ == "__main__":
     engine = sglang.Engine(model_path={checkpoints.seeded(tmp_path / "model")!r})
     assert len(engine.generate("Hello", {{"max_new_tokens": 3, "ignore_eos": True}})["output_ids"]) == 3
-    print(*(route["op"] for route in engine.get_server_info()["internal_states"][0]["amd_layers"]["ranks"][0]["routes"]))
+    (rank,) = engine.get_server_info()["internal_states"][0]["amd_layers"]["ranks"]
+    print(*(route["op"] for route in rank["routes"]))
     engine.shutdown()
 """)
     result = subprocess.run(

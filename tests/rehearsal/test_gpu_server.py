@@ -118,11 +118,11 @@ def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=128)
     env = rehearsal("gfx1100", MODEL=model)
     short = ["--data-path", PROBLEMS, "--max-new-tokens", "32", "--margin", "50", "--output", tmp_path / "out"]
-    with subprocess.Popen([ROOT / "scripts/validate_qwen3_8b.sh", *short], env=os.environ | env) as validation:
-        with serve(
-            model, log=tmp_path / "launch.log", env=env, command=[ROOT / "scripts/launch_qwen3_8b.sh"]
-        ) as server:
-            assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+    with (
+        subprocess.Popen([ROOT / "scripts/validate_qwen3_8b.sh", *short], env=os.environ | env) as validation,
+        serve(model, log=tmp_path / "launch.log", env=env, command=[ROOT / "scripts/launch_qwen3_8b.sh"]) as server,
+    ):
+        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
     print((tmp_path / "out" / "report.md").read_text())
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert {check["name"]: check["verdict"] for check in report["checks"]} == {
