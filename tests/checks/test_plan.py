@@ -62,9 +62,8 @@ def test_the_quick_check_bars_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
     for name, value in doubled(PLANTED_FAULT="norm").items():
         monkeypatch.setenv(name, value)
     found = quick.findings_for_serving(Machine.detect(), TINY)
-    assert [op for op, barred in found.barred.items() if barred] == ["rms_norm"] and found.passed[
-        "decode_attention"
-    ] == ["triton"]
+    assert [op for op, barred in found.barred.items() if barred] == ["rms_norm"]
+    assert found.passed["decode_attention"] == ["triton"]
     monkeypatch.setattr(quick, "run_checks", None)
     assert quick.findings_for_serving(Machine.detect(), TINY) == found
 

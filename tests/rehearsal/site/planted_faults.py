@@ -10,7 +10,11 @@ def wrap_routes(op, wrap):
 
 
 def norm_one_percent_off(module):
-    wrap_routes(module.RMS_NORM, lambda run: lambda x, weight, *rest, **tiles: run(x, weight * 1.01, *rest, **tiles))
+    def with_a_larger_gain(run):
+        # Float64 calls are the oracle's.
+        return lambda x, weight, *rest, **tiles: run(x, weight * (1 if x.itemsize == 8 else 1.01), *rest, **tiles)
+
+    wrap_routes(module.RMS_NORM, with_a_larger_gain)
 
 
 def attention_drops_a_key(module):
