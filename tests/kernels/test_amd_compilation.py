@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
 from tests.support import ROOT
 
@@ -34,3 +35,12 @@ def test_code_objects(arch):
         if found["kernel"] in READ_WEIGHTS_OR_KV:
             # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
             assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
+
+
+@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize("arch", COMPILED_TARGETS)
+def test_a_part_of_k_gives_each_lane_128_bits(arch, head):
+    """V's wide loads would hide narrower ones of K from the test above."""
+    target = AMD_TARGETS[arch]
+    for tiles in (decode_tiles(target, 1, head, 2), extend_tiles(target, head)):
+        assert tiles.keys * min(head, tiles.depth) * 16 >= 128 * tiles.warps * target.wave_size
