@@ -106,7 +106,7 @@ def gemm_tiles(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles
     if hardware.family == "NVIDIA":
         return GemmTiles(16, 32, 128, 4, 4, 3, native_fp8(hardware))
     if hardware.matrix_unit is None:
-        return GemmTiles(rows=16, columns=32, depth=32, slices=1, warps=4, stages=1)
+        return GemmTiles(rows=16, columns=64 // min(weight_bytes, 2), depth=32, slices=1, warps=4, stages=1)
     if m > 16:
         return GemmTiles(rows=32, columns=64, depth=64, slices=1, warps=4, stages=2)
     # Narrow programs, so that even a 4096-column weight gives every CU some. CDNA's wider waves split K further.
