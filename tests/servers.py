@@ -58,8 +58,8 @@ class Server:
     url: str
     log: Path
 
-    def post(self, path, **body):
-        response = requests.post(self.url + path, json=body, timeout=600)
+    def post(self, path, headers=None, **body):
+        response = requests.post(self.url + path, json=body, headers=headers, timeout=600)
         assert response.ok, response.text
         return response
 

@@ -14,6 +14,7 @@ def _skinny_gemm(
     scale: tl.tensor, scale_stride: tl.tensor, bias: tl.tensor, out: tl.tensor,
     M: tl.tensor, N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr, SCALE_K: tl.constexpr, GAIN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
 ) -> None:
     # The product is formed transposed, so that the weight is the matrix unit's tall operand.
     m = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[None, :]
@@ -28,14 +29,13 @@ def _skinny_gemm(
         slice_start = tl.arange(0, SLICES)[:, None, None] * DEPTH
         total = tl.zeros((SLICES, COLUMNS, ROWS), tl.float32)
     weights = weight + source.to(tl.int64) * weight_stride + (slice_start + depth[None, :])
-    # Rows past M repeat the last one. A mask would cost AMD a branch and a second set of registers.
     inputs = x + tl.minimum(m, M - 1).to(tl.int64) * x_stride + (slice_start + depth[:, None])
 
     for start in tl.range(0, K, SLICES * DEPTH, num_stages=STAGES):
         k = start + slice_start
         if K % (SLICES * DEPTH) == 0:
             tile = tl.load(weights + start)
-            rows = tl.load(inputs + start)
+            rows = tl.load(inputs + start, mask=m < M, other=0.0) if MASK_ROWS else tl.load(inputs + start)
         else:
             tile = tl.load(weights + start, mask=k + depth[None, :] < K, other=0.0)
             rows = tl.load(inputs + start, mask=k + depth[:, None] < K, other=0.0)
@@ -82,7 +82,7 @@ def launch_skinny_gemm(
     _skinny_gemm[(triton.cdiv(n, tiles.columns), triton.cdiv(m, tiles.rows))](
         x, x.stride(0), loadable, weight.stride(0), scale, 0 if scale is None else scale.stride(0), bias, out,
         m, n, k, *(block or (n, k)), gain,
-        tiles.rows, tiles.columns, tiles.depth, tiles.slices, tiles.stages,
+        tiles.rows, tiles.columns, tiles.depth, tiles.slices, tiles.stages, tiles.mask_rows,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )
 

@@ -33,6 +33,8 @@ class GemmTiles:
     warps: int
     stages: int
     native_fp8: str | None = None
+    mask_rows: bool = False
+    """Otherwise the rows past M repeat the last one. A mask costs AMD a branch and a second set of registers."""
 
     def variations(self) -> dict[str, "GemmTiles"]:
         return {
@@ -100,11 +102,21 @@ def _generation(hardware: Target) -> str:
     return "RDNA4" if hardware.family == "RDNA4" else "portable"
 
 
+def _nvidia_gemm(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
+    if weight_bytes > 1:
+        return GemmTiles(rows=16, columns=64, depth=128, slices=1, warps=4, stages=6)
+    if m <= 8:
+        return GemmTiles(rows=8, columns=32, depth=128, slices=4, warps=4, stages=4)
+    # A program that has its CU to itself can spend the shared memory on more loads in flight.
+    stages = 5 if n <= 32 * hardware.compute_units else 3
+    return GemmTiles(rows=16, columns=32, depth=128, slices=4, warps=4, stages=stages)
+
+
 def gemm_tiles(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
     if not hardware.is_gpu:
         return GemmTiles(rows=16, columns=128, depth=128, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        return GemmTiles(16, 32, 128, 4, 4, 3, native_fp8(hardware))
+        return replace(_nvidia_gemm(hardware, m, n, weight_bytes), native_fp8=native_fp8(hardware), mask_rows=True)
     if hardware.matrix_unit is None:
         return GemmTiles(rows=16, columns=64 // min(weight_bytes, 2), depth=32, slices=1, warps=4, stages=1)
     if m > 16:
@@ -146,7 +158,7 @@ def extend_tiles(hardware: Target, head: int) -> ExtendTiles:
     if not hardware.is_gpu:
         return ExtendTiles(rows=128, keys=64, warps=1, stages=1, depth=128)
     if hardware.family == "NVIDIA":
-        rows, keys, warps = _by_head(head, (128, 64, 4), (128, 64, 8), (64, 32, 4))
-        return ExtendTiles(rows, keys, warps, 3, native_fp8(hardware))
+        rows, keys, warps = _by_head(head, (128, 64, 4), (128, 64, 4), (64, 32, 4))
+        return ExtendTiles(rows, keys, warps, 2, native_fp8(hardware))
     rows, keys, warps, depth = _by_head(head, *_AMD_EXTEND[_generation(hardware)])
     return ExtendTiles(rows, keys, warps, 1, depth=depth)

@@ -31,7 +31,8 @@ def assert_features_work(server):
     chunks = [json.loads(line[6:])["choices"] for line in lines if line.startswith(b"data: {")]
     assert len(chunks) > 1 and "".join(chunk[0]["delta"].get("content") or "" for chunk in chunks if chunk) == whole
 
-    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "max_new_tokens": 16, "ignore_eos": True}
+    # Hot, because a seeded model with a tied head is all but certain to repeat its last token.
+    sampling = {"temperature": 20.0, "top_k": 50, "top_p": 0.95, "max_new_tokens": 16, "ignore_eos": True}
     samples = server.post("/generate", input_ids=[PROMPTS[1]] * 4, sampling_params=sampling).json()
     assert len({tuple(sample["output_ids"]) for sample in samples}) > 1
     assert all(sample["meta_info"]["cached_tokens"] for sample in samples)

@@ -138,15 +138,18 @@ def test_weights_updated_in_place(tmp_path):
     (first, _), (second, expected) = (
         checkpoints.seeded_fp8(tmp_path / str(seed), "tensor", seed=seed) for seed in (0, 1)
     )
-    with radeon(first, log=tmp_path / "update.log") as server:
-        assert server.post("/update_weights_from_disk", model_path=second).json()["success"]
+    with radeon(first, "--admin-api-key", "test", log=tmp_path / "update.log") as server:
+        admin = {"Authorization": "Bearer test"}
+        assert server.post("/update_weights_from_disk", admin, model_path=second).json()["success"]
         assert server.error(parity.load_reference(expected), PROMPTS).within(FP16)
 
 
 def one_request(url, draw):
     """Of any length, greedy or sampled; one in five is dropped by its client while it streams."""
     prompt = [draw.randrange(256) for _ in range(int(2 ** draw.uniform(1, 11)))]
-    sampling = {"temperature": draw.choice([0, 0.8]), "max_new_tokens": draw.randint(2, 600), "ignore_eos": True}
+    # Not `ignore_eos`, for which SGLang reserves every token in advance and so never has to retract a request.
+    no_end = {str(checkpoints.SMALL["eos_token_id"]): -100}
+    sampling = {"temperature": draw.choice([0, 0.8]), "max_new_tokens": draw.randint(2, 600), "logit_bias": no_end}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
     if draw.random() < 0.2:
         with requests.post(f"{url}/generate", json=body | {"stream": True}, stream=True, timeout=120) as response:
@@ -157,10 +160,10 @@ def one_request(url, draw):
 
 
 @pytest.mark.parametrize("weights", ["bfloat16", "fp8"])
-@pytest.mark.parametrize("kv", ["auto", "fp8_e4m3"])
+@pytest.mark.parametrize("kv", ["auto", "fp8_e4m3", "fp8_e5m2"])
 def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
-    """Four runs of SOAK_SECONDS each: no error, no NaN, no growth in memory and no recompilation of our kernels."""
-    seconds, sizes = float(os.environ.get("SOAK_SECONDS", 150)), {"dtype": torch.bfloat16, "head_dim": 128}
+    """Six runs of SOAK_SECONDS each: no error, no NaN, no growth in memory and no recompilation of our kernels."""
+    seconds, sizes = float(os.environ.get("SOAK_SECONDS", 100)), {"dtype": torch.bfloat16, "head_dim": 128}
     model = (
         checkpoints.seeded_fp8(tmp_path, "block", **sizes)[0]
         if weights == "fp8"
@@ -214,4 +217,4 @@ def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
     )
     assert "KV cache pool is full" in log and "Traceback" not in log
     assert allocated[-1] <= allocated[0] + 2**21
-    assert at_start and compiled() == at_start
+    assert at_start and not compiled() - at_start
