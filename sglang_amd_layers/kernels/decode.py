@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .fp8 import as_loadable
-from .softmax import NO_SCORE, SEARCH_WIDTH, Scoring, attend, load_heads, normalise, start_softmax
+from .softmax import NO_SCORE, Scoring, attend, load_heads, normalise, start_softmax
 from .tiles import DecodeTiles
 
 # The height of one matrix instruction. The query heads of a KV head ride in it together.
@@ -43,7 +43,7 @@ def _decode(
     indptr: tl.tensor, indices: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor,
     batch: tl.tensor, scale: tl.tensor, v_scale: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
     Q_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, GAIN: tl.constexpr,
-    KEYS: tl.constexpr, DEPTH: tl.constexpr,
+    KEYS: tl.constexpr, DEPTH: tl.constexpr, SEARCH_WIDTH: tl.constexpr,
 ) -> None:
     blocks: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     kv_head = (tl.program_id(0) // blocks).to(tl.int64)
@@ -106,28 +106,30 @@ def _merge(
     WINDOW: tl.constexpr, Q_HEADS: tl.constexpr, HEAD: tl.constexpr, KEYS: tl.constexpr,
     COLUMNS: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0)
-    _, _, first_share, last_share = _extent(indptr, request, _share_size(indptr, batch, shares, KEYS), WINDOW, KEYS)
-    if first_share < last_share:
-        row = request.to(tl.int64)
-        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        live = columns < Q_HEADS * HEAD
-        top = tl.full((COLUMNS,), NO_SCORE, tl.float32)
-        mass = tl.zeros((COLUMNS,), tl.float32)
-        total = tl.zeros((COLUMNS,), tl.float32)
-        for start in tl.range(first_share, last_share + 1, PIECES, num_stages=1):
-            share = (start + tl.arange(0, PIECES))[:, None]
-            mask = (share <= last_share) & live[None, :]
-            piece = (row + share) * Q_HEADS
-            log_mass = tl.load(log_masses + piece + columns[None, :] // HEAD, mask=mask, other=NO_SCORE)
-            partial = tl.load(partials + piece * HEAD + columns[None, :], mask=mask, other=0.0)
-            new_top = tl.maximum(top, tl.max(log_mass, axis=0))
-            decay = tl.exp2(top - new_top)
-            weights = tl.exp2(log_mass - new_top[None, :])
-            mass = mass * decay + tl.sum(weights, axis=0)
-            total = total * decay + tl.sum(weights * partial, axis=0)
-            top = new_top
-        tl.store(out + row * (Q_HEADS * HEAD) + columns, total / mass, mask=live)
+    """One wave for a part of one head, so that no reduction waits at a barrier."""
+    head = tl.program_id(1)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    size = _share_size(indptr, batch, shares, KEYS)
+    for request in tl.range(tl.program_id(0), batch, tl.num_programs(0), num_stages=1):
+        _, _, first_share, last_share = _extent(indptr, request, size, WINDOW, KEYS)
+        if first_share < last_share:
+            row = tl.cast(request, tl.int64)
+            top = NO_SCORE
+            mass = 0.0
+            total = tl.zeros((COLUMNS,), tl.float32)
+            for start in tl.range(first_share, last_share + 1, PIECES, num_stages=1):
+                share = start + tl.arange(0, PIECES)
+                piece = (row + share) * Q_HEADS + head
+                mask = (share <= last_share)[:, None] & (columns < HEAD)[None, :]
+                partial = tl.load(partials + piece[:, None] * HEAD + columns[None, :], mask=mask, other=0.0)
+                log_mass = tl.load(log_masses + piece, mask=share <= last_share, other=NO_SCORE)
+                new_top = tl.maximum(top, tl.max(log_mass))
+                decay = tl.exp2(top - new_top)
+                weights = tl.exp2(log_mass - new_top)
+                mass = mass * decay + tl.sum(weights)
+                total = total * decay + tl.sum(weights[:, None] * partial, axis=0)
+                top = new_top
+            tl.store(out + (row * Q_HEADS + head) * HEAD + columns, total / mass, mask=columns < HEAD)
 
 
 def launch_decode(
@@ -147,10 +149,11 @@ def launch_decode(
         q, q.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
         indptr, indices, scoring.sinks, out, partials, log_masses,
         batch, scoring.scale * scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
-        q_heads, group, head, dim, gain, tiles.keys, min(dim, tiles.depth),
+        q_heads, group, head, dim, gain, tiles.keys, min(dim, tiles.depth), tiles.search_width,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )
-    _merge[(batch, triton.cdiv(q_heads * head, tiles.merge_columns))](
+    columns = min(dim, tiles.merge.columns)
+    _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head, columns))](
         partials, log_masses, indptr, out, batch, shares,
-        scoring.window, q_heads, head, tiles.keys, tiles.merge_columns, tiles.merge_pieces,
+        scoring.window, q_heads, head, tiles.keys, columns, tiles.merge.pieces, num_warps=1,
     )

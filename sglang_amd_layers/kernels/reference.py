@@ -136,7 +136,8 @@ def extend(
         begin, end = tokens[request : request + 2]
         keys, values = _cached(k_cache, v_cache, indices[bounds[request] : bounds[request + 1]], scoring, q.dtype)
         keys, values = torch.cat([keys, k[begin:end].to(q.dtype)]), torch.cat([values, v[begin:end].to(q.dtype)])
-        for start in range(begin, end, _QUERIES_AT_ONCE):
+        # Largest first, so that the allocator can reuse its blocks. Growing ones filled 80 GB at 16,384 tokens.
+        for start in reversed(range(begin, end, _QUERIES_AT_ONCE)):
             stop = min(start + _QUERIES_AT_ONCE, end)
             seen = len(keys) - (end - stop)
             out[start:stop] = _attend(q[start:stop], keys[:seen], values[:seen], scoring)

@@ -1,11 +1,11 @@
 """Launch configs, from the hardware and the call's static shape. Nothing here may depend on live lengths.
 
-No config has been timed on a GPU: AMD's are those that compile without spills. The CPU's are for
+NVIDIA's were timed on an H100. AMD's are untimed: they are those that compile without spills. The CPU's are for
 Triton's interpreter, whose time goes by the number of programs.
 """
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from triton import next_power_of_2
 
@@ -43,14 +43,21 @@ class GemmTiles:
         }
 
 
+class MergeTiles(NamedTuple):
+    pieces: int
+    columns: int
+    requests: int = 64
+    """A larger batch is taken in turns: even programs with nothing to do cost an H100 0.6 microseconds per thousand."""
+
+
 @dataclass(frozen=True)
 class DecodeTiles:
     keys: int
     programs: int
     warps: int
     stages: int
-    merge_columns: int
-    merge_pieces: int
+    search_width: int
+    merge: MergeTiles
     native_fp8: str | None = None
     depth: int = 256
 
@@ -105,6 +112,9 @@ def _generation(hardware: Target) -> str:
 def _nvidia_gemm(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
     if weight_bytes > 1:
         return GemmTiles(rows=16, columns=64, depth=128, slices=1, warps=4, stages=6)
+    if m > 16:
+        rows, stages = (32, 6) if m <= 32 else (64, 4)
+        return GemmTiles(rows=rows, columns=64, depth=128, slices=1, warps=4, stages=stages)
     if m <= 8:
         return GemmTiles(rows=8, columns=32, depth=128, slices=4, warps=4, stages=4)
     # A program that has its CU to itself can spend the shared memory on more loads in flight.
@@ -144,21 +154,26 @@ _AMD_EXTEND = {
 
 def decode_tiles(hardware: Target, batch: int, head: int, cache_bytes: int) -> DecodeTiles:
     if not hardware.is_gpu:
-        return DecodeTiles(keys=64, programs=8, warps=1, stages=1, merge_columns=512, merge_pieces=4, depth=128)
-    merge = (32, 64) if batch <= 4 else (128, 16) if batch <= 32 else (512, 4)
+        return DecodeTiles(
+            keys=64, programs=8, warps=1, stages=1, search_width=256, merge=MergeTiles(4, 128), depth=128
+        )
+    search_width = hardware.wave_size if batch <= 32 else 256
+    # The fewer the requests, the more pieces each is cut into.
+    merge = MergeTiles(64, 32) if batch <= 4 else MergeTiles(32, 64) if batch <= 32 else MergeTiles(8, 128)
     if hardware.family == "NVIDIA":
-        return DecodeTiles(64 if head <= 128 else 32, 4 * hardware.compute_units, 4, 3, *merge, native_fp8(hardware))
+        keys, resident = (64, 3) if head * cache_bytes <= 128 else (32, 2)
+        return DecodeTiles(keys, resident * hardware.compute_units, 4, 5, search_width, merge, native_fp8(hardware))
     keys, warps, depth = _by_head(head, *_AMD_DECODE[_generation(hardware)])
     # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
     resident = min(hardware.lds_bytes // (keys * next_power_of_2(head) * 2), 8 // warps)
-    return DecodeTiles(keys, resident * hardware.compute_units, warps, 1, *merge, depth=depth)
+    return DecodeTiles(keys, resident * hardware.compute_units, warps, 1, search_width, merge, depth=depth)
 
 
 def extend_tiles(hardware: Target, head: int) -> ExtendTiles:
     if not hardware.is_gpu:
         return ExtendTiles(rows=128, keys=64, warps=1, stages=1, depth=128)
     if hardware.family == "NVIDIA":
-        rows, keys, warps = _by_head(head, (128, 64, 4), (128, 64, 4), (64, 32, 4))
-        return ExtendTiles(rows, keys, warps, 2, native_fp8(hardware))
+        rows, keys, stages = _by_head(head, (128, 64, 3), (128, 32, 5), (64, 32, 3))
+        return ExtendTiles(rows, keys, 4, stages, native_fp8(hardware))
     rows, keys, warps, depth = _by_head(head, *_AMD_EXTEND[_generation(hardware)])
     return ExtendTiles(rows, keys, warps, 1, depth=depth)
