@@ -46,7 +46,7 @@ class GemmTiles:
 class MergeTiles(NamedTuple):
     pieces: int
     columns: int
-    requests: int = 64
+    requests: int = 128
     """A larger batch is taken in turns: even programs with nothing to do cost an H100 0.6 microseconds per thousand."""
 
 
@@ -152,6 +152,13 @@ _AMD_EXTEND = {
 }
 
 
+def _nvidia_decode(batch: int, head_bytes: int) -> tuple[int, int, int, int]:
+    """(keys, programs per CU, warps, stages). Few requests do best with few programs, which leave less to merge."""
+    if head_bytes <= 128:
+        return 64, 4, 2, 5
+    return (64, 4, 2, 3) if batch > 32 and head_bytes <= 256 else (32, 2, 4, 5)
+
+
 def decode_tiles(hardware: Target, batch: int, head: int, cache_bytes: int) -> DecodeTiles:
     if not hardware.is_gpu:
         return DecodeTiles(
@@ -159,10 +166,11 @@ def decode_tiles(hardware: Target, batch: int, head: int, cache_bytes: int) -> D
         )
     search_width = hardware.wave_size if batch <= 32 else 256
     # The fewer the requests, the more pieces each is cut into.
-    merge = MergeTiles(64, 32) if batch <= 4 else MergeTiles(32, 64) if batch <= 32 else MergeTiles(8, 128)
+    merge = MergeTiles(128, 16) if batch <= 4 else MergeTiles(32, 64) if batch <= 32 else MergeTiles(8, 128)
     if hardware.family == "NVIDIA":
-        keys, resident = (64, 3) if head * cache_bytes <= 128 else (32, 2)
-        return DecodeTiles(keys, resident * hardware.compute_units, 4, 5, search_width, merge, native_fp8(hardware))
+        keys, resident, warps, stages = _nvidia_decode(batch, head * cache_bytes)
+        programs = resident * hardware.compute_units
+        return DecodeTiles(keys, programs, warps, stages, search_width, merge, native_fp8(hardware))
     keys, warps, depth = _by_head(head, *_AMD_DECODE[_generation(hardware)])
     # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
     resident = min(hardware.lds_bytes // (keys * next_power_of_2(head) * 2), 8 // warps)

@@ -43,7 +43,8 @@ def assert_features_work(server):
         "required": ["ok"],
         "additionalProperties": False,
     }
-    sampling = {"temperature": 0, "max_new_tokens": 1000, "json_schema": json.dumps(schema)}
+    # Without the penalty it repeats a space for ever, which the grammar allows.
+    sampling = {"temperature": 0, "frequency_penalty": 2, "max_new_tokens": 1000, "json_schema": json.dumps(schema)}
     assert isinstance(
         json.loads(server.post("/generate", text="JSON:", sampling_params=sampling).json()["text"])["ok"], bool
     )
