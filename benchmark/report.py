@@ -36,6 +36,9 @@ def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
         times = row["microseconds"]
         share = f"{row['bytes'] / bytes_per_second * 1e6 / next(iter(times.values())):.0%}" if row["bytes"] else ""
         body.append([row["shape"], *(f"{times[name]:.1f}" if name in times else "" for name in names), share])
+    header = ["Shape", *names, "Of the limit"]
+    if not any(row["bytes"] for row in rows):
+        header, body = header[:-1], [line[:-1] for line in body]
     rivals = {"the better stock kernel": STOCK} | {name: (name,) for name in names[1:] if name not in STOCK}
     means = [
         f"{statistics.geometric_mean(ratios):.2f}x {label} (at worst {min(ratios):.2f}x)"
@@ -43,7 +46,7 @@ def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
         if (ratios := speedups(rows, *peers))
     ]
     summary = f"\n\nGeometric mean of ours: {'; '.join(means)}." if means else ""
-    return f"## {title}\n\n{table(['Shape', *names, 'Of the limit'], body)}{summary}"
+    return f"## {title}\n\n{table(header, body)}{summary}"
 
 
 def serving_sections(arms: dict[str, Any]) -> str:
@@ -55,7 +58,7 @@ def serving_sections(arms: dict[str, Any]) -> str:
             f"{got['weights_gib']:.2f}",
             f"{got['kv_tokens']:,}",
         ]
-        for arm, got in arms.items()
+        for arm, got in sorted(arms.items())
     ]
     client = [
         (arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()
@@ -97,7 +100,7 @@ def main() -> None:
     results = kernels["results"]
     limit = args.terabytes_per_second * 1e12 if args.terabytes_per_second else results["copy_bytes_per_second"]
     versions = ", ".join(f"{name} {version}" for name, version in kernels["versions"].items() if version)
-    print("# Benchmark results\n\nMade by `python -m benchmark.report`.")
+    print("# Benchmark results\n\nMade by `python -m benchmark.report`. Read the [method](../../docs/performance.md).")
     print(f"{kernels['device']}, routed as {kernels['routed_as']}; {versions}.")
     print(f"Kernel times are in microseconds, and `triton` is ours. The limit is {limit / 1e12:.2f} TB/s.\n")
     sections = [kernel_section(title, results[grid], limit) for grid, title in TITLES.items() if grid in results]

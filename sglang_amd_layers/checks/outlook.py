@@ -44,11 +44,11 @@ def evidence(op: str, route: str, machine: Machine) -> str:
     library = library_of(route)
     if machine.device_name and machine.hardware == machine.target and library in findings().passed.get(op, ()):
         return "measured on this GPU" if machine.hardware.is_gpu else "run on this CPU"
-    if library in ("aiter", "stock", "flashinfer"):
+    if library in ("aiter", "stock") or (library == "flashinfer" and machine.target.is_amd):
         return "read from source"
     if library == "triton" and machine.target.name in COMPILED_TARGETS:
-        return "compiled for this target"
-    return "run on a CPU"
+        return "compiled for this target, run on NVIDIA"
+    return "run on NVIDIA" if machine.target.is_gpu else "run on a CPU"
 
 
 def _stock_reason(case: Case, op: str, machine: Machine, shapes: ModelShapes) -> str | None:

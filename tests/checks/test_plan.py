@@ -8,9 +8,9 @@ import pytest
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import defaults, plan, quick
 from sglang_amd_layers.checks.model import FALLBACK_SHAPES, ModelShapes
-from sglang_amd_layers.checks.runner import Patience
+from sglang_amd_layers.checks.runner import Patience, tasks_for
 from sglang_amd_layers.checks.timing import Timing
-from sglang_amd_layers.checks.tune import Contest, record_winners
+from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
 from sglang_amd_layers.routing import Findings, adopt
 from tests.servers import ON_THE_CPU, doubled
 
@@ -72,6 +72,16 @@ def test_a_kernel_left_unchecked_does_not_serve_and_is_not_stored(monkeypatch):
     monkeypatch.setattr(quick, "_PATIENCE", Patience(total=0))
     assert "not checked yet" in quick.findings_for_serving(Machine.detect(), TINY).barred["decode_attention"]["triton"]
     assert plan.load(Machine.detect(), TINY).findings == Findings()
+
+
+def test_doctor_and_tune_cover_the_fp8_kernels():
+    shapes = replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True, kv_dtype="fp8_e4m3")
+    radeon = Machine.for_arch("gfx1100")
+    routes = {task.route for task in tasks_for(shapes, radeon) if task.op == "fp8_linear"}
+    assert routes == {"triton", "triton_dequantized", "torch"}
+    timed = {(op.name, call.timing_key) for op, call in (group[0].call() for group in groups_for(shapes, radeon))}
+    assert {"fp8_linear", "decode_attention"} <= {op for op, _ in timed}
+    assert all(key.endswith("8-bit KV") for op, key in timed if "attention" in op)
 
 
 def contest(op, ours, default="aiter", noise=0.0):

@@ -104,6 +104,17 @@ def test_a5_sliding_windows_keep_their_oldest_key(tmp_path):
 
 
 @pytest.mark.full
+def test_pages_of_16_tokens(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model")
+    with serve(model, "--page-size", "16", log=tmp_path / "pages.log", env=STRICT) as server:
+        reference, prompts = parity.load_reference(model), token_prompts(13, 45)
+        assert_greedy_tokens_match(server, reference, prompts, 6)
+        # This one finds two of its pages cached.
+        assert_greedy_tokens_match(server, reference, [prompts[1][:40] + prompts[0]], 2)
+        assert server.routes()["decode_attention"] == server.routes()["extend_attention"] == {"triton"}
+
+
+@pytest.mark.full
 def test_our_triton_kernels_on_real_weights(tmp_path):
     flags = "--dtype", "float16", "--skip-server-warmup", "--watchdog-timeout", "3000"
     # Under the interpreter our GEMM would take minutes for each token.
