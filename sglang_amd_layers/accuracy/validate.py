@@ -100,7 +100,8 @@ class Validation:
             failed.discard("floor")
         # The probes take seconds and GSM8K minutes, so they are the test wherever they show the fault.
         scored = not failed & {"log-probability drift", "server"}
-        for hook in HOOKS if failed else ():
+        # Attention last: turning it off can change the backend, which takes the fused RoPE and KV write with it.
+        for hook in sorted(HOOKS, key=lambda hook: hook == "attention") if failed else ():
             if hook in already_off:
                 continue
             try:
