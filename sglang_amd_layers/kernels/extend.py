@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from .fp8 import as_loadable
-from .softmax import SEARCH_WIDTH, Scoring, attend, load_heads, normalise, start_softmax
+from .softmax import Scoring, attend, load_heads, normalise, start_softmax
 from .tiles import ExtendTiles
+
+SEARCH_WIDTH = tl.constexpr(256)
 
 
 @triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["qo_indptr", "kv_indptr", "indices"])

@@ -1,4 +1,4 @@
-"""What the two attention kernels share: finding a request on the device, and the running softmax in base 2."""
+"""What the two attention kernels share: loading heads, and the running softmax in base 2."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from .fp8 import widen
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row with no visible key so far subtracts a number and not infinity.
 NO_SCORE = tl.constexpr(-1e30)
-SEARCH_WIDTH = tl.constexpr(256)
 
 
 @dataclass(frozen=True, slots=True)
