@@ -98,10 +98,12 @@ class Validation:
         stock_score = self.arms["stock"].score
         if stock_score and stock_score.against(self.min_accuracy) == Verdict.FAILED:
             failed.discard("floor")
+        if not failed:
+            return None
         # The probes take seconds and GSM8K minutes, so they are the test wherever they show the fault.
         scored = not failed & {"log-probability drift", "server"}
         # Attention last: turning it off can change the backend, which takes the fused RoPE and KV write with it.
-        for hook in sorted(HOOKS, key=lambda hook: hook == "attention") if failed else ():
+        for hook in sorted(HOOKS, key=lambda hook: hook == "attention"):
             if hook in already_off:
                 continue
             try:
