@@ -5,6 +5,7 @@ import collections
 import json
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,7 +15,8 @@ import pytest
 from aiohttp import web
 
 from sglang_amd_layers.accuracy.server import free_port
-from tests.servers import cli
+from tests.released.stored import FORMAT1, assert_keeps_the_format, released
+from tests.servers import PROBLEMS, cli
 from tests.support import ROOT
 
 QUESTIONS = 1319
@@ -26,6 +28,9 @@ class FakeServer:
     def __init__(self):
         self.asked, self.bodies = collections.Counter(), {}
         self.before_answering = None
+
+    async def model_info(self, request):
+        return web.json_response({"model_path": "model"})
 
     async def generate(self, request):
         body = await request.json()
@@ -50,6 +55,7 @@ def server(tmp_path):
     fake, loop, port = FakeServer(), asyncio.new_event_loop(), free_port()
     app = web.Application()
     app.router.add_post("/generate", fake.generate)
+    app.router.add_get("/model_info", fake.model_info)
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
@@ -162,6 +168,17 @@ def test_a_run_that_is_killed_and_resumed_gives_the_same_score(server, tmp_path)
     _, whole = scored(server, *flags)
     assert all(
         resumed[name] == whole[name] for name in ("accuracy", "strict_accuracy", "invalid", "truncated", "errors")
+    )
+
+
+def test_released_records_resume_to_the_released_score(server, tmp_path):
+    records = shutil.copy(FORMAT1 / "records.jsonl", tmp_path)
+    protocol = "--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--max-new-tokens", 8
+    _, score = scored(server, *protocol, "--records", records, "--resume")
+    assert_keeps_the_format("gsm8k", score)
+    varying = ("latency", "output_throughput", "records")
+    assert not server.asked and all(
+        score[key] == value for key, value in released("gsm8k").items() if key not in varying
     )
 
 

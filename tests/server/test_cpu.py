@@ -11,6 +11,7 @@ import torch
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
+from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, SMOLLM, cli, serve, smollm_folder, token_prompts
 
 pytestmark = ON_THE_CPU
@@ -42,6 +43,7 @@ class TestSmolLM:
 
     def test_all_three_subclasses_ran_in_the_scheduler(self, server):
         result = cli("routes", "--port", server.url.rpartition(":")[2], "--json")
+        assert_keeps_the_format("routes", json.loads(result.stdout))
         (rank,) = json.loads(result.stdout)["ranks"]
         used = {route["op"]: route["route"] for route in rank["routes"] if route["calls"] and not route["fallback"]}
         assert used == dict.fromkeys(

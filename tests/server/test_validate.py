@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests import checkpoints
+from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
 
 pytestmark = ON_THE_CPU
@@ -32,6 +33,7 @@ def test_smollm_passes(tmp_path):
         smollm_folder(), tmp_path, "--dtype", "float32", "--max-new-tokens", 32, "--min-accuracy", 0.1
     )
     assert verdicts == dict.fromkeys(["floor", "paired test", "log-probability drift", "routes ran"], "passed")
+    assert_keeps_the_format("validate", report)
     assert code == 0 and report["versions"]["sglang"] == "1.0.1"
     assert report["arms"]["stock"]["ranks"][0]["hooks"] == []
     assert "rms_norm: torch" in (tmp_path / "report.md").read_text()
