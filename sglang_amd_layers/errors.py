@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class UserError(ValueError):
@@ -13,3 +14,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     near = get_close_matches(word, choices, n=3, cutoff=0.6)
     return f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(choices)}."
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, short enough to stand inside one of ours."""
+    return shorten(str(error) or type(error).__name__, 300, placeholder=" ...").rstrip(".")

@@ -10,6 +10,10 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 LOAD_BYTES = 16
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def layout_key(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     """A `Layout`'s fields as a bare tuple, which is cheap enough to build on every call."""
     if tensor is None:

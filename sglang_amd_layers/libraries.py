@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata, util
 
+from .targets import Target
+
 # A name on the path proves nothing: PyPI's `aiter` is unrelated, and AITER_TRITON_ONLY=1 drops these symbols.
 _SYMBOLS = {
     "aiter": (
@@ -36,6 +38,12 @@ NOT_INSTALLED = "not installed"
 class Probe:
     version: str | None = None
     problem: str | None = None
+
+
+def how_to_get(library: str, target: Target) -> str:
+    if library == "aiter" and not target.suits_aiter:
+        return f"Installing it would not help: AITER is used on gfx942 and gfx950 only, not {target.name}."
+    return f"To get it, {HOW_TO_INSTALL[library]}."
 
 
 def installed_version(name: str) -> str | None:

@@ -25,17 +25,22 @@ class Machine:
     device_name: str | None = None
     """None for a GPU that is only described."""
     interpreted: bool = False
+    has_sgl_kernel: bool = False
+    """On ROCm, whether SGLang's own compiled kernels are there. Without them the plugin stands in."""
 
     @classmethod
     def for_arch(cls, arch: str, libraries: Iterable[str] | Mapping[str, str] = ()) -> "Machine":
         """A machine that you need not have. `libraries` holds names, or maps them to versions."""
         target = target_named(arch)
         versions = dict(libraries) if isinstance(libraries, Mapping) else dict.fromkeys(libraries, "unknown")
-        return cls(target, target, versions)
+        # AITER comes with SGLang's ROCm image, and so does sgl_kernel.
+        return cls(target, target, versions, has_sgl_kernel=target.suits_aiter and "aiter" in versions)
 
     @classmethod
     def detect(cls, device: torch.device | str | None = None) -> "Machine":
         """The machine behind `device`; by default the current GPU, or the CPU if there is none."""
+        if _assumed:
+            return _assumed
         device = torch.device(device or default_device())
         if device.type == "meta":
             device = default_device()
@@ -43,11 +48,29 @@ class Machine:
             device = default_device()
         return _detect(device)
 
+    @property
+    def is_rocm(self) -> bool:
+        """Whether SGLang takes its ROCm code path."""
+        return self.target.is_amd and self.hardware.is_gpu
+
+    @property
+    def needs_stand_ins(self) -> bool:
+        return self.is_rocm and not self.has_sgl_kernel
+
     def lacks(self, library: str) -> str | None:
         """Why `library` cannot be used, or None if it can."""
         if library in self.libraries:
             return None
         return f"{library} is unavailable: {self.unusable.get(library, NOT_INSTALLED)}"
+
+
+_assumed: Machine | None = None
+
+
+def assume(machine: Machine) -> None:
+    """Makes `detect` give this machine, in a process that only describes a model and runs nothing."""
+    global _assumed
+    _assumed = machine
 
 
 def default_device() -> torch.device:
@@ -72,7 +95,8 @@ def _detect(device: torch.device) -> Machine:
     probes = {library: probe(library) for library in wanted}
     libraries = {library: found.version for library, found in probes.items() if found.version}
     unusable |= {library: found.problem for library, found in probes.items() if found.problem}
-    return Machine(target, hardware, libraries, unusable, name, interpreted=interpreter_is_on())
+    has_sgl_kernel = target.is_amd and not probe("sgl_kernel").problem
+    return Machine(target, hardware, libraries, unusable, name, interpreter_is_on(), has_sgl_kernel)
 
 
 def _identify(device: torch.device) -> tuple[Target, Target, str]:

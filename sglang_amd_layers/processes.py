@@ -1,8 +1,10 @@
-"""Stops a process together with everything that it started."""
+"""Child processes: hearing them, and stopping them together with everything that they started."""
 
 import ctypes
+import os
 import signal
 from contextlib import suppress
+from typing import TextIO
 
 import psutil
 
@@ -21,3 +23,10 @@ def kill_tree(pid: int) -> None:
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def private_stdout() -> TextIO:
+    """For a child's replies. Libraries print as they please, so from here on all else goes to standard error."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return replies

@@ -1,13 +1,15 @@
 """Picks a route for a call. Can it run, did it pass here and is it fastest are asked apart, in that order."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from .examples import Examples
 from .layout import Layout, layout_key
 from .machine import Machine
 from .settings import STRICT, settings
@@ -30,9 +32,17 @@ class Call:
         """Raises ValueError if no route could give the call a meaning."""
 
     @property
+    def device(self) -> torch.device:
+        return next(value.device for value in vars(self).values() if isinstance(value, Layout))
+
+    @property
     def timing_key(self) -> str:
         """Calls with the same key share one timing from `tune`."""
         return ""
+
+    def limit_tokens(self, machine: Machine) -> int | None:
+        """The tokens in one batch from which such a call is split."""
+        return None
 
 
 C = TypeVar("C", bound=Call)
@@ -44,6 +54,14 @@ class Route(Generic[C]):
     refusal: Callable[[C, Machine], str | None]
     run: Callable[..., Any]
     tiles: Callable[[C, Machine], Any] | None = None
+    variant_of: str | None = None
+    """The plain route through the same library. A failed check bars the two together."""
+    copies: bool = False
+    splits: bool = False
+
+    @property
+    def library(self) -> str:
+        return self.variant_of or self.name
 
 
 @dataclass(frozen=True)
@@ -80,7 +98,7 @@ _findings = Findings()
 
 
 def library_of(route: str) -> str:
-    return route.partition("_")[0]
+    return next((op.routes[route].library for op in OPS.values() if route in op.routes), route)
 
 
 class Op(Generic[C]):
@@ -91,6 +109,7 @@ class Op(Generic[C]):
         routes: Sequence[Route[C]],
         order: Callable[[C, Machine], Sequence[str]] | None = None,
         judged_as: str | None = None,
+        examples: Examples | None = None,
     ) -> None:
         """`order` gives the default preference, if not that of `routes`. `judged_as` shares another op's findings."""
         self.name = name
@@ -98,10 +117,24 @@ class Op(Generic[C]):
         self.routes = {route.name: route for route in routes}
         self.order = order or (lambda call, machine: list(self.routes))
         self.judged_as = judged_as or name
+        self._examples = examples
+        self._defaults = {fact.name: None if fact.default is MISSING else fact.default for fact in fields(call_type)}
         self.planned: set[str] | None = None
+        """In a server, the routes of the model's sites."""
         self.tallies: dict[str, Tally] = {}
         self._seen: dict[tuple[Any, ...], tuple[Callable[..., Any], Tally]] = {}
         OPS[name] = self
+
+    @property
+    def examples(self) -> Examples:
+        if self._examples is None:
+            raise ValueError(f"{self.name} was defined without `examples`, so it cannot be checked or explained.")
+        return self._examples
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The public function, which stands beside the op's `Call` and has the name that it is judged by."""
+        return getattr(sys.modules[self.call_type.__module__], self.judged_as)
 
     def describe(self, *facts: Any) -> C:
         return self.call_type(*(Layout(*fact) if isinstance(fact, tuple) else fact for fact in facts))
@@ -110,7 +143,7 @@ class Op(Generic[C]):
         found = _findings if machine.device_name else Findings()
         rejected = {name: why for name, route in self.routes.items() if (why := route.refusal(call, machine))}
         for name in self.routes.keys() - rejected.keys():
-            if failure := found.barred.get(self.judged_as, {}).get(library_of(name)):
+            if failure := found.barred.get(self.judged_as, {}).get(self.routes[name].library):
                 rejected[name] = f"barred by a check on this machine: {failure}"
         if forced is not None and forced not in self.routes:
             raise ValueError(f"{self.name} has no route {forced!r}. Choose from: {', '.join(self.routes)}.")
@@ -141,20 +174,28 @@ class Op(Generic[C]):
         """The function that runs a call, given its facts in field order and then a forced route or None."""
         seen = self._seen.get(key)
         if seen is None:
-            call = self.describe(*key[:-1])
-            decision = self.choose(call, Machine.detect(key[0][3]), key[-1])
+            *facts, forced = key
+            call = self.describe(*facts)
+            decision = self.choose(call, Machine.detect(call.device), forced)
             if len(self._seen) >= _MAX_REMEMBERED:
                 self._seen.clear()
             seen = self._seen[key] = self.bind(decision), self._tally(decision.route, decision.why)
         seen[1].calls += 1
         return seen[0]
 
+    def select_by_name(self, route: str | None = None, **facts: Any) -> Callable[..., Any]:
+        """Like `select`. A fact that is left out has its default, or None."""
+        return self.select(*(self._defaults | facts).values(), route)
+
     def count_stock(self, why: str) -> None:
         """Records a call that a layer handed to SGLang's own code."""
-        self._tally("stock", why).calls += 1
+        if not torch.compiler.is_compiling():
+            self._tally("stock", why).calls += 1
 
     def is_planned(self, route: str) -> bool:
-        return self.planned is None or route.removesuffix("_chunked") in self.planned
+        """A split past the size limit counts as its plain route."""
+        plain = self.routes[route].library if route in self.routes and self.routes[route].splits else route
+        return self.planned is None or not self.planned.isdisjoint((route, plain))
 
     def _tally(self, route: str, why: str) -> Tally:
         if route not in self.tallies:
@@ -194,5 +235,5 @@ def call_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Op
 def explain(function: Callable[..., Any], *args: Any, machine: Machine | None = None, **kwargs: Any) -> Decision:
     """The route that `function(*args, **kwargs)` would take on `machine`. Runs nothing; meta tensors will do."""
     op, call = call_of(function, *args, **kwargs)
-    machine = machine or Machine.detect(next(iter(vars(call).values())).device)
+    machine = machine or Machine.detect(call.device)
     return op.choose(call, machine, kwargs.get("route"))

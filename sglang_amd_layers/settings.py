@@ -16,6 +16,8 @@ STRICT = "SGLANG_AMD_LAYERS_STRICT"
 SKIP_CHECK = "SGLANG_AMD_LAYERS_SKIP_CHECK"
 CACHE = "SGLANG_AMD_LAYERS_CACHE"
 USE_AITER = "SGLANG_USE_AITER"
+# Not for users: it marks the child process that describes a model.
+DESCRIBING = "SGLANG_AMD_LAYERS_DESCRIBING"
 
 HOOKS = ("norm", "linear", "lm_head", "fp8", "attention", "qk_rope", "stand_ins")
 PREFERABLE = {"rms_norm": ("aiter", "flashinfer", "triton", "torch"), "linear": ("aiter", "triton", "torch")}

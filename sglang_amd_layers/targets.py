@@ -65,21 +65,29 @@ COMPILED_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151
 # Real targets that have no entry above. Listing them tells them from typos.
 _PORTABLE_TARGETS = ("gfx900", "gfx906", "gfx908", "gfx1010", "gfx1031", "gfx1032", "gfx1035", "gfx1036", "gfx1250")
 
-_CARDS = {
-    "gfx90a": ("MI200", "MI210", "MI250", "MI250X"),
-    "gfx942": ("MI300", "MI300A", "MI300X", "MI308X", "MI325X"),
-    "gfx950": ("MI350X", "MI355X"),
-    "gfx1030": ("RX 6800", "RX 6800 XT", "RX 6900 XT", "RX 6950 XT", "W6800"),
-    "gfx1100": ("RX 7900 XTX", "RX 7900 XT", "RX 7900 GRE", "W7800", "W7900"),
-    "gfx1101": ("RX 7800 XT", "RX 7700 XT", "W7700"),
-    "gfx1102": ("RX 7600", "RX 7600 XT"),
-    "gfx1103": ("780M",),
-    "gfx1150": ("890M", "Strix Point"),
-    "gfx1151": ("8060S", "Strix Halo"),
-    "gfx1200": ("RX 9060", "RX 9060 XT"),
-    "gfx1201": ("RX 9070", "RX 9070 XT", "R9700"),
-    "sm90": ("H100",),
+# Each card's memory in GiB. None where it is sold in several sizes, or shares the host's.
+_CARDS: dict[str, dict[str, int | None]] = {
+    # An MI250 is two GPUs of 64 GiB each.
+    "gfx90a": {"MI200": 64, "MI210": 64, "MI250": 64, "MI250X": 64},
+    "gfx942": {"MI300": None, "MI300A": None, "MI300X": 192, "MI308X": 192, "MI325X": 256},
+    "gfx950": {"MI350X": 288, "MI355X": 288},
+    "gfx1030": {"RX 6800": 16, "RX 6800 XT": 16, "RX 6900 XT": 16, "RX 6950 XT": 16, "W6800": 32},
+    "gfx1100": {"RX 7900 XTX": 24, "RX 7900 XT": 20, "RX 7900 GRE": 16, "W7800": 32, "W7900": 48},
+    "gfx1101": {"RX 7800 XT": 16, "RX 7700 XT": 12, "W7700": 16},
+    "gfx1102": {"RX 7600": 8, "RX 7600 XT": 16},
+    "gfx1103": {"780M": None},
+    "gfx1150": {"890M": None, "Strix Point": None},
+    "gfx1151": {"8060S": None, "Strix Halo": None},
+    "gfx1200": {"RX 9060": 8, "RX 9060 XT": None},
+    "gfx1201": {"RX 9070": 16, "RX 9070 XT": 16, "R9700": 32},
+    "sm90": {"H100": 80},
 }
+
+
+def card_memory_gib(name: str) -> int | None:
+    """None for a gfx name, which many cards share."""
+    sizes = {_normalised(card): gib for cards in _CARDS.values() for card, gib in cards.items()}
+    return sizes.get(_normalised(name))
 
 
 def target_named(name: str) -> Target:

@@ -16,10 +16,26 @@ GEMMA = {
     "sliding_window": 8, "query_pre_attn_scalar": 48, "final_logit_softcapping": None, "tie_word_embeddings": True,
     "hidden_act": "gelu_pytorch_tanh",
 }  # fmt: skip
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64, "linear_value_head_dim": 64,
+}  # fmt: skip
+# Their norms' gain is one plus the weight.
+ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5", "qwen3_next")
 CONFIGS = {
     "qwen3": transformers.Qwen3Config,
     "llama": transformers.LlamaConfig,
     "gemma2": lambda **sizes: transformers.Gemma2Config(**sizes | GEMMA),
+    "gemma3": lambda **sizes: transformers.Gemma3TextConfig(
+        **sizes | GEMMA, layer_types=["sliding_attention", "full_attention"], sliding_window_pattern=2
+    ),
+    "starcoder2": lambda **sizes: transformers.Starcoder2Config(
+        **sizes | {"head_dim": 32, "tie_word_embeddings": True}
+    ),
+    "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**sizes | HYBRID),
+    "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(
+        **sizes | HYBRID, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
+    ),
     "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(
         num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, **sizes
     ),
@@ -44,13 +60,20 @@ def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.dim() == 1:
-            weight.data = (0 if family == "gemma2" else 1) + 0.2 * noise
+            weight.data = (0 if family in ZERO_CENTRED or name.endswith(".bias") else 1) + 0.2 * noise
         else:
             is_head = "lm_head" in name
             weight.data = noise * weight.shape[-1] ** -0.5 * (2 if is_head else 1.2)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
+    if family in ("qwen3_5", "qwen3_next"):
+        # Published configs have this key, which SGLang reads and transformers does not write.
+        _change_config(folder, full_attention_interval=2)
     return str(folder)
+
+
+def _change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def _quantize(weight, scheme):
@@ -91,6 +114,34 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, **sizes):
             "config_groups": {"group_0": group},
             "ignore": ["lm_head"],
         }
-    config = json.loads((quantized / "config.json").read_text()) | {"quantization_config": method}
-    (quantized / "config.json").write_text(json.dumps(config))
+    _change_config(quantized, quantization_config=method)
+    return str(quantized), str(plain)
+
+
+def _pack_awq(codes):
+    """Eight outputs to a word, the even ones first."""
+    nibbles = codes.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].long()
+    return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def seeded_awq(folder, group=128, **sizes):
+    """Returns an AWQ Qwen3, and a float32 one that holds the same weights dequantized."""
+    quantized, plain = (folder / name for name in ("awq", "dequantized"))
+    for path in (quantized, plain):
+        seeded(path, **sizes)
+    stored = load_file(quantized / "model.safetensors")
+    exact = {name: weight.float() for name, weight in stored.items()}
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        groups = stored.pop(name).float().T.unflatten(0, (-1, group))
+        low, high = groups.aminmax(dim=1, keepdim=True)
+        scales = ((high - low) / 15).half()
+        zeros = (-low / scales).round().clamp(0, 15)
+        codes = (groups / scales + zeros).round().clamp(0, 15)
+        exact[name] = ((codes - zeros) * scales).flatten(0, 1).T.contiguous()
+        packed = {"qweight": _pack_awq(codes.flatten(0, 1)), "qzeros": _pack_awq(zeros[:, 0]), "scales": scales[:, 0]}
+        stored |= {name.replace("weight", part): tensor.contiguous() for part, tensor in packed.items()}
+    save_file(stored, quantized / "model.safetensors", {"format": "pt"})
+    save_file(exact, plain / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    _change_config(quantized, quantization_config=method)
     return str(quantized), str(plain)

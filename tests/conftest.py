@@ -15,7 +15,9 @@ if not HAS_GPU:
 
 from sglang_amd_layers import libraries, machine, routing
 from sglang_amd_layers import settings as package_settings
+from sglang_amd_layers.describe import ask
 from sglang_amd_layers.targets import target_named
+from tests.describer import Describers
 from tests.support import DOUBLES
 
 settings.register_profile(
@@ -53,6 +55,19 @@ def clean_slate(tmp_path_factory, monkeypatch):
     forget_the_machine()
     yield
     forget_the_machine()
+
+
+@pytest.fixture(scope="session")
+def describers():
+    with Describers() as running:
+        yield running
+
+
+@pytest.fixture
+def forked_describer(describers, monkeypatch):
+    """For commands that run in the test's own process. A process that has seen a GPU cannot fork."""
+    if not HAS_GPU:
+        monkeypatch.setattr(ask, "_run_child", describers)
 
 
 @pytest.fixture

@@ -11,10 +11,12 @@ import pytest
 import requests
 import torch
 from huggingface_hub import snapshot_download
+from typer.testing import CliRunner
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
+from sglang_amd_layers.cli.main import app
 from tests.support import DEVICE, DOUBLES, ROOT
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,6 +48,11 @@ def cli(*words, env=None, timeout=1500, **options):
     return subprocess.run(
         command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout, **options
     )
+
+
+def in_process(*words, **env):
+    """Like `cli`, without the seconds that starting Python takes."""
+    return CliRunner().invoke(app, list(map(str, words)), env=env, catch_exceptions=False)
 
 
 def token_prompts(*lengths, vocabulary=256):

@@ -9,9 +9,6 @@ from .gsm8k import Score
 from .intervals import paired_difference
 from .parity import TILT_BOUND, Drift, Trace, drift
 
-# Any request reaches these. Decode is left out, since speculative decoding may never use it.
-_ALWAYS_CALLED = ("rms_norm", "linear", "fp8_linear", "extend_attention")
-
 
 @dataclass
 class Arm:
@@ -81,7 +78,8 @@ def routes_ran(ours: Arm) -> Check:
         return Check(name, Verdict.FAILED, "the plugin did not load: no scheduler reports its routes")
     for rank in ours.ranks:
         ran = {route["op"] for route in rank["routes"] if route["route"] != "stock" and route["calls"]}
-        due = {op for op, routes in rank["planned"].items() if op in _ALWAYS_CALLED and routes != ["stock"]}
+        # A report of an earlier release has no `due`.
+        due = set(rank.get("due", (op for op, routes in rank["planned"].items() if routes != ["stock"])))
         if due - ran or not ran:
             return Check(
                 name, Verdict.FAILED, f"rank {rank['tp_rank']} never ran our {', '.join(sorted(due - ran)) or 'routes'}"

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..examples import Arguments
 from ..kernels.softmax import Scoring
 from ..layers import stock_kernels
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..ops.attention import ExtendCall
-from .cases import Arguments, Case
+from .cases import Case
 
 Run = Callable[[], Any]
 _DECODE = ("q", "k_cache", "v_cache", "kv_indptr", "kv_indices")
@@ -65,6 +66,10 @@ _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
     ("extend_attention", "aiter"): _aiter_extend,
     ("extend_attention", "stock"): lambda arguments: stock_kernels.prepare_extend(*map(arguments.__getitem__, _EXTEND)),
 }
+
+
+def backend_kernels(op: str) -> list[str]:
+    return [name for served, name in _BACKEND_KERNELS if served == op]
 
 
 def prepare(case: Case, route: str, arguments: Arguments) -> Run:

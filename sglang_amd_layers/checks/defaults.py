@@ -1,17 +1,17 @@
 """What to start SGLang with on a machine. A user's own choice wins, unless it cannot run there."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import UserError
 from ..layout import Layout, dense_key
-from ..libraries import HOW_TO_INSTALL
+from ..libraries import how_to_get
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..settings import USE_AITER, settings, switch
-from .cases import kv_dtype_of
-from .model import ModelShapes
+from .dense import as_model
+from .model import Model, ModelShapes
 
 _NVIDIA_BACKENDS = ("flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtllm_mla", "cutlass_mla", "cutedsl_mla")
 
@@ -26,7 +26,7 @@ def _aiter_cannot_run(machine: Machine) -> str | None:
     if machine.target.is_rdna:
         return f"SGLang's AITER paths use kernels that do not exist for {machine.target.name}"
     if why := machine.lacks("aiter"):
-        return f"{why}; to get it, {HOW_TO_INSTALL['aiter']}"
+        return f"{why}. {how_to_get('aiter', machine.target)}".removesuffix(".")
     return None
 
 
@@ -37,19 +37,32 @@ def use_aiter(machine: Machine) -> bool:
     return machine.target.suits_aiter and not machine.lacks("aiter") if asked is None else asked
 
 
-def _aiter_refusal(machine: Machine, shapes: ModelShapes | None) -> str | None:
-    """All that the config can tell. The scheduler asks again once it knows the layers and the pool's size."""
+def _has_mla(model: Model | None) -> bool:
+    return model is not None and model.shapes.mla
+
+
+def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
+    def heads(count: str, dtype: str) -> Layout:
+        return Layout(*dense_key((1, facts[count], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
+
+    q, pool = heads("q_heads", "dtype"), heads("kv_heads", "kv_dtype")
+    return aiter_attention.backend_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
+
+
+def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
+    """All that the sites can tell. The scheduler asks again once it knows the pool's size."""
     if why := _aiter_cannot_run(machine):
         return why
-    if shapes is None or shapes.mla or not machine.target.suits_aiter:
+    if model is None or _has_mla(model) or not machine.target.suits_aiter:
         return None
-    device = torch.device("meta")
-    q = Layout(*dense_key((1, shapes.q_heads, shapes.head), getattr(torch, shapes.dtype), device))
-    pool = Layout(*dense_key((1, shapes.kv_heads, shapes.head), kv_dtype_of(shapes, machine), device))
-    return aiter_attention.backend_refusal(q, pool, pool, shapes.window, shapes.sinks, machine)
+    refusals = (
+        _site_refusal(site.facts, machine) for site in model.sites if site.op == "extend_attention" and site.facts
+    )
+    return next(filter(None, refusals), None)
 
 
-def attention_backend(machine: Machine, shapes: ModelShapes | None, asked: str | None = None) -> Attention:
+def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, asked: str | None = None) -> Attention:
+    model = as_model(shapes, machine) if shapes else None
     ours = "attention" in settings().hooks
     if asked:
         why = (
@@ -58,7 +71,7 @@ def attention_backend(machine: Machine, shapes: ModelShapes | None, asked: str |
             else None
         )
         if asked == "aiter" and machine.target.is_amd:
-            why = _aiter_refusal(machine, shapes if ours else None)
+            why = _aiter_refusal(machine, model if ours else None)
         if why:
             raise UserError(f"The {asked} attention backend cannot run here: {why}. Leave the backend flag out.")
         return Attention(asked, "as asked")
@@ -68,9 +81,9 @@ def attention_backend(machine: Machine, shapes: ModelShapes | None, asked: str |
         return Attention(None, "SGLang's own choice; pass --attention-backend triton for ours")
     if not machine.target.suits_aiter:
         return Attention("triton", f"AITER's attention is used on gfx942 and gfx950 only, not {machine.target.name}")
-    if why := _aiter_refusal(machine, shapes if ours else None):
+    if why := _aiter_refusal(machine, model if ours else None):
         return Attention("triton", why)
-    if shapes and shapes.mla:
+    if _has_mla(model):
         return Attention(None, "MLA stays on SGLang's own choice")
     if ours and aiter_attention.lost_to_ours():
         return Attention("triton", "faster than AITER's when tuned here")

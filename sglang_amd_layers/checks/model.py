@@ -1,11 +1,11 @@
-"""The shapes of a model's layers on one rank, read from its config.json alone."""
+"""A model on one rank: its sites, and the headline sizes that name its plan."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from ..config_file import read_config
 from ..errors import UserError, suggest
+from ..sites import Site
 
 _DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "float": "float32", "float32": "float32"}
 _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
@@ -13,6 +13,8 @@ _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 
 @dataclass(frozen=True)
 class ModelShapes:
+    """Stored in plans, whose file names hash these fields: they can be neither changed nor added to."""
+
     hidden: int
     intermediate: int
     q_heads: int
@@ -48,7 +50,13 @@ class ModelShapes:
         revision: str | None = None, overrides: dict[str, Any] | None = None,
     ) -> "ModelShapes":  # fmt: skip
         """`model` is a folder, a config.json or a name on the Hugging Face Hub. The rest are SGLang's flags."""
-        outer = read_config(model, revision) | (overrides or {})
+        config = read_config(model, revision) | (overrides or {})
+        return cls.of(config, model, tp_size, dtype, kv_dtype, quantization)
+
+    @classmethod
+    def of(
+        cls, outer: dict[str, Any], model: str, tp_size: int, dtype: str, kv_dtype: str, quantization: str | None
+    ) -> "ModelShapes":
         nested = outer.get("text_config")
         config = {
             key: value
@@ -64,7 +72,7 @@ class ModelShapes:
 
         hidden, q_heads = size("hidden_size"), size("num_attention_heads")
         kv_heads = size("num_key_value_heads", q_heads)
-        if tp_size < 1 or q_heads % tp_size or max(kv_heads, tp_size) % min(kv_heads, tp_size):
+        if not heads_split(q_heads, kv_heads, tp_size):
             raise UserError(
                 f"{q_heads} query and {kv_heads} KV heads cannot be split over {tp_size} ranks. Choose a divisor."
             )
@@ -102,11 +110,30 @@ FALLBACK_SHAPES = ModelShapes(
 )
 
 
+@dataclass(frozen=True)
+class Model:
+    shapes: ModelShapes
+    sites: list[Site]
+    huge_pool: bool = False
+    """Whether a layer's KV pool may be of the size for which Triton compiles other code on AMD."""
+    bare_shapes: ModelShapes | None = None
+    """From config.json without the defaults that it leaves out. A stored plan may be named after these."""
+
+
+def heads_split(q_heads: int, kv_heads: int, tp_size: int) -> bool:
+    return tp_size >= 1 and not q_heads % tp_size and not max(kv_heads, tp_size) % min(kv_heads, tp_size)
+
+
+def check_dtypes(dtype: str, kv_dtype: str) -> None:
+    _served_dtype(dtype.lower(), {})
+    _kv_dtype(kv_dtype.lower())
+
+
 def _quantization(config: dict[str, Any]) -> tuple[str | None, list[int] | None]:
     """The method, which is "fp8" for whatever our FP8 layers take, and the block that one scale covers."""
     method, block = config.get("quant_method"), config.get("weight_block_size")
     if method == "compressed-tensors" and config.get("format") == "float-quantized":
-        group: dict[str, Any] = next(iter(config.get("config_groups", {}).values()), {})
+        group: dict[str, Any] = next(iter((config.get("config_groups") or {}).values()), {})
         if group.get("input_activations"):
             method, block = "fp8", group.get("weights", {}).get("block_structure")
     return f"{method} in {block} blocks" if block not in (None, [128, 128]) else method, block
@@ -128,37 +155,3 @@ def _kv_dtype(asked: str) -> str:
     if asked not in _KV_DTYPES:
         raise UserError(f"Our kernels do not read a {asked!r} KV cache. {suggest(asked, _KV_DTYPES)}")
     return asked if asked.startswith("fp8") else "auto"
-
-
-def _config_path(model: str, revision: str | None) -> Path:
-    local = Path(model).expanduser()
-    if local.exists():
-        return local / "config.json" if local.is_dir() else local
-    if model.startswith(("/", ".", "~")) or model.endswith(".json"):
-        raise UserError(f"{model} does not exist. Pass a model's folder, its config.json, or its name on the Hub.")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(model, "config.json", revision=revision))
-    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"{model} is no local path, and its config.json could not be had from the Hugging Face Hub "
-            f"({type(error).__name__}). Check the name, or pass the model's folder."
-        ) from error
-
-
-def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    path = _config_path(model, revision)
-    try:
-        if path.stat().st_size > 2**24:
-            raise UserError(f"{path} is too large to be a config.json. Pass the model's folder.")
-        # From bytes, json works out the encoding and drops a byte-order mark.
-        config = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Pass a folder that holds a config.json.") from error
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Download the model's config again.") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold one JSON object, as a model's config.json does.")
-    return config

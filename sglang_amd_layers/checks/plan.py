@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -16,7 +16,9 @@ from ..machine import Machine
 from ..routing import Findings
 from ..settings import CACHE, settings
 from .environment import versions
-from .model import ModelShapes
+from .model import Model, ModelShapes
+from .runner import Outcome, record, verdicts
+from .worker import PASSED
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +36,11 @@ class Plan:
     shapes: ModelShapes
     versions: dict[str, str]
     findings: Findings = field(default_factory=Findings)
+    checked: list[str] = field(default_factory=list)
+    """Digests of the sites at which our kernels passed. Models of the same shapes may differ in their sites."""
 
     @classmethod
-    def blank(cls, machine: Machine, shapes: ModelShapes) -> "Plan":
+    def blank(cls, machine: Machine, shapes: Model | ModelShapes) -> "Plan":
         # An install from git changes the kernels without changing the package's version.
         sources = sorted((Path(__file__).parents[1] / "kernels").glob("*.py"))
         kernels = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
@@ -46,7 +50,7 @@ class Plan:
             str(machine.device_name),
             machine.hardware.name,
             machine.target.name,
-            shapes,
+            shapes.shapes if isinstance(shapes, Model) else shapes,
             found | {"kernels": kernels},
         )
 
@@ -54,6 +58,12 @@ class Plan:
     def path(self) -> Path:
         digest = hashlib.sha256(msgspec.json.encode([self.device, self.target, self.shapes])).hexdigest()[:16]
         return settings().cache / "plans" / f"{self.hardware}-{digest}.json"
+
+    def record(self, outcomes: list[Outcome]) -> None:
+        record(outcomes, self.findings)
+        sound = {subject for subject, outcome in verdicts(outcomes).items() if outcome.status == PASSED}
+        ours = (outcome.task for outcome in outcomes if outcome.task.subject[1] == "triton")
+        self.checked = sorted({*self.checked, *(task.site for task in ours if task.site and task.subject in sound)})
 
     def save(self) -> None:
         write_atomically(self.path, msgspec.json.format(msgspec.json.encode(self)))
@@ -70,9 +80,11 @@ def _why_unusable(stored: Plan, wanted: Plan) -> str | None:
     return f"it is stale: {', '.join(changed)} changed" if changed else None
 
 
-def load(machine: Machine, shapes: ModelShapes) -> Plan:
+def load(machine: Machine, shapes: Model | ModelShapes) -> Plan:
     """The stored plan, or a blank one if there is none that fits."""
     blank = Plan.blank(machine, shapes)
+    if isinstance(shapes, Model) and shapes.bare_shapes and not blank.path.exists():
+        return replace(load(machine, shapes.bare_shapes), shapes=blank.shapes)
     try:
         stored = msgspec.json.decode(blank.path.read_text(encoding="utf-8-sig"), type=Plan)
         why = _why_unusable(stored, blank)
@@ -86,7 +98,7 @@ def load(machine: Machine, shapes: ModelShapes) -> Plan:
 
 
 @contextmanager
-def editing(machine: Machine, shapes: ModelShapes) -> Iterator[Plan]:
+def editing(machine: Machine, shapes: Model | ModelShapes) -> Iterator[Plan]:
     """Loads the plan and saves it if it changed. Processes that start together take turns."""
     path = Plan.blank(machine, shapes).path
     lock = FileLock(path.with_suffix(".lock"))

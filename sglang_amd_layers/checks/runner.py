@@ -20,9 +20,11 @@ from ..errors import UserError
 from ..machine import Machine
 from ..processes import die_with_parent, kill_tree
 from ..routing import Findings, library_of
+from .cases import all_cases
 from .contenders import eligible
-from .model import ModelShapes
-from .worker import FAILED, NOT_JUDGED, PASSED, Job, all_cases
+from .dense import as_model
+from .model import Model, ModelShapes
+from .worker import FAILED, NOT_JUDGED, PASSED, Job
 
 _COMPILERS = ("hipcc", "nvcc", "ninja", "clang", "amdclang", "cc1plus", "ptxas", "ld.lld", "make")
 
@@ -33,6 +35,8 @@ class Task:
     op: str
     case: str
     route: str
+    site: str | None = None
+    """The digest of the site that the case is from."""
 
     @property
     def subject(self) -> tuple[str, str]:
@@ -56,14 +60,14 @@ class Patience:
     total: float = math.inf
 
 
-def tasks_for(shapes: ModelShapes, machine: Machine) -> list[Task]:
+def tasks_for(shapes: Model | ModelShapes, machine: Machine) -> list[Task]:
     tasks = []
     for index, case in enumerate(all_cases(shapes, machine)):
-        routes = eligible(case, machine)
+        routes, digest = eligible(case, machine), case.site.digest if case.site else None
         for route in routes:
             # A route that copies or splits adds nothing to check where its plain form runs too.
             if route == library_of(route) or library_of(route) not in routes:
-                tasks.append(Task(index, case.function.__name__, f"{case.layer} ({case.phase})", route))
+                tasks.append(Task(index, case.function.__name__, f"{case.layer} ({case.phase})", route, digest))
     return tasks
 
 
@@ -123,7 +127,7 @@ def _child(job: Job, patience: Patience, deadline: float) -> Iterator[_Child]:
 
 
 def run_checks(
-    shapes: ModelShapes,
+    shapes: Model | ModelShapes,
     tasks: list[Task],
     patience: Patience,
     gpu: int = 0,
@@ -131,9 +135,9 @@ def run_checks(
 ) -> list[Outcome]:
     deadline = time.monotonic() + patience.total
     outcomes: list[Outcome] = []
-    waiting = list(tasks)
+    model, waiting = as_model(shapes, Machine.detect()), list(tasks)
     while waiting and time.monotonic() < deadline:
-        with _child(Job(shapes, gpu, [(task.index, task.route) for task in waiting]), patience, deadline) as child:
+        with _child(Job(model, gpu, [(task.index, task.route) for task in waiting]), patience, deadline) as child:
             if (greeting := child.reply(max(patience.task, Patience.task))) != "ready":
                 if greeting[0] == FAILED:
                     raise UserError(f"The process that checks routes did not start: {greeting[1]}")

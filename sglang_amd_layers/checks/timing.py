@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .cases import Arguments, Case
+from ..examples import Arguments
+from .cases import Case
 
 # Several times the largest last-level cache that a supported GPU has.
 _ROTATED_BYTES = 2**30

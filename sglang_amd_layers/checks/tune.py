@@ -5,16 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from ..examples import PREFILL_TOKENS, Arguments
 from ..machine import Machine
 from ..routing import Findings, adopt, library_of
-from .cases import PREFILL_TOKENS, Arguments, Case, model_cases
+from .cases import Case, model_cases
 from .compare import expected_of, mismatch, outputs_of
-from .contenders import eligible, prepare
-from .model import ModelShapes
+from .contenders import backend_kernels, eligible, prepare
+from .dense import as_model
+from .model import Model, ModelShapes
 from .timing import Timing, rotating_arguments, time_replays
 
-_ATTENTION = ("decode_attention", "extend_attention")
-_TUNED = ("rms_norm", "linear", "fp8_linear", *_ATTENTION)
+_TIMED_ROWS = (1, 16, 128, PREFILL_TOKENS)
+# The other backends' kernels are set up without these options, so all are timed without them.
+_UNTIMED_FACTS = ("window", "logit_cap", "sinks")
 # Two runs of one kernel differ by about this much even when each one's replays agree.
 _NOISE_FLOOR = 0.02
 
@@ -44,31 +47,33 @@ class Contest:
         return min(filter(self._beats_default, self.timings), key=self.microseconds, default=self.default)
 
 
-def groups_for(shapes: ModelShapes, machine: Machine) -> list[list[Case]]:
-    # The other backends' kernels are set up without these options, so all are timed without them.
-    plain = replace(shapes, window=0, logit_cap=0.0, sinks=False)
+def groups_for(shapes: Model | ModelShapes, machine: Machine) -> list[list[Case]]:
+    model = as_model(shapes, machine)
+    plain = [
+        replace(site, facts={name: fact for name, fact in site.facts.items() if name not in _UNTIMED_FACTS})
+        for site in model.sites
+    ]
     groups = defaultdict(list)
-    for case in model_cases(plain, machine, (1, 16, 128, PREFILL_TOKENS)):
+    for case in model_cases(Model(model.shapes, plain), machine, _TIMED_ROWS):
         op, call = case.call()
-        if op.name in _TUNED:
+        if op.examples.timed:
             groups[op.name, call.timing_key].append(case)
     return list(groups.values())
 
 
 def _contenders(case: Case, machine: Machine, passed: list[str]) -> Iterator[str]:
     op, call = case.call()
-    routes = [route for route in eligible(case, machine) if library_of(route) in passed and not route.endswith("_copy")]
-    for route in routes:
-        if not (route.endswith("_chunked") and library_of(route) in routes) and not (
-            route == "torch" and op.name in _ATTENTION
-        ):
-            yield route
+    routes = [route for route in eligible(case, machine) if library_of(route) in passed]
+    peers = backend_kernels(op.name)
+    for name in routes:
+        route = op.routes.get(name)
+        needless = route and (route.copies or (route.splits and route.library in routes))
+        # Where SGLang has a kernel of its own, torch's twin is an oracle and no contender.
+        if not needless and not (name == "torch" and peers):
+            yield name
     if "triton" in routes:
         yield from (f"triton, {name}" for name in op.choose(call, machine, "triton").tiles.variations())
-    if op.name in _ATTENTION:
-        yield "stock"
-    if op.name == "decode_attention":
-        yield "stock_lean"
+    yield from (name for name in peers if name != "aiter")
 
 
 def _time(case: Case, contender: str, copies: list[Arguments], expected: list) -> Timing | None:
@@ -89,7 +94,7 @@ def _hold_contest(cases: list[Case], machine: Machine, findings: Findings) -> Co
     adopt(Findings(barred=findings.barred))
     contenders = list(_contenders(cases[0], machine, findings.passed.get(op.name, [])))
     default = op.choose(call, machine).route
-    if op.name in _ATTENTION:
+    if backend_kernels(op.name):
         default = next(route for route in ("aiter", "triton", "stock") if route in contenders)
     measured = defaultdict(list)
     for case in cases:

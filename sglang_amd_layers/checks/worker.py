@@ -4,7 +4,6 @@ It reads a `Job` on standard input, and writes one JSON line when it is ready an
 """
 
 import json
-import os
 import sys
 from dataclasses import dataclass
 
@@ -12,25 +11,21 @@ import msgspec
 import torch
 
 from ..machine import Machine, default_device
-from .cases import PREFILL_TOKENS, Case, fault_cases, model_cases
+from ..processes import private_stdout
+from .cases import Case, all_cases
 from .compare import expected_of, mismatch, outputs_of
 from .contenders import prepare
-from .model import ModelShapes
+from .model import Model
 
 PASSED, FAILED, NOT_JUDGED = "passed", "failed", "not judged"
 
 
 @dataclass(frozen=True)
 class Job:
-    shapes: ModelShapes
+    shapes: Model
     gpu: int
     tasks: list[tuple[int, str]]
     """(index into `all_cases`, route)"""
-
-
-def all_cases(shapes: ModelShapes, machine: Machine) -> list[Case]:
-    # 40 rows reach the launch configs for large batches.
-    return [*model_cases(shapes, machine, (1, 13, 40, PREFILL_TOKENS)), *fault_cases(shapes, machine)]
 
 
 def _judge(case: Case, route: str) -> tuple[str, str]:
@@ -49,9 +44,7 @@ def _judge(case: Case, route: str) -> tuple[str, str]:
 
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    # Libraries print as they please, so the replies get standard output to themselves.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    replies = private_stdout()
     if torch.cuda.is_available():
         torch.cuda.set_device(job.gpu)
     cases = all_cases(job.shapes, Machine.detect())

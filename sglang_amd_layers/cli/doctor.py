@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -5,25 +6,27 @@ import typer
 
 from ..errors import UserError
 from . import options
+from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from ..checks.model import ModelShapes
+    from ..checks.model import Model
     from ..checks.runner import Outcome, Patience
     from ..machine import Machine
-    from ..routing import Findings
 
 HangTimeout = Annotated[float, typer.Option(min=1, help="Seconds after which a silent route counts as hung.")]
 BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a route's first compilation.")]
 
 
-def _check(shapes: "ModelShapes", machine: "Machine", patience: "Patience", findings: "Findings") -> list["Outcome"]:
-    from ..checks.runner import record, run_checks, tasks_for, verdicts
+def _check(model: "Model", machine: "Machine", patience: "Patience") -> list["Outcome"]:
+    """Also stores what it finds in the model's plan."""
+    from ..checks import plan
+    from ..checks.runner import run_checks, tasks_for, verdicts
 
-    tasks = tasks_for(shapes, machine)
-    with progress_bar("Checking routes", len(tasks)) as advance:
-        outcomes = run_checks(shapes, tasks, patience, on_progress=advance)
-    record(outcomes, findings)
+    tasks = tasks_for(model, machine)
+    with plan.editing(machine, model) as stored, progress_bar("Checking routes", len(tasks)) as advance:
+        outcomes = run_checks(model, tasks, patience, on_progress=advance)
+        stored.record(outcomes)
     return [outcome for _, outcome in sorted(verdicts(outcomes).items())]
 
 
@@ -46,39 +49,50 @@ def doctor(
     model: Annotated[str | None, typer.Option(help=f"{options.MODEL_HELP} By default, generic shapes.")] = None,
     tp_size: options.TpSize = 1, dtype: options.Dtype = "auto", kv_cache_dtype: options.Dtype = "auto",
     quantization: options.Quantization = None, timeout: HangTimeout = 120, build_timeout: BuildTimeout = 1200,
-    json: options.Json = False,
+    json: options.Json = False, memory_gib: options.MemoryGib = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:  # fmt: skip
-    """Report on this machine and check every route on it. Exits 0 if it can serve."""
+    """Report on this machine and check every route on it. Exits 0 if it can serve, and can serve --model."""
     from ..checks import plan
+    from ..checks.dense import as_model
     from ..checks.environment import survey, versions
-    from ..checks.model import FALLBACK_SHAPES, ModelShapes
+    from ..checks.model import FALLBACK_SHAPES
     from ..checks.runner import Patience
     from ..machine import Machine
 
-    shapes = ModelShapes.load(model, tp_size, dtype, kv_cache_dtype, quantization) if model else FALLBACK_SHAPES
-    machine = Machine.detect()
+    machine, description = Machine.detect(), None
+    if model:
+        flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)
+        description = options.description_of(model, flags, machine, memory_gib=memory_gib)
+        why = list(map(_anonymous, description.verdict.why))
+        description = replace(description, verdict=replace(description.verdict, why=why))
+    checked = as_model((description and description.model) or FALLBACK_SHAPES, machine)
     items = [{name: _anonymous(text) for name, text in vars(item).items()} for item in survey(machine)]
     if not json:
+        if description:
+            print_verdict(description)
         print_table(["part", "found", "status", "fix"], (list(item.values()) for item in items))
-    with plan.editing(machine, shapes) as stored:
-        routes = _route_rows(_check(shapes, machine, Patience(timeout, build_timeout), stored.findings))
-    can_serve = not any(row["status"] in ("error", "failed") for row in items + routes)
+    routes = _route_rows(_check(checked, machine, Patience(timeout, build_timeout)))
+    is_sound = not any(row["status"] in ("error", "failed") for row in items + routes)
+    can_serve = is_sound and (description is None or description.verdict.serves)
     if json:
         hardware = {"device": machine.device_name, "hardware": machine.hardware.name, "target": machine.target.name}
         print_json(
             {
                 "format": 1,
+                "verdict": description and description.verdict,
                 "can_serve": can_serve,
                 **hardware,
                 "versions": versions(machine),
                 "environment": items,
-                "shapes": shapes,
+                "shapes": checked.shapes,
                 "routes": routes,
             }
         )
     else:
         print_table(["op", "library", "status", "detail"], (list(row.values()) for row in routes))
-        typer.echo(f"\nThis machine {'can' if can_serve else 'cannot'} serve. Plan: {stored.path}")
+        outcome = "can serve" if can_serve else "cannot serve this model" if is_sound else "cannot serve"
+        typer.echo(f"\nThis machine {outcome}. Plan: {plan.Plan.blank(machine, checked).path}")
         if not model:
             typer.echo("A server follows the plan for its own model's shapes, so pass --model to bar routes for it.")
     raise typer.Exit(0 if can_serve else 1)
@@ -87,22 +101,24 @@ def doctor(
 def tune(
     model: options.Model, tp_size: options.TpSize = 1, dtype: options.Dtype = "auto",
     kv_cache_dtype: options.Dtype = "auto", quantization: options.Quantization = None, timeout: HangTimeout = 120,
-    build_timeout: BuildTimeout = 1200, json: options.Json = False,
+    build_timeout: BuildTimeout = 1200, json: options.Json = False, trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:  # fmt: skip
     """Check the routes, time those that pass, and store the fastest in the plan that the server loads."""
     from ..checks import plan
     from ..checks import tune as tuning
-    from ..checks.model import ModelShapes
     from ..checks.runner import Patience
     from ..machine import Machine
 
-    shapes, machine = ModelShapes.load(model, tp_size, dtype, kv_cache_dtype, quantization), Machine.detect()
+    machine = Machine.detect()
+    flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)
     if not machine.hardware.is_gpu:
         raise UserError("There is no GPU to time routes on. `sglang-amd doctor` says why.")
-    with plan.editing(machine, shapes) as stored:
-        routes = _route_rows(_check(shapes, machine, Patience(timeout, build_timeout), stored.findings))
-    groups = tuning.groups_for(shapes, machine)
-    with plan.editing(machine, shapes) as stored, progress_bar("Timing routes", len(groups)) as advance:
+    description = options.description_of(model, flags, machine)
+    if not description.verdict.starts or description.model is None:
+        raise UserError(description.verdict.why[0])
+    routes = _route_rows(_check(description.model, machine, Patience(timeout, build_timeout)))
+    groups = tuning.groups_for(description.model, machine)
+    with plan.editing(machine, description.model) as stored, progress_bar("Timing routes", len(groups)) as advance:
         contests = tuning.tune(groups, machine, stored.findings, advance)
     timed = [
         (contest, {name: round(contest.microseconds(name), 1) for name in contest.timings}) for contest in contests

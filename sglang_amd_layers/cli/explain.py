@@ -6,26 +6,48 @@ from . import options
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
-    from ..checks.model import ModelShapes
-    from ..checks.outlook import Layer
+    from ..checks.model import Model, ModelShapes
+    from ..describe.description import Description
+    from ..describe.outlook import Layer
     from ..machine import Machine
 
 
-def layers_of(shapes: "ModelShapes", machine: "Machine") -> list["Layer"]:
+def layers_of(shapes: "Model | ModelShapes", machine: "Machine", asked_backend: str | None = None) -> list["Layer"]:
     """For a machine that is really here, its stored plan counts."""
     from ..checks import plan
-    from ..checks.outlook import outlook
+    from ..describe.outlook import outlook
     from ..routing import adopt
 
     if machine.device_name:
         adopt(plan.load(machine, shapes).findings)
-    return outlook(shapes, machine)
+    return outlook(shapes, machine, asked_backend)
 
 
 def describe(machine: "Machine") -> str:
     target = machine.target
     libraries = f"with {' and '.join(machine.libraries)}" if machine.libraries else "without AITER"
     return f"{target.name} ({target.family}), {libraries}"
+
+
+def print_verdict(description: "Description") -> None:
+    from ..describe.memory import as_flags
+
+    verdict, memory = description.verdict, description.memory_gib
+    if not verdict.starts:
+        headline = "will not start"
+    elif verdict.fits is None:
+        headline = "starts, if it fits" + ("" if memory else " (name a card with --arch, or pass --memory-gib)")
+    else:
+        headline = f"starts, and fits in {memory:.3g} GiB" if verdict.fits else f"does not fit in {memory:.3g} GiB"
+    typer.echo(f"Verdict{' (estimated)' if description.estimated else ''}: {headline}.")
+    if verdict.weights_gib:
+        pool = f", and a KV cache of {verdict.kv_tokens:,} tokens" if verdict.fits else ""
+        typer.echo(f"  On each GPU: {verdict.weights_gib:.2f} GiB of weights{pool}.")
+    for why in verdict.why:
+        typer.echo(f"  {why}")
+    if description.budget and verdict.serves:
+        typer.echo(f"  The launcher sets {as_flags(description.budget)}.")
+    typer.echo()
 
 
 def print_layers(layers: list["Layer"]) -> None:
@@ -57,26 +79,36 @@ def _print_reasons(layers: list["Layer"]) -> None:
 def explain(
     model: options.Model, arch: options.Arch = None, aiter: options.Aiter = True, tp_size: options.TpSize = 1,
     dtype: options.Dtype = "auto", kv_cache_dtype: options.Dtype = "auto", quantization: options.Quantization = None,
-    json: options.Json = False,
+    json: options.Json = False, memory_gib: options.MemoryGib = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:  # fmt: skip
-    """Show each layer's route, the routes refused and why, from the model's config alone."""
-    from ..checks.model import ModelShapes
-
-    shapes = ModelShapes.load(model, tp_size, dtype, kv_cache_dtype, quantization)
+    """Say whether a model will start and fit, and show each layer's route. Needs only the model's config."""
     machine = options.machine_for(arch, aiter)
-    layers = layers_of(shapes, machine)
+    flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)
+    description = options.description_of(model, flags, machine, arch, memory_gib)
+    built = description.model
+    layers = layers_of(built, machine) if built else []
     if json:
         return print_json(
             {
                 "format": 1,
+                "verdict": description.verdict,
+                "estimated": description.estimated,
+                "budget": description.budget,
                 "model": model,
                 "target": machine.target.name,
                 "libraries": list(machine.libraries),
-                "shapes": shapes,
+                "shapes": built and built.shapes,
                 "layers": layers,
+                "sites": built.sites if built else [],
             }
         )
-    typer.echo(f"{model} on {describe(machine)}, {shapes.dtype}, tensor parallel {tp_size}\n")
-    print_layers(layers)
-    typer.echo("\nlimit at: the tokens in one batch from which a GEMM is split, or in a KV pool too large for AITER.\n")
-    _print_reasons(layers)
+    served_as = f", {built.shapes.dtype}" if built else ""
+    typer.echo(f"{model} on {describe(machine)}{served_as}, tensor parallel {tp_size}")
+    print_verdict(description)
+    if layers:
+        print_layers(layers)
+        typer.echo(
+            "\nlimit at: the tokens in one batch from which a GEMM is split, or in a KV pool too large for AITER.\n"
+        )
+        _print_reasons(layers)

@@ -1,22 +1,27 @@
 """Options that several commands share."""
 
 import argparse
-import json
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ..describe.flags import read_flags
 from ..errors import UserError
 
 if TYPE_CHECKING:
     from ..checks.model import ModelShapes
+    from ..describe.description import Description
     from ..machine import Machine
 
 MODEL_HELP = "A model's folder, its config.json, or its name on the Hugging Face Hub."
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Arch = Annotated[str | None, Option(help="A GPU that you need not have, such as gfx1201 or MI300X.")]
 Aiter = Annotated[bool, Option(help="With --arch gfx942 or gfx950: whether AITER is installed there.")]
+MemoryGib = Annotated[float | None, Option(help="One GPU's memory. By default, that of the card named or found.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="As you pass it to SGLang.")]
 TpSize = Annotated[int, Option("--tp-size", "--tp", "--tensor-parallel-size", min=1, help="Tensor-parallel size.")]
 Dtype = Annotated[str, Option(help="As you pass it to SGLang.")]
 Quantization = Annotated[str | None, Option(help="As you pass it to SGLang.")]
@@ -34,43 +39,63 @@ MinAccuracy = Annotated[float | None, Option(min=0, max=1, help="The floor for t
 
 def machine_for(arch: str | None, aiter: bool) -> "Machine":
     from ..machine import Machine
+    from ..settings import USE_AITER, switch
     from ..targets import target_typed
 
     if arch is None:
         return Machine.detect()
     target = target_typed(arch)
     # Any AITER that SGLang 1.0 works with is newer than this.
-    return Machine.for_arch(target.name, {"aiter": "0.1.20"} if aiter and target.suits_aiter else {})
+    machine = Machine.for_arch(target.name, {"aiter": "0.1.20"} if aiter and target.suits_aiter else {})
+    if switch(USE_AITER) is False and machine.libraries:
+        return replace(machine, libraries={}, unusable={"aiter": f"{USE_AITER} is off"})
+    return machine
+
+
+def description_of(
+    model: str, flags: list[str], machine: "Machine", arch: str | None = None, memory_gib: float | None = None
+) -> "Description":
+    from ..describe.ask import describe
+    from ..describe.description import Request
+    from ..targets import card_memory_gib
+
+    if memory_gib is not None and not 0 < memory_gib < math.inf:
+        raise UserError(f"--memory-gib is {memory_gib:g}. Give one GPU's memory in GiB, such as 24.")
+    return describe(Request(model, machine, flags, memory_gib=memory_gib or card_memory_gib(arch or "")))
+
+
+def model_flags(
+    model: str, tp_size: int, dtype: str, kv_cache_dtype: str, quantization: str | None, trust_remote_code: bool
+) -> list[str]:
+    """As SGLang takes them. Mistakes that need no SGLang to see are refused at once."""
+    from ..checks.model import check_dtypes
+    from ..config_file import read_config
+    from ..describe.ask import gguf_files
+
+    check_dtypes(dtype, kv_cache_dtype)
+    if gguf_files(model) is None:
+        read_config(model)
+    flags = [f"--tp-size={tp_size}", f"--dtype={dtype.lower()}", f"--kv-cache-dtype={kv_cache_dtype.lower()}"]
+    flags += [f"--quantization={quantization.lower()}"] if quantization else []
+    return flags + ["--trust-remote-code"] * trust_remote_code
 
 
 class SglangFlags:
-    """A model and SGLang's flags, of which only those that decide routes are read here."""
+    """A model and SGLang's flags."""
 
     def __init__(self, words: list[str]) -> None:
         if words and not words[0].startswith("-"):
             words = ["--model-path", *words]
-        model_parser, parser = (
-            argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False) for _ in range(2)
-        )
-        model_parser.add_argument("--model-path", "--model")
-        parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
-        for name, default in (
-            ("dtype", "auto"),
-            ("kv-cache-dtype", "auto"),
-            ("quantization", None),
-            ("revision", None),
-            ("attention-backend", None),
-        ):
-            parser.add_argument(f"--{name}", default=default)
-        parser.add_argument("--json-model-override-args", type=json.loads, default={})
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser.add_argument("--model-path", "--model")
         try:
-            named, self.flags = model_parser.parse_known_args(words)
-            self.read, _ = parser.parse_known_args(self.flags)
+            named, self.flags = parser.parse_known_args(words)
         except argparse.ArgumentError as error:
             raise UserError(str(error)) from None
         if not named.model_path:
             raise UserError("Name the model first, as in `Qwen/Qwen3-8B --port 9000`, or pass it as --model-path.")
         self.model: str = named.model_path
+        self.read = read_flags(self.flags)
 
     def shapes(self) -> "ModelShapes":
         from ..checks.model import ModelShapes

@@ -8,39 +8,53 @@ import typer
 from ..errors import UserError
 from ..settings import USE_AITER
 from . import options
-from .explain import describe, layers_of, print_layers
+from .explain import describe, layers_of, print_layers, print_verdict
 
 
 def serve(
     context: typer.Context,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Stop after printing the plan and the command.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print. Exits 2 if the server would not start.")
+    ] = False,
     arch: options.Arch = None,
     aiter: options.Aiter = True,
+    memory_gib: options.MemoryGib = None,
 ) -> None:
-    """Print the plan and the command, then become the server: sglang-amd serve MODEL (SGLang's flags)."""
+    """Print the verdict, routes and command, then become the server: sglang-amd serve MODEL (SGLang's flags)."""
     asked = options.SglangFlags(context.args)
-    if arch and not dry_run:
-        raise UserError("--arch describes a GPU that may not be here, so it needs --dry-run.")
+    if (arch or memory_gib is not None) and not dry_run:
+        raise UserError(
+            f"{'--arch' if arch else '--memory-gib'} describes a GPU that may not be here, so it needs --dry-run."
+        )
     from ..accuracy.server import launch_command
     from ..checks import defaults
     from ..checks.environment import sglang_problem, shut_out_problem
+    from ..describe.description import refused
 
     if problem := shut_out_problem() or (None if dry_run else sglang_problem()):
         raise UserError(problem)
     machine = options.machine_for(arch, aiter)
-    typer.echo(f"{asked.model} on {describe(machine)}")
+    command = launch_command(asked.model, asked.flags)
+    flags = command[command.index("--model-path") + 2 :]
     try:
-        shapes = asked.shapes()
+        description = options.description_of(asked.model, flags, machine, arch, memory_gib)
     except UserError as error:
-        shapes = None
-        typer.echo(f"No plan for its layers: {error}")
-    if shapes:
-        print_layers(layers_of(shapes, machine))
+        if dry_run:
+            raise
+        description = refused(str(error), certain=False)
+    typer.echo(f"{asked.model} on {describe(machine)}")
+    if dry_run or description.certain:
+        print_verdict(description)
+        if not description.verdict.serves:
+            raise UserError(description.verdict.why[0])
+    else:
+        typer.echo(f"No verdict, so SGLang gets to try: {description.verdict.why[0]}")
+    if description.model:
+        print_layers(layers_of(description.model, machine, description.asked_backend))
     if machine.target.is_amd:
         typer.echo(f"{USE_AITER}: {int(defaults.use_aiter(machine))}")
-    backend, why = defaults.attention_backend(machine, shapes, asked.read.attention_backend)
+    backend, why = defaults.attention_backend(machine, description.model, description.asked_backend)
     typer.echo(f"Attention backend: {backend or 'default'} ({why})\n")
-    command = launch_command(asked.model, asked.flags)
     typer.echo(shlex.join(command))
     if not dry_run:
         sys.stdout.flush()

@@ -1,19 +1,28 @@
 """Holds AITER's attention backend against the loaded model and its KV pool, whose size is known only now."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec
+from torch import Tensor
 
 from ..errors import UserError
-from ..layout import Layout, layout_key
+from ..layout import Layout, dense_key, layout_key
 from ..machine import Machine
 from ..ops import aiter_attention
-from .attention import layers_and_pools
-from .planned import inputs
 
 logger = logging.getLogger(__name__)
+
+
+def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    """Each attention layer that reads the KV pool, with its K and V buffers."""
+    router = runner.token_to_kv_pool.layer_router
+    for layer in runner.model.modules():
+        if isinstance(layer, RadixAttention) and layer.attn_type.name == "DECODER":
+            yield layer, *router.read(layer.layer_id).kv()
 
 
 def _refusal(runner: Any) -> str | None:
@@ -22,7 +31,7 @@ def _refusal(runner: Any) -> str | None:
     for layer, keys, values in layers_and_pools(runner):
         if keys.dim() != 3:
             continue  # The shuffled pool is opted into for other AITER kernels, and ours cannot read it.
-        q = Layout(*next(inputs(runner, layer.tp_q_head_num, layer.qk_head_dim)))
+        q = Layout(*dense_key((1, layer.tp_q_head_num, layer.qk_head_dim), runner.dtype, keys.device))
         pools = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
         window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
         why = aiter_attention.backend_refusal(q, next(pools), next(pools), window, sinks, machine)

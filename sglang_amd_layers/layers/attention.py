@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention import triton_backend
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from torch import Tensor
 
 from ..kernels.softmax import Scoring
-from ..layout import FP8_DTYPES, layout_key
-from ..ops.attention import DECODE, EXTEND, hand_over
-from .planned import Planned, inputs, plan_call
+from ..layout import FP8_DTYPES, dtype_name, layout_key
+from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over
+from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
+from . import aiter_backend
+from .override import AFTER, LAYERS, REPLACE, Built, Hook, Override
+from .qk_rope import head_facts
 
 # Options that our kernels compute, and those that only steer how stock's are scheduled.
 _HANDLED = frozenset({
@@ -41,6 +45,11 @@ def _unsupported_output(q: Tensor, out: Tensor) -> str | None:
     return None if out.dtype == q.dtype and out.is_contiguous() else "the output is strided or of another dtype"
 
 
+def _mode_reason(mla: bool, dcp_size: int, deterministic: bool) -> str | None:
+    modes = {"MLA": mla, "context parallelism": dcp_size > 1, "deterministic mode": deterministic}
+    return next((f"{mode} stays on SGLang's kernels" for mode, on in modes.items() if on), None)
+
+
 class TritonAttnBackend(triton_backend.TritonAttnBackend):
     window_lengths: Mapping[str, int]
     decode_attention_fwd: Any
@@ -48,12 +57,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        modes = {
-            "MLA": self.use_mla,
-            "context parallelism": self.dcp_size > 1,
-            "deterministic mode": self.enable_deterministic,
-        }
-        self.stock_reason = next((f"{mode} stays on SGLang's kernels" for mode, on in modes.items() if on), None)
+        self.stock_reason = _mode_reason(self.use_mla, self.dcp_size, self.enable_deterministic)
         self._stock_decode, self._stock_extend = self.decode_attention_fwd, self.extend_attention_fwd
         self.decode_attention_fwd = torch.compiler.disable(self._decode)
         self.extend_attention_fwd = torch.compiler.disable(self._extend)
@@ -63,7 +67,9 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         if why := self.stock_reason or _unsupported(q.dtype, keys, values, options) or _unsupported_output(q, out):
             DECODE.count_stock(why)
             return self._stock_decode(*args, **options)
-        run = DECODE.select(layout_key(q), layout_key(keys), layout_key(values), None, None, None, True, None)
+        run = DECODE.select_by_name(
+            q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), in_backend=True
+        )
         if run is hand_over:
             return self._stock_decode(*args, **options)
         if len(q):
@@ -78,9 +84,10 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         if why or len(k) != len(q):
             EXTEND.count_stock(why or "k has other rows than q")
             return self._stock_extend(*args, **options)
-        run = EXTEND.select(
-            layout_key(q), layout_key(keys), layout_key(values), layout_key(k), layout_key(v), True, None
-        )
+        run = EXTEND.select_by_name(
+            q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), k=layout_key(k), v=layout_key(v),
+            in_backend=True,
+        )  # fmt: skip
         if run is hand_over:
             return self._stock_extend(*args, **options)
         if len(q):
@@ -114,32 +121,60 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             return super()._update_decode_kv_buffers(*args, **kwargs)
 
 
-def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
-    """Each attention layer that reads the KV pool, with its K and V buffers."""
-    router = runner.token_to_kv_pool.layer_router
-    for layer in runner.model.modules():
-        if isinstance(layer, RadixAttention) and layer.attn_type.name == "DECODER":
-            yield layer, *router.read(layer.layer_id).kv()
+def _pool_of(layer: Any, built: Built) -> tuple[Tensor, Tensor]:
+    if built.runner and layer.attn_type.name == "DECODER":
+        return built.runner.token_to_kv_pool.layer_router.read(layer.layer_id).kv()
+    sizes = layer.qk_head_dim, layer.v_head_dim
+    keys, values = (torch.empty(1, layer.tp_k_head_num, size, dtype=built.kv_dtype, device="meta") for size in sizes)
+    return keys, values
 
 
-def plan(runner: Any) -> Iterator[Planned]:
-    backend = runner.attn_backend
-    backend = getattr(backend, "full_attn_backend", backend)
-    if not isinstance(backend, TritonAttnBackend):
-        return
-    if backend.stock_reason:
-        yield from (Planned(op, "stock", backend.stock_reason) for op in (DECODE, EXTEND))
-        return
-    if not runner.spec_algorithm.is_none():
-        yield Planned(EXTEND, "stock", "verifying a draft uses a custom mask")
-    distinct = {
-        (layer.tp_q_head_num, keys.shape, values.shape): (keys, values)
-        for layer, keys, values in layers_and_pools(runner)
+def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
+    """Why this layer's calls never reach our kernels."""
+    # Before the server has a backend, the sites are those of ours, which is also what AITER's falls back to.
+    if built.runner and (backend := getattr(built.runner, f"{phase}_attention_backend_str")) != "triton":
+        return f"SGLang's {backend} backend serves it"
+    deterministic = get_exec().deterministic.enable_deterministic_inference
+    if why := _mode_reason(built.is_mla, get_parallel().attn_dcp_size, deterministic):
+        return why
+    options = {
+        "bidirectional attention": layer.attn_type.name == "ENCODER_ONLY" or layer.is_cross_attention,
+        "xai_temperature_len": layer.xai_temperature_len,
     }
-    for (q_heads, *_), (keys, values) in distinct.items():
-        if why := _unsupported(runner.dtype, keys, values, {}):
-            yield from (Planned(op, "stock", why) for op in (DECODE, EXTEND))
-            continue
-        q, new = next(inputs(runner, q_heads, keys.shape[2])), next(inputs(runner, *keys.shape[1:]))
-        yield plan_call(DECODE, q, layout_key(keys), layout_key(values), None, None, None, True)
-        yield plan_call(EXTEND, q, layout_key(keys), layout_key(values), new, new, True)
+    return _unsupported(built.config.dtype, *_pool_of(layer, built), options)
+
+
+def sites(built: Built) -> Iterator[Site]:
+    layers = list(built.modules(RadixAttention))
+    for placed in layers:
+        layer, sinks = placed.module, getattr(placed.parent, "sinks", None)
+        name = "MLA attention" if built.is_mla else "attention"
+        if not built.is_mla and layer.qk_head_dim != layers[0].module.qk_head_dim:
+            name += f", heads of {layer.qk_head_dim}"
+        facts = head_facts(layer, built) | {"kv_dtype": dtype_name(built.kv_dtype), "logit_cap": layer.logit_cap or 0.0}
+        facts["sinks"] = dtype_name(sinks.dtype) if isinstance(sinks, Tensor) else None
+        # Decode is never told of a window: it is handed the window's keys only.
+        calls = (
+            (DECODE, DECODE_PHASE, facts),
+            (EXTEND, PREFILL_PHASE, facts | {"window": layer.sliding_window_size + 1}),
+        )
+        for op, phase, own in calls:
+            yield Site(
+                name, op.name, own, stock=_layer_reason(layer, built, phase), conditions=IN_BACKEND[op.name],
+                phases=(phase,), optional=layer.attn_type.name != "DECODER",
+            )  # fmt: skip
+    masked = {
+        "verifying a draft": get_spec().speculative_algorithm,
+        "an image prompt": hasattr(built.model, "prepare_attn_masks"),
+        "bidirectional attention": any(placed.module.attn_type.name == "DECODER_BIDIRECTIONAL" for placed in layers),
+    }
+    for use in (use for use, possible in masked.items() if possible):
+        yield Site("masked attention", EXTEND.name, stock=f"{use} needs a custom mask", phases=(PREFILL_PHASE,))
+
+
+_BACKEND_SETUP = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
+_HOOKS = [
+    Hook(f"{LAYERS}.attention.triton_backend.TritonAttnBackend", REPLACE, TritonAttnBackend),
+    Hook(f"{_BACKEND_SETUP}.resolve_attention_backend_strs", AFTER, aiter_backend.gate),
+]
+OVERRIDE = Override("attention", sites, lambda machine: _HOOKS)

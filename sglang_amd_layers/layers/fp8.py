@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.compressed_tensors import schemes
 from torch import Tensor
 
-from ..layout import layout_key
 from ..machine import Machine
 from ..ops.fp8_linear import BLOCK, FP8_LINEAR, routed_fp8_linear, stock_fp8_reason
-from .linear import rows_per_call
-from .planned import Planned, inputs, plan_call
+from ..sites import Site
+from .linear import adds_bias, rows_per_call
+from .override import LAYERS, REPLACE, Built, Hook, Override
 
 _CHECKPOINT_FORMAT = torch.float8_e4m3fn
+MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
 Input = Tensor | tuple[Tensor, ...]
 
 
@@ -44,8 +46,7 @@ def _apply(
 ) -> Tensor:
     if isinstance(x, Tensor) and not stock_reason:
         return routed_fp8_linear(x, layer.weight.data, layer.fp8_scale, bias, is_batch_invariant_mode_enabled(), None)
-    if not torch.compiler.is_compiling():
-        FP8_LINEAR.count_stock(stock_reason or "the input is already quantized")
+    FP8_LINEAR.count_stock(stock_reason or "the input is already quantized")
     rows = rows_per_call(x if isinstance(x, Tensor) else x[0], sum(layer.logical_widths), layer.orig_dtype)
     if rows is None:
         return stock(x, bias)
@@ -95,22 +96,31 @@ class CompressedTensorsW8A8Fp8(schemes.CompressedTensorsW8A8Fp8):
         return result if output is None else output.copy_(result)
 
 
-def plan(runner: Any) -> Iterator[Planned]:
-    distinct = {}
-    for layer in runner.model.modules():
-        for method in (getattr(layer, "quant_method", None), getattr(layer, "scheme", None)):
-            if isinstance(method, Fp8LinearMethod | CompressedTensorsW8A8Fp8):
-                distinct[layer.weight.shape, method.stock_reason] = layer
-    for (shape, why_stock), layer in distinct.items():
-        if why_stock:
-            yield Planned(FP8_LINEAR, "stock", why_stock)
+def fp8_method(layer: Any) -> Any:
+    """The layer's FP8 method or scheme, ours or SGLang's; None if it has another."""
+    stock_classes = (*Fp8LinearMethod.__bases__, *CompressedTensorsW8A8Fp8.__bases__)
+    methods = (layer.quant_method, getattr(layer, "scheme", None))
+    return next((method for method in methods if isinstance(method, stock_classes)), None)
+
+
+def sites(built: Built) -> Iterator[Site]:
+    for placed in built.modules(LinearBase):
+        if (method := fp8_method(placed.module)) is None:
             continue
-        for x in inputs(runner, shape[1]):
-            yield plan_call(
-                FP8_LINEAR,
-                x,
-                layout_key(layer.weight),
-                layout_key(layer.fp8_scale),
-                None,
-                is_batch_invariant_mode_enabled(),
-            )
+        why = getattr(method, "stock_reason", f"{type(method).__name__} is a class of its own")
+        n, k = placed.module.weight.shape
+        for bias in sorted(adds_bias(placed.module)):
+            facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, "blocks": method.weight_block_size is not None}
+            yield Site(
+                placed.label, FP8_LINEAR.name, facts, stock=MLA_READS_WEIGHTS if built.is_mla else why,
+                conditions={"batch_invariant": is_batch_invariant_mode_enabled()}, optional=placed.in_tower,
+            )  # fmt: skip
+
+
+_HOOKS = [
+    Hook(f"{LAYERS}.quantization.fp8.Fp8LinearMethod", REPLACE, Fp8LinearMethod),
+    Hook(
+        f"{LAYERS}.quantization.compressed_tensors.schemes.CompressedTensorsW8A8Fp8", REPLACE, CompressedTensorsW8A8Fp8
+    ),
+]
+OVERRIDE = Override("fp8", sites, lambda machine: _HOOKS)

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers import logits_processor
+from sglang.srt.layers.linear import LinearBase, RowParallelLinear
 from sglang.srt.layers.quantization import unquant
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
-from ..layout import Layout, layout_key
+from ..layout import Layout, dtype_name
 from ..machine import Machine
 from ..ops import chunking
 from ..ops.linear import LINEAR, LM_HEAD, linear_into, routed_linear
 from ..routing import Op
-from .planned import Planned, inputs, plan_call
+from ..sites import DECODE_PHASE, Site
+from .override import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
 
 
 def _stock_reason(layer: Any) -> str | None:
@@ -35,11 +37,6 @@ def _has_stock_kernel(layer: Any) -> bool:
     return bool(vars(layer).get("small_m_rowmajor")) or vars(layer).get("small_m_tiled_weight") is not None
 
 
-def _count_stock(op: Op[Any], why: str) -> None:
-    if not torch.compiler.is_compiling():
-        op.count_stock(why)
-
-
 _OWN_KERNEL = "the model has its own kernel for this layer"
 _OWN_KERNEL_ROWS = 256
 
@@ -50,7 +47,7 @@ class UnquantizedLinearMethod(unquant.UnquantizedLinearMethod):
         if _has_stock_kernel(layer) and x.dim() == 2 and len(x) <= _OWN_KERNEL_ROWS and x.is_contiguous():
             why = _OWN_KERNEL
         if why:
-            _count_stock(LINEAR, why)
+            LINEAR.count_stock(why)
             return super().apply(layer, x, bias)
         return routed_linear(x, layer.weight, bias, False, _torch_only(layer), None)
 
@@ -85,7 +82,7 @@ def compute_lm_head(
         return routed_linear(
             hidden_states.to(lm_head.weight.dtype), lm_head.weight, None, True, _torch_only(lm_head), None
         )
-    _count_stock(LM_HEAD, why)
+    LM_HEAD.count_stock(why)
     if (rows := rows_per_call(hidden_states, processor.vocab_size, torch.float32)) is None:
         return stock(processor, hidden_states, lm_head, embedding_bias, out=out)
     return torch.cat([stock(processor, part, lm_head, embedding_bias) for part in hidden_states.split(rows)])
@@ -101,27 +98,55 @@ def rows_per_call(x: Tensor, columns: int, out_dtype: torch.dtype) -> int | None
     return chunking.chunks_for(layout, columns, layout.row_bytes).rows
 
 
-def _plan_layer(op: Op[Any], runner: Any, layer: Any, why_stock: str | None) -> Iterator[Planned]:
-    if why_stock:
-        yield Planned(op, "stock", why_stock)
-        return
-    if _has_stock_kernel(layer):
-        yield Planned(op, "stock", _OWN_KERNEL)
-    for x in inputs(runner, layer.weight.shape[1]):
-        yield plan_call(op, (*x[:2], layer.weight.dtype, *x[3:]), layout_key(layer.weight), None, _torch_only(layer))
+def adds_bias(layer: Any) -> set[bool]:
+    """Whether the layer hands its method a bias. Of the ranks of a row-parallel layer, only the first does."""
+    if layer.bias is None or layer.skip_bias_add:
+        return {False}
+    is_split = isinstance(layer, RowParallelLinear) and layer.input_size_per_partition < layer.input_size
+    return {True, False} if is_split else {True}
 
 
-def plan(runner: Any) -> Iterator[Planned]:
-    modules = runner.model.modules()
-    layers = [layer for layer in modules if isinstance(getattr(layer, "quant_method", None), UnquantizedLinearMethod)]
-    distinct = {(layout_key(layer.weight), _torch_only(layer)): layer for layer in layers if hasattr(layer, "weight")}
-    for layer in distinct.values():
-        yield from _plan_layer(LINEAR, runner, layer, _stock_reason(layer))
+def _site(name: str, op: Op[Any], layer: Any, bias: bool, **more: Any) -> Site:
+    (n, k), dtype = layer.weight.shape, dtype_name(layer.weight.dtype)
+    facts = {"dtype": dtype, "n": n, "k": k, "bias": bias, "padding": layer.weight.stride(0) - k}
+    return Site(name, op.name, facts, conditions={"torch_only": _torch_only(layer)}, **more)
 
 
-def plan_lm_head(runner: Any) -> Iterator[Planned]:
-    processor, head = getattr(runner.model, "logits_processor", None), getattr(runner.model, "lm_head", None)
-    # Some models multiply by the embedding table and have no head of their own.
-    head = head or getattr(getattr(runner.model, "model", None), "embed_tokens", None)
-    if isinstance(processor, logits_processor.LogitsProcessor) and head is not None:
-        yield from _plan_layer(LM_HEAD, runner, head, _head_stock_reason(processor, head))
+def is_unquantized(layer: Any) -> bool:
+    return isinstance(layer.quant_method, UnquantizedLinearMethod.__bases__)
+
+
+def sites(built: Built) -> Iterator[Site]:
+    for placed in built.modules(LinearBase):
+        layer = placed.module
+        # Hybrid models keep a convolution's 3-D weight in a linear layer, which they never call.
+        if not is_unquantized(layer) or not hasattr(layer, "weight") or layer.weight.dim() != 2:
+            continue
+        for bias in sorted(adds_bias(layer)):
+            yield _site(placed.label, LINEAR, layer, bias, stock=_stock_reason(layer), optional=placed.in_tower)
+        if _has_stock_kernel(layer):
+            yield Site(placed.label, LINEAR.name, stock=_OWN_KERNEL, phases=(DECODE_PHASE,))
+
+
+def head_of(placed: Placed) -> Any:
+    """The layer whose weight a logits processor multiplies by. Some models use their embedding table."""
+    owners = (placed.parent, getattr(placed.parent, "model", None), getattr(placed.parent, "language_model", None))
+    heads = (getattr(owner, name, None) for name in ("lm_head", "embed_tokens") for owner in owners)
+    return next((head for head in heads if head is not None), None)
+
+
+def head_sites(built: Built) -> Iterator[Site]:
+    processors = built.modules(logits_processor.LogitsProcessor)
+    for head, processor in {head_of(placed): placed.module for placed in processors}.items():
+        if head is None:
+            continue
+        if why := _head_stock_reason(processor, head):
+            yield Site("lm_head", LM_HEAD.name, stock=why)
+        else:
+            yield _site("lm_head", LM_HEAD, head, bias=False, optional=not built.config.is_generation)
+
+
+_METHOD = Hook(f"{LAYERS}.quantization.unquant.UnquantizedLinearMethod", REPLACE, UnquantizedLinearMethod)
+_HEAD = Hook(f"{LAYERS}.logits_processor.LogitsProcessor._compute_lm_head", AROUND, compute_lm_head)
+OVERRIDE = Override("linear", sites, lambda machine: [_METHOD])
+HEAD_OVERRIDE = Override("lm_head", head_sites, lambda machine: [_HEAD])

@@ -5,21 +5,14 @@ from typing import Any
 
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers import layernorm
-from sglang.srt.runtime_context import get_exec, publish_role
-from torch import Tensor, compiler
+from sglang.srt.layers.radix_attention import RadixAttention
+from torch import Tensor
 
-from ..layout import layout_key
+from ..layout import dtype_name
 from ..ops.norm import RMS_NORM, Normed, routed_norm
-from .planned import Planned, inputs, plan_call
-
-_OPTIONS = ("variance_size_override", "cast_x_before_out_mul", "fp32_residual", "override_orig_dtype")
-
-
-def special_option(norm: Any) -> str | None:
-    """What makes this module differ from a plain float32 RMSNorm, if anything."""
-    if publish_role() is not None and get_exec().deterministic.rl_on_policy_target:
-        return "rl_on_policy_target"
-    return next((option for option in _OPTIONS if getattr(norm, option)), None)
+from ..sites import Site
+from .override import LAYERS, REPLACE, Built, Hook, Override, Placed, child_of
+from .qk_rope import fuses_its_norms, special_option
 
 
 class RMSNorm(layernorm.RMSNorm):
@@ -49,8 +42,7 @@ class RMSNorm(layernorm.RMSNorm):
     ) -> Normed:
         has_addition = residual is not None and post_residual_addition is not None
         if option := "post_residual_addition" if has_addition else self.stock_option:
-            if not compiler.is_compiling():
-                RMS_NORM.count_stock(f"uses {option}")
+            RMS_NORM.count_stock(f"uses {option}")
             return self.forward_native(x, residual, post_residual_addition)
         return routed_norm(x, self.weight, self.variance_epsilon, residual, is_batch_invariant_mode_enabled())
 
@@ -61,12 +53,52 @@ class RMSNorm(layernorm.RMSNorm):
         return self.forward_routed
 
 
-def plan(runner: Any) -> Iterator[Planned]:
-    norms = [module for module in runner.model.modules() if isinstance(module, RMSNorm)]
-    for norm in {(norm.stock_option, layout_key(norm.weight)): norm for norm in norms}.values():
-        if norm.stock_option:
-            yield Planned(RMS_NORM, "stock", f"uses {norm.stock_option}")
+def _is_norm(module: Any) -> bool:
+    return "Norm" in type(module).__name__ and not any(module.children())
+
+
+def _stock_reason(norm: Any) -> str | None:
+    if not isinstance(norm, RMSNorm):
+        return f"{type(norm).__name__} is a class of its own"
+    return f"uses {norm.stock_option}" if norm.stock_option else None
+
+
+def _attention_of(placed: Placed) -> Any:
+    """For a norm of q, k or v. Some models keep a layer's other norms beside its attention too."""
+    return child_of(placed.parent, RadixAttention) if placed.name.startswith(("q", "k", "v")) else None
+
+
+def _calls(placed: Placed) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A module does not say how it is called, so these are all the ways that a norm in its place can be."""
+    attention, width = _attention_of(placed), placed.module.hidden_size
+    if attention is None:
+        yield "norm", {}
+        yield "norm + residual", {"residual": True}
+        return
+    # In attention it gets a copy of its rows, or reads them in place in packed QKV.
+    q_heads, kv_heads, head = attention.tp_q_head_num, attention.tp_k_head_num, attention.qk_head_dim
+    heads = 1 if width != head else q_heads if placed.name.startswith("q") else kv_heads
+    yield "q/k norm", {"heads": heads, "beside": max(head, (q_heads + 2 * kv_heads) * head - heads * width)}
+    yield "q/k norm", {}
+
+
+def sites(built: Built) -> Iterator[Site]:
+    conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
+    norms = [placed for placed in built.modules() if _is_norm(placed.module) and not fuses_its_norms(placed.parent)]
+    for placed in sorted(norms, key=lambda placed: (placed.in_tower, _attention_of(placed) is not None)):
+        norm, prefix = placed.module, "encoder " * placed.in_tower
+        if not isinstance(norm, RMSNorm.__bases__):
+            names = ["q/k norm"] if _attention_of(placed) else ["norm", "norm + residual"]
+            # Only RMSNorm's kin add the residual themselves.
+            for name in names if "RMS" in type(norm).__name__ else names[:1]:
+                yield Site(prefix + name, RMS_NORM.name, stock=_stock_reason(norm))
             continue
-        for x in inputs(runner, norm.hidden_size):
-            for residual in (None, x):
-                yield plan_call(RMS_NORM, x, layout_key(norm.weight), residual, is_batch_invariant_mode_enabled())
+        facts = {"dtype": built.dtype, "width": norm.hidden_size, "weight_dtype": dtype_name(norm.weight.dtype)}
+        for name, layout in _calls(placed):
+            yield Site(
+                prefix + name, RMS_NORM.name, facts | layout, stock=_stock_reason(norm), conditions=conditions,
+                optional=placed.in_tower or name == "q/k norm",
+            )  # fmt: skip
+
+
+OVERRIDE = Override("norm", sites, lambda machine: [Hook(f"{LAYERS}.layernorm.RMSNorm", REPLACE, RMSNorm)])

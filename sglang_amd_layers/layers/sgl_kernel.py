@@ -5,17 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.activation import act_and_mul
-from ..ops.rope import qk_rope
+from ..kernels import reference
+from ..ops.activation import ACT_AND_MUL, act_and_mul
+from ..ops.rope import QK_ROPE, qk_rope
 from ..settings import settings
+from ..sites import TURNED_OFF
 
 # With the hook off these are plain torch: the baseline on a machine where stock cannot start at all.
-_ROUTE = None if "stand_ins" in settings().hooks else "torch"
+_ROUTED = "stand_ins" in settings().hooks
 
 
 def _gated(kind: str, x: Tensor, out: Tensor | None) -> Tensor:
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if out is None else out
-    act_and_mul(x, kind, out, _ROUTE)
+    if _ROUTED:
+        act_and_mul(x, kind, out)
+    else:
+        ACT_AND_MUL.count_stock(TURNED_OFF)
+        reference.act_and_mul(x, kind, out)
     return out
 
 
@@ -38,9 +44,15 @@ def gelu_quick(input: Tensor, out: Tensor | None = None) -> Tensor:
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:
-    if tokens := positions.numel():
-        q, k = query.view(tokens, -1, head_size), key.view(tokens, -1, head_size)
-        qk_rope(q, k, cos_sin_cache, positions.flatten(), neox=is_neox, route=_ROUTE)
+    if not (tokens := positions.numel()):
+        return
+    q, k = query.view(tokens, -1, head_size), key.view(tokens, -1, head_size)
+    if _ROUTED:
+        qk_rope(q, k, cos_sin_cache, positions.flatten(), neox=is_neox)
+    else:
+        QK_ROPE.count_stock(TURNED_OFF)
+        no_norm_or_write: Any = dict.fromkeys(("q_weight", "k_weight", "eps", "v", "k_cache", "v_cache", "slots"))
+        reference.qk_rope(q, k, cos_sin_cache, positions.flatten(), is_neox, **no_norm_or_write)
 
 
 def apply_token_bitmask_inplace_cuda(logits: Tensor, bitmask: Tensor, indices: Any = None) -> None:

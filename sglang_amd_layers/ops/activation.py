@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..examples import Arguments, Examples, Tensors
 from ..kernels import reference
 from ..kernels.activation import launch_act_and_mul
 from ..layout import Layout, layout_key
@@ -34,10 +35,15 @@ def _triton_refusal(call: ActivationCall, machine: Machine) -> str | None:
     return no_triton(machine, call.x, call.out)
 
 
+def example(make: Tensors, rows: int, width: int, kind: str) -> Arguments:
+    return {"x": make.random(rows, 2 * width), "kind": kind, "out": make.random(rows, width)}
+
+
 ACT_AND_MUL = Op(
     "act_and_mul",
     ActivationCall,
     [Route("triton", _triton_refusal, launch_act_and_mul), Route("torch", never, reference.act_and_mul)],
+    examples=Examples(example, decode_rows=(1, 13), mutates=("out",)),
 )
 
 

@@ -1,6 +1,7 @@
 """Paged attention: one token per request (decode), or new tokens over a cached prefix (extend)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,16 @@ from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
 from ..routing import Call, Op, Route
 from . import aiter_attention
+from .attention_examples import DECODE_EXAMPLES, EXTEND_EXAMPLES
 from .compiling import custom_op
 from .gates import never, no_triton, no_triton_dot
 
 MAX_HEAD = 256
+# The conditions of a site that our backend serves.
+IN_BACKEND: dict[str, dict[str, Any]] = {
+    "decode_attention": {"in_backend": True, "kv_indices": None},
+    "extend_attention": {"in_backend": True},
+}
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,7 @@ DECODE = Op(
         Route("torch", never, reference.decode),
     ],
     lambda call, machine: ("aiter",) * machine.target.suits_aiter + ("triton", "stock", "torch"),
+    examples=DECODE_EXAMPLES,
 )
 EXTEND = Op(
     "extend_attention",
@@ -123,6 +131,7 @@ EXTEND = Op(
         Route("stock", _stock_refusal, hand_over),
         Route("torch", never, reference.extend),
     ],
+    examples=EXTEND_EXAMPLES,
 )
 
 
@@ -163,8 +172,10 @@ def _decode(
     window: int | None, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float, route: str | None,
 ) -> Tensor:  # fmt: skip
     kv_indices = _index("kv_indices", kv_indices, q)
-    caches = layout_key(k_cache), layout_key(v_cache)
-    run = DECODE.select(layout_key(q), *caches, window, layout_key(sinks), layout_key(kv_indices), False, route)
+    run = DECODE.select_by_name(
+        route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), window=window,
+        sinks=layout_key(sinks), kv_indices=layout_key(kv_indices),
+    )  # fmt: skip
     kv_indptr = _index("kv_indptr", kv_indptr, q, len(q) + 1)
     scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale)
     out = q.new_empty(q.shape)
@@ -179,7 +190,10 @@ def _extend(
     kv_indices: Tensor, scale: float | None, window: int | None, logit_cap: float, sinks: Tensor | None,
     k_scale: float, v_scale: float, route: str | None,
 ) -> Tensor:  # fmt: skip
-    run = EXTEND.select(*map(layout_key, (q, k_cache, v_cache, k, v)), False, route)
+    run = EXTEND.select_by_name(
+        route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), k=layout_key(k),
+        v=layout_key(v),
+    )  # fmt: skip
     qo_indptr, kv_indices = _index("qo_indptr", qo_indptr, q), _index("kv_indices", kv_indices, q)
     kv_indptr = _index("kv_indptr", kv_indptr, q, len(qo_indptr))
     scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale)

@@ -8,16 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..examples import Arguments, Examples, Tensors
 from ..kernels import reference
 from ..kernels.gemm import launch_dequantize, launch_skinny_gemm
 from ..kernels.tiles import GemmTiles, gemm_tiles, native_fp8
 from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
-from ..routing import Call, Op, Route
+from ..routing import Op, Route
 from .chunking import Chunks, chunks_for, in_chunks, over_limit
 from .compiling import custom_op
 from .gates import never, no_triton_dot
-from .linear import fake_gemm, validate_gemm
+from .gemm import GemmCall, exact_gemm, fake_gemm, sampled_rows, validate_gemm
 
 BLOCK = 128
 # Our kernel converts the weight again for each tile of rows. Past this, one passing 16-bit copy is less work:
@@ -40,9 +41,7 @@ def block_of(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> tup
 
 
 @dataclass(frozen=True)
-class Fp8LinearCall(Call):
-    x: Layout
-    weight: Layout
+class Fp8LinearCall(GemmCall):
     scale: Layout
     bias: Layout | None
     batch_invariant: bool = False
@@ -131,14 +130,33 @@ def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
     )
 
 
+def example(make: Tensors, rows: int, n: int, k: int, blocks: bool, bias: bool = False) -> Arguments:
+    return {
+        "x": make.random(rows, k),
+        "weight": make.random(n, k, dtype=torch.float8_e4m3fn),
+        "scale": make.random(*((-(-n // BLOCK), -(-k // BLOCK)) if blocks else (n, 1)), dtype=torch.float32),
+        "bias": make.random(n) if bias else None,
+    }
+
+
+def _exact(arguments: Arguments) -> Tensor:
+    weight, scale = arguments["weight"], arguments["scale"]
+    block = block_of(weight.shape, scale.shape)
+    return exact_gemm(
+        arguments,
+        lambda rows: reference.dequantize(weight[rows], scale[rows.start // block[0] :], block, torch.float64),
+    )
+
+
 FP8_LINEAR = Op(
     "fp8_linear",
     Fp8LinearCall,
     [
         Route("triton", _triton_refusal, _triton, _triton_tiles),
-        Route("triton_dequantized", _triton_dequantized_refusal, _triton_dequantized, _copying),
+        Route("triton_dequantized", _triton_dequantized_refusal, _triton_dequantized, _copying, variant_of="triton"),
         Route("torch", never, _torch, _copying),
     ],
+    examples=Examples(example, decode_rows=(1, 13, 24, 40), timed=True, exact=_exact, sample=sampled_rows),
 )
 
 

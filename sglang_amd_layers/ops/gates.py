@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 
-from ..layout import HALF_DTYPES, Layout
+from ..layout import HALF_DTYPES, Layout, dtype_name
 from ..machine import Machine
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def never(call: Any, machine: Machine) -> None:
@@ -20,6 +16,10 @@ def no_aiter(machine: Machine) -> str | None:
     if not machine.target.suits_aiter:
         return f"AITER's kernels are used on gfx942 and gfx950 only, not {machine.target.name}"
     return machine.lacks("aiter")
+
+
+def no_stand_ins(machine: Machine) -> str | None:
+    return None if machine.needs_stand_ins else "we stand in only for a missing sgl_kernel, on ROCm"
 
 
 def no_triton(machine: Machine, *tensors: Layout | None) -> str | None:

@@ -1,36 +1,30 @@
 """x @ weight.T + bias, unquantized."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..examples import Arguments, Build, Examples, Tensors
 from ..kernels.gemm import launch_skinny_gemm
 from ..kernels.tiles import GemmTiles, gemm_tiles
 from ..layout import Layout, dense_rows, layout_key
 from ..machine import Machine
-from ..routing import Call, Op, Route
+from ..routing import Op, Route
 from .chunking import Chunks, chunks_for, in_chunks, over_limit
 from .compiling import custom_op
 from .gates import never, no_aiter, no_triton_dot, not_one_half_dtype
+from .gemm import GemmCall, exact_gemm, fake_gemm, sampled_rows, validate_gemm
 
 MAX_TRITON_ROWS = 16
 
 
-def validate_gemm(x: Layout, weight: Layout, bias: Layout | None) -> None:
-    if len(weight.shape) != 2 or not x.shape or x.width != weight.width:
-        raise ValueError(f"x {tuple(x.shape)} must be [..., K] and weight {tuple(weight.shape)} must be [N, K].")
-    if bias and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype):
-        raise ValueError(f"bias must be {x.dtype} of shape ({weight.rows},), not {bias.dtype} {tuple(bias.shape)}.")
-
-
 @dataclass(frozen=True)
-class LinearCall(Call):
-    x: Layout
-    weight: Layout
+class LinearCall(GemmCall):
     bias: Layout | None
     torch_only: str | None = None
     """Why only torch's GEMM will do, if that is so."""
@@ -116,20 +110,44 @@ def _order(call: LinearCall, machine: Machine) -> tuple[str, ...]:
     return "torch", "torch_chunked"
 
 
+def example(make: Tensors, rows: int, n: int, k: int, bias: bool = False, padding: int = 0) -> Arguments:
+    weight = make.random(n, k + padding)[:, :k]
+    return {"x": make.random(rows, k), "weight": weight, "bias": make.random(n) if bias else None}
+
+
+def _exact(arguments: Arguments) -> Tensor:
+    return exact_gemm(arguments, lambda rows: arguments["weight"][rows].double())
+
+
+def _sliced_rows(make: Tensors) -> Arguments:
+    return {"x": make.random(4, 6288)[:, 6144:6272], "weight": make.random(1536, 128)}
+
+
+def _faults(machine: Machine, facts: Mapping[str, Any]) -> Iterator[tuple[str, Build]]:
+    yield "sliced rows", _sliced_rows
+    yield "eight columns", partial(example, rows=1, n=8, k=5120)
+    if machine.hardware.is_gpu and machine.target.is_amd:
+        yield "output over 2 GiB", partial(example, rows=43700, n=24576, k=256)
+
+
 _ROUTES = [
     Route("aiter", _aiter_refusal, _aiter),
-    Route("aiter_copy", _aiter_copy_refusal, _aiter),
-    Route("aiter_chunked", _aiter_chunked_refusal, partial(_chunked, _aiter), _chunks),
+    Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True),
+    Route("aiter_chunked", _aiter_chunked_refusal, partial(_chunked, _aiter), _chunks, variant_of="aiter", splits=True),
     Route("triton", _triton_refusal, _triton, _triton_tiles),
     Route("torch", lambda call, machine: over_limit(call.x, call.weight, machine), F.linear),
-    Route("torch_chunked", never, partial(_chunked, F.linear), _chunks),
+    Route("torch_chunked", never, partial(_chunked, F.linear), _chunks, variant_of="torch", splits=True),
 ]
-LINEAR = Op("linear", LinearCall, _ROUTES, _order)
-LM_HEAD = Op("lm_head", LinearCall, _ROUTES, _order, judged_as="linear")
+_EXAMPLES = Examples(example, timed=True, exact=_exact, sample=sampled_rows, faults=_faults)
+# Prefill computes logits for each request's last token only, unless the prompt's log-probabilities are asked for.
+_HEAD_EXAMPLES = replace(_EXAMPLES, prefill_rows=(256, 320))
+LINEAR = Op("linear", LinearCall, _ROUTES, _order, examples=_EXAMPLES)
+LM_HEAD = Op("lm_head", LinearCall, _ROUTES, _order, judged_as="linear", examples=_HEAD_EXAMPLES)
 
 
-def fake_gemm(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+def row_padding(k: int, dtype: torch.dtype, machine: Machine) -> int:
+    """On gfx115x SGLang adds 128 bytes to 16-bit weight rows that are a multiple of 2 KiB."""
+    return 64 if machine.target.family == "RDNA3.5" and dtype.itemsize == 2 and k % 1024 == 0 else 0
 
 
 @custom_op("linear", fake=fake_gemm)
@@ -147,7 +165,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, route: str 
 
 def linear_into(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """For 2-D `x`. Only torch's GEMM can write to the caller's buffer; the other routes' results are copied."""
-    run = LINEAR.select(layout_key(x), layout_key(weight), layout_key(bias), None, None)
+    run = LINEAR.select_by_name(x=layout_key(x), weight=layout_key(weight), bias=layout_key(bias))
     if run is not F.linear or not out.is_contiguous():
         return out.copy_(run(x, weight, bias))
     return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)

@@ -1,11 +1,14 @@
 """RMSNorm, with or without the residual add."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import overload
+from functools import partial
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from ..examples import Arguments, Build, Examples, Tensors
 from ..kernels import reference
 from ..kernels.norm import launch_rms_norm
 from ..kernels.tiles import RowTiles, norm_tiles
@@ -140,24 +143,47 @@ def _order(call: NormCall, machine: Machine) -> tuple[str, ...]:
     return "triton", "triton_copy", "flashinfer", "torch"
 
 
+def example(
+    make: Tensors, rows: int, width: int, residual: bool = False, heads: int = 1, beside: int = 0,
+    weight_dtype: str | None = None,
+) -> Arguments:  # fmt: skip
+    """Each token has `heads` rows, and then `beside` other values, as when q is cut from packed QKV."""
+    x = make.random(rows, heads * width + beside)[:, : heads * width]
+    x = x.unflatten(1, (heads, width)) if heads > 1 else x
+    weight = make.random(width, dtype=getattr(torch, weight_dtype) if weight_dtype else None)
+    return {"x": x, "weight": weight, "residual": make.random(*x.shape) if residual else None}
+
+
+def _stray_stride(make: Tensors) -> Arguments:
+    return {"x": make.random(64 * 128).as_strided((64, 1, 128), (128, 4194304, 1)), "weight": make.random(128)}
+
+
+def _faults(machine: Machine, facts: Mapping[str, Any]) -> Iterator[tuple[str, Build]]:
+    yield "q sliced from packed QKV", partial(example, rows=64, width=128, heads=32, beside=2048)
+    yield "stray stride", _stray_stride
+    yield "odd width", partial(example, rows=7, width=769)
+
+
 RMS_NORM = Op(
     "rms_norm",
     NormCall,
     [
         Route("aiter", _aiter_refusal, _aiter),
-        Route("aiter_copy", _aiter_copy_refusal, _aiter),
+        Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True),
         Route("flashinfer", _flashinfer_refusal, _flashinfer),
         Route("triton", _triton_refusal, _triton, _tiles),
-        Route("triton_copy", _triton_copy_refusal, _triton_copy, _tiles),
+        Route("triton_copy", _triton_copy_refusal, _triton_copy, _tiles, variant_of="triton", copies=True),
         Route("torch", never, reference.rms_norm),
     ],
     _order,
+    examples=Examples(example, timed=True, unbiased=True, faults=_faults),
 )
 
 
 @custom_op("rms_norm", fake=lambda x, *_: x.new_empty(x.shape))
 def _plain(x: Tensor, weight: Tensor, eps: float, batch_invariant: bool, route: str | None) -> Tensor:
-    return RMS_NORM.select(layout_key(x), layout_key(weight), None, batch_invariant, route)(x, weight, eps, None)
+    run = RMS_NORM.select_by_name(route, x=layout_key(x), weight=layout_key(weight), batch_invariant=batch_invariant)
+    return run(x, weight, eps, None)
 
 
 @custom_op("add_rms_norm", fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))

@@ -1,9 +1,8 @@
 """Fills in and checks SGLang's arguments, once, in the launcher. Every rank inherits what is decided here."""
 
-import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,82 +12,105 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from ..checks import defaults, plan, quick
 from ..checks.environment import NO_DEVICE
-from ..checks.model import FALLBACK_SHAPES, ModelShapes
+from ..checks.model import FALLBACK_SHAPES, Model
+from ..describe.ask import GGUF, describe
+from ..describe.description import Description, Request, refused
+from ..describe.memory import as_flags
 from ..errors import UserError
+from ..libraries import how_to_get
 from ..machine import Machine
 from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, settings
-from . import stand_ins, stop_on_failure
+from . import stop_on_failure
 
 logger = logging.getLogger(__name__)
 
 # Stock would fill most of the host's memory with the KV pool.
 _CPU_POOL_TOKENS = 32768
-_NEEDS_AITER = ("quark", "quark_int4fp8_moe", "quark_mxfp4", "mxfp4")
 
 
-def _model_shapes(args: Any) -> ModelShapes | None:
-    try:
-        return ModelShapes.load(
-            args.model_path, args.tp_size, args.dtype, args.kv_cache_dtype, args.quantization,
-            revision=args.revision, overrides=json.loads(args.json_model_override_args),
-        )  # fmt: skip
-    except UserError as error:
-        # SGLang reads more formats than this does, and has its own error for a model that is really missing.
-        logger.info("Checking kernels at generic shapes. %s", error)
-        return None
-
-
-def _refuse_what_cannot_run(args: Any, machine: Machine, shapes: ModelShapes | None) -> None:
-    if torch.version.hip and not machine.hardware.is_gpu and args.device != "cpu":
-        raise UserError(f"{NO_DEVICE} To serve on the CPU all the same, pass --device cpu.")
+def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterator[str]:
+    """What is wrong with the flags and variables on this machine."""
+    if machine.device_name and torch.version.hip and not machine.hardware.is_gpu and args.device != "cpu":
+        yield f"{NO_DEVICE} To serve on the CPU all the same, pass --device cpu."
     if args.device == "cpu" and machine.hardware.is_gpu:
-        raise UserError(
-            "To serve on the CPU, hide the GPUs from SGLang too: set CUDA_VISIBLE_DEVICES to an empty string."
-        )
+        yield "To serve on the CPU, hide the GPUs from SGLang too: set CUDA_VISIBLE_DEVICES to an empty string."
     if args.use_ray:
-        raise UserError("SGLang's Ray workers load no plugins. Leave --use-ray out.")
+        yield "SGLang's Ray workers load no plugins. Leave --use-ray out."
     if machine.target.is_amd and args.sampling_backend == "flashinfer":
-        raise UserError("--sampling-backend flashinfer needs an NVIDIA GPU. Leave the flag out.")
-    if "sgl_kernel" in stand_ins.installed and args.enable_hierarchical_cache:
-        raise UserError(stand_ins.needs("--enable-hierarchical-cache", "sgl_kernel"))
-    quantization = shapes.quantization if shapes else args.quantization
-    if "aiter" in stand_ins.installed and quantization in _NEEDS_AITER:
-        raise UserError(stand_ins.needs(f"{quantization} quantization", "aiter"))
+        yield "--sampling-backend flashinfer needs an NVIDIA GPU. Leave the flag out."
+    if machine.needs_stand_ins and args.enable_hierarchical_cache:
+        fix = how_to_get("sgl_kernel", machine.target)
+        yield f"--enable-hierarchical-cache needs sgl_kernel, which is missing here. {fix}"
+    if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
+        yield GGUF
+    try:
+        if machine.is_rocm:
+            defaults.use_aiter(machine)
+        for asked in filter(
+            None, (args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend)
+        ):
+            defaults.attention_backend(machine, model, asked)
+    except UserError as error:
+        yield str(error)
 
 
-def _findings(args: Any, machine: Machine, shapes: ModelShapes) -> Findings:
-    if not machine.target.is_gpu or not settings().hooks:
-        return Findings()
-    found = quick.findings_for_serving(machine, shapes, args.base_gpu_id)
+def choose_defaults(server_args: Any, machine: Machine, model: Model | None, budget: dict[str, Any]) -> None:
+    args, chosen = resolving_view(server_args), dict(budget)
+    if args.attention_backend is None:
+        chosen["attention_backend"] = defaults.attention_backend(machine, model).backend
+    if not machine.hardware.is_gpu:
+        # An idle scheduler otherwise spins on one of the cores that the model needs.
+        chosen |= {
+            "device": "cpu",
+            "sleep_on_idle": True,
+            "max_total_tokens": args.max_total_tokens or _CPU_POOL_TOKENS,
+        }
+    declare_resolution(server_args, __package__, **{name: value for name, value in chosen.items() if value})
+
+
+def follow(found: Findings, args: Any) -> Findings:
     # A timing picks the route by the number of rows, so a prompt's result would depend on its batch.
-    return replace(found, fastest={}, variations={}) if args.enable_deterministic_inference else found
+    found = replace(found, fastest={}, variations={}) if args.enable_deterministic_inference else found
+    adopt(found)
+    return found
+
+
+def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
+    args = resolving_view(server_args)
+    if why := next(refusals(args, machine), None):
+        raise UserError(why)
+    logger.info("Reading the model's layers, before its weights.")
+    try:
+        description = describe(Request(args.model_path, machine, fields=server_args._raw_input))
+    except UserError as error:
+        description = refused(str(error), certain=False)
+    verdict = description.verdict
+    if description.certain and not verdict.serves:
+        raise UserError(" ".join(verdict.why))
+    if not description.certain:
+        logger.warning("%s Going on with kernels checked at generic shapes.", " ".join(verdict.why))
+    elif verdict.kv_tokens:
+        logger.info(
+            "Expecting %.1f GiB of weights and a KV cache of %d tokens. %s",
+            verdict.weights_gib, verdict.kv_tokens, " ".join(verdict.why),
+        )  # fmt: skip
+    if description.budget:
+        logger.info("To suit this model and GPU, setting %s. A flag of your own wins.", as_flags(description.budget))
+    return description
 
 
 def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Runs before the first step of SGLang's that may download weights."""
     with stop_on_failure():
         args, machine = resolving_view(server_args), Machine.detect()
-        shapes = _model_shapes(args)
-        _refuse_what_cannot_run(args, machine, shapes)
-        for asked in (args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend):
-            if asked:
-                defaults.attention_backend(machine, shapes, asked)
-        found = _findings(args, machine, shapes or FALLBACK_SHAPES)
-        adopt(found)
-        plan.hand_down(found)
-        if shapes and shapes.mla:
+        description = _describe_or_refuse(server_args, machine)
+        model, found = description.model, Findings()
+        if machine.target.is_gpu and settings().hooks:
+            found = quick.findings_for_serving(machine, model or FALLBACK_SHAPES, args.base_gpu_id)
+        plan.hand_down(follow(found, args))
+        if model and model.shapes.mla:
             # MLA models read their FP8 weights back, in the form that stock leaves them in.
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
-
-        chosen: dict[str, Any] = {}
-        if args.attention_backend is None:
-            chosen["attention_backend"] = defaults.attention_backend(machine, shapes).backend
-        if not machine.hardware.is_gpu:
-            # An idle scheduler otherwise spins on one of the cores that the model needs.
-            chosen |= {
-                "device": "cpu",
-                "sleep_on_idle": True,
-                "max_total_tokens": args.max_total_tokens or _CPU_POOL_TOKENS,
-            }
-        declare_resolution(server_args, __package__, **{name: value for name, value in chosen.items() if value})
+        choose_defaults(server_args, machine, model, description.budget)
     previous(server_args)

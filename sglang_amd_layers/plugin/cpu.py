@@ -7,6 +7,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
+from ..layers.override import REPLACE, Hook
+
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     # Out of tree, so that SGLang's fused ops take their torch forms.
@@ -17,6 +19,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
 
 
 def pack_read_stream(
@@ -33,3 +38,16 @@ def pack_read_stream(
         slots = ids.req_to_token[row, start : start + length]
         out[at : at + length] = slots if token_mapping is None else token_mapping[slots]
     return token_mapping is not None
+
+
+def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
+    """SGLang's own torch form, in place of its CUDA kernel."""
+    from sglang.kernels.ops.quantization.awq_triton import awq_dequantize_decomposition
+
+    return awq_dequantize_decomposition(qweight, scales, qzeros)
+
+
+HOOKS = [
+    Hook("sglang.srt.mem_cache.kv.alloc.runner_ids.RunnerIds.pack_read_stream", REPLACE, pack_read_stream),
+    Hook("sglang.srt.hardware_backend.gpu.quantization.awq_kernels.awq_dequantize", REPLACE, awq_dequantize),
+]

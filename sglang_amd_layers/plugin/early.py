@@ -21,6 +21,8 @@ def prepare_process() -> str | None:
     if problem := sglang_problem():
         raise UserError(problem)
     if not torch.cuda.is_available():
+        if Machine.detect().hardware.is_gpu:
+            return f"{__package__}.absent_gpu:AbsentGpuPlatform"
         return None if switch("SGLANG_USE_CPU_ENGINE") else f"{__package__}.cpu:CpuPlatform"
     if torch.version.hip:
         os.environ[USE_AITER] = str(int(use_aiter(Machine.detect())))

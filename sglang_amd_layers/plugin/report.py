@@ -4,75 +4,92 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import torch
 from sglang.srt.runtime_context import get_parallel
 
+from ..checks.cases import site_cases
 from ..errors import UserError
-from ..layers import attention, fp8, linear, norm, qk_rope
-from ..layers.planned import Planned
+from ..layers import unrouted
+from ..layers.override import Built
+from ..layers.overrides import OVERRIDES, sites_of
 from ..machine import Machine
 from ..routing import OPS
 from ..settings import HOOKS, settings
+from ..sites import PREFILL_PHASE, TURNED_OFF, Site
 from . import stand_ins
 
 logger = logging.getLogger(__name__)
 
-_PLANNERS = {
-    "norm": norm.plan,
-    "linear": linear.plan,
-    "lm_head": linear.plan_lm_head,
-    "fp8": fp8.plan,
-    "attention": attention.plan,
-    "qk_rope": qk_rope.plan,
-}
-_SUBCLASSES = {
-    "norm": norm.RMSNorm,
-    "linear": linear.UnquantizedLinearMethod,
-    "fp8": fp8.Fp8LinearMethod,
-    "attention": attention.TritonAttnBackend,
-}
 _backends: list[str] = []
+_sites: list[Site] = []
+_due: set[str] = set()
+
+
+def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Follows `_initialize_model`. It catches what the launcher has not seen, such as a draft model."""
+    built = Built(model, model_config, Machine.detect(), model_config.dtype)
+    if why := next((site.refusal for site in unrouted.sites(built) if site.refusal), None):
+        raise UserError(why)
 
 
 def _refuse_stock_instances(runner: Any) -> None:
     modules = list(runner.model.modules())
-    built = {
-        type(part) for part in (runner.attn_backend, *modules, *(getattr(m, "quant_method", None) for m in modules))
-    }
-    for hook, subclass in _SUBCLASSES.items():
-        if hook in settings().hooks and subclass.__bases__[0] in built:
-            raise UserError(f"The model was built with SGLang's own {subclass.__name__}: the {hook} hook did not take.")
+    parts = (getattr(module, name, None) for module in modules for name in ("quant_method", "scheme"))
+    built = {type(part) for part in (runner.attn_backend, *modules, *parts)}
+    for override in (override for override in OVERRIDES if override.name in settings().hooks):
+        for subclass in (hook.replacement for hook in override.hooks(Machine.detect())):
+            if isinstance(subclass, type) and subclass.__base__ in built:
+                raise UserError(
+                    f"The model was built with SGLang's own {subclass.__name__}: the {override.name} hook did not take."
+                )
 
 
-def _rows(runner: Any) -> Iterator[tuple[str, str, str]]:
-    planned: list[Planned] = []
-    for hook, plan in _PLANNERS.items():
-        if hook in settings().hooks:
-            planned += plan(runner)
-    first_of_each: dict[tuple[str, str], Planned] = {}
-    for row in planned:
-        first_of_each.setdefault((row.op.name, row.route), row)
-    for op, route, why in first_of_each.values():
-        op.planned = {route, *(op.planned or ())}
-        yield op.name, route, why
-    if runner.decode_attention_backend_str != "triton":
-        yield "attention", runner.decode_attention_backend_str, "SGLang's backend of that name"
+def _routes(site: Site) -> list[tuple[str, str]]:
+    if site.stock:
+        return [("stock", site.stock)]
+    decisions = (case.served(Machine.detect()) for case in site_cases(site))
+    return [(decision.route, decision.why) for decision in decisions]
+
+
+def _plan_routes(sites: list[Site]) -> dict[tuple[str, str], str]:
+    """Tells every op which routes to expect, and returns the reason for each (op, route)."""
+    reasons: dict[tuple[str, str], str] = {}
+    for site in sites:
+        for route, why in _routes(site):
+            reasons.setdefault((site.op, route), why)
+    for op in OPS.values():
+        # A draft model's routes join those of its target.
+        op.planned = {*(op.planned or ()), *(route for name, route in reasons if name == op.name)}
+    return reasons
+
+
+def _rows(sites: list[Site]) -> Iterator[tuple[str, str, str]]:
+    yield from ((op, route, why) for (op, route), why in _plan_routes(sites).items() if why != TURNED_OFF)
     for library, problem in stand_ins.installed.items():
         yield library, "stand-in", problem
     if off := [hook for hook in HOOKS if hook not in settings().hooks]:
-        yield ", ".join(off) if settings().hooks else "all", "stock", "turned off by a setting"
+        yield ", ".join(off) if settings().hooks else "all", "stock", TURNED_OFF
 
 
 def announce(result: None, runner: Any) -> None:
     """Follows `ModelRunner.init_attention_backends`, when the model, its KV pool and its backend all exist."""
     _refuse_stock_instances(runner)
     _backends.append(runner.decode_attention_backend_str)
-    rows = [("layer", "route", "why"), *_rows(runner)]
+    machine = Machine.detect()
+    sites = sites_of(Built(runner.model, runner.model_config, machine, runner.kv_cache_dtype, runner))
+    _sites.extend(sites)
+    _due.update(site.op for site in sites if _is_due(site))
+    rows = [("layer", "route", "why"), *_rows(sites)]
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     table = "\n".join(f"  {layer:{widths[0]}}  {route:{widths[1]}}  {why}" for layer, route, why in rows)
     if get_parallel().tp_rank == 0:
-        machine = Machine.detect()
         logger.info("AMD layers: routes for %s, run on %s\n%s", machine.target.name, machine.device_name, table)
+
+
+def _is_due(site: Site) -> bool:
+    """Whether any prompt reaches our op there. Decode is left out, since speculative decoding may never use it."""
+    return PREFILL_PHASE in site.phases and not site.optional and all(route != "stock" for route, _ in _routes(site))
 
 
 def _rank_report() -> dict[str, Any]:
@@ -84,7 +101,7 @@ def _rank_report() -> dict[str, Any]:
             "calls": tally.calls,
             "why": tally.why,
             "fallback": not op.is_planned(route),
-            "copies": route.endswith("_copy"),
+            "copies": route in op.routes and op.routes[route].copies,
         }
         for op in OPS.values()
         for route, tally in op.tallies.items()
@@ -98,6 +115,8 @@ def _rank_report() -> dict[str, Any]:
         "attention_backend": _backends[0],
         "allocated_bytes": torch.cuda.memory_allocated() if machine.hardware.is_gpu else None,
         "planned": {op.name: sorted(op.planned) for op in OPS.values() if op.planned},
+        "due": sorted(_due),
+        "sites": msgspec.to_builtins(_sites),
         "routes": routes,
     }
 

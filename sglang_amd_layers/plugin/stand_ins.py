@@ -12,7 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ..libraries import HOW_TO_INSTALL
+from ..libraries import how_to_get
+from ..machine import Machine
 
 _WORKING = (
     "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick", "rotary_embedding", "weak_ref_tensor",
@@ -37,7 +38,7 @@ installed: dict[str, str] = {}
 
 
 def needs(feature: str, library: str) -> str:
-    fix = f"To get it, {HOW_TO_INSTALL[library]}."
+    fix = how_to_get(library, Machine.detect().target)
     return f"{feature} needs {library}, which is unusable here ({installed[library]}). {fix}"
 
 

@@ -34,6 +34,14 @@ if os.environ.get("REHEARSE_ROUTES_ONLY"):
     import rocm_identity
 
     hooks.patches["sglang_amd_layers.machine"] = rocm_identity.give_the_cpu_a_target
+if os.environ.get("CALL_LOG"):
+    import call_log
+
+    hooks.patches |= call_log.PATCHES
+if os.environ.get("INTERPRET_HYBRIDS"):
+    import interpreted_hybrids
+
+    hooks.patches |= interpreted_hybrids.PATCHES
 if os.environ.get("PLANTED_FAULT"):
     import planted_faults
 

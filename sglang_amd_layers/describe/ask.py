@@ -1,0 +1,74 @@
+"""Has a model described: by SGLang in a child process, or by estimate where there is no SGLang."""
+
+import logging
+import os
+import pickle
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ..checks.environment import sglang_problem
+from ..errors import UserError
+from ..processes import die_with_parent
+from ..settings import DESCRIBING, ENABLE
+from .description import Description, Request, refused
+from .estimate import estimate
+from .memory import GIB, gib
+
+logger = logging.getLogger(__name__)
+
+GGUF = "GGUF is not supported on ROCm. Use the model's safetensors checkpoint: 16-bit, FP8, AWQ or GPTQ."
+_CHILD = "sglang_amd_layers.plugin.describer"
+
+
+def gguf_files(model: str) -> list[Path] | None:
+    """None if `model` is not in GGUF. Empty if it is, but on the Hub."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        files = [file for file in path.iterdir() if file.suffix.lower() == ".gguf"]
+        return files if files and not (path / "config.json").exists() else None
+    if path.is_file() and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            return [path] if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else None
+    return [] if re.search(r"[.-]gguf(:\w+)?$", model, re.IGNORECASE) else None
+
+
+def child_environment(request: Request) -> dict[str, str]:
+    variables = {**os.environ, ENABLE: "1", DESCRIBING: "1"}
+    # With no GPU in sight SGLang builds the same model on every host.
+    hidden = {} if request.machine.device_name else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    return variables | hidden
+
+
+def _run_child(request: Request) -> tuple[bytes, str]:
+    """Its reply and its log. The request goes by pipe, since flags may hold secrets."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", _CHILD], input=pickle.dumps(request), env=child_environment(request),
+        capture_output=True, preexec_fn=die_with_parent,
+    )  # fmt: skip
+    return child.stdout, child.stderr.decode(errors="replace").strip() or f"exit code {child.returncode}"
+
+
+def describe(request: Request) -> Description:
+    """Raises UserError for flags that mean nothing. A model that cannot be served is an answer, not an error."""
+    machine = request.machine
+    if (files := gguf_files(request.model)) is not None and machine.target.family != "NVIDIA":
+        return refused(GGUF, weights_gib=gib(sum(file.stat().st_size for file in files)))
+    if request.memory_gib is None and machine.device_name and machine.hardware.is_gpu:
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        request = replace(request, memory_gib=total / GIB, measures_memory=True)
+    if problem := sglang_problem():
+        return estimate(request, problem)
+    reply, log = _run_child(request)
+    logger.debug("%s", log)
+    if not reply:
+        return refused(f"SGLang stopped while building the model: {log.splitlines()[-1]}", certain=False)
+    answer = msgspec.json.decode(reply, type=Description | str)
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return answer

@@ -1,0 +1,78 @@
+"""What an op says of itself so that it can be explained, checked, timed and compiled without a server."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .machine import Machine
+
+Arguments = dict[str, Any]
+PREFILL_TOKENS = 2048
+# On AMD, Triton compiles a second form of a kernel for a tensor whose storage is this large.
+HUGE_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Makes an example's inputs. On the meta device that costs nothing."""
+
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    device: torch.device = field(default_factory=lambda: torch.device("meta"))
+    context: int = 4096
+    """The length of an example's longest request."""
+    huge_pool: bool = False
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if self.device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.randn(shape, dtype=dtype if dtype.itemsize > 1 else self.dtype, device=self.device).to(dtype)
+
+    def slots(self, count: int) -> Tensor:
+        """Slots 1 to `count`, shuffled."""
+        return (torch.randperm(count) + 1).to(self.device)
+
+    def indptr(self, lengths: Sequence[int], dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor([0, *accumulate(lengths)], dtype=dtype).to(self.device)
+
+    def caches(self, slots: int, kv_heads: int, head: int) -> Arguments:
+        """A KV pool for `self.slots(slots)`."""
+        shape = (slots + 1, kv_heads, head)
+        caches = {name: self.random(*shape, dtype=self.kv_dtype) for name in ("k_cache", "v_cache")}
+        for name, cache in caches.items() if self.huge_pool else ():
+            storage = cache.new_empty(HUGE_BYTES // cache.itemsize + math.prod(shape))
+            caches[name] = storage[: cache.numel()].view(shape).copy_(cache)
+        return caches
+
+    def packed_qkv(self, tokens: int, q_heads: int, kv_heads: int, head: int) -> list[Tensor]:
+        heads = [q_heads, kv_heads, kv_heads]
+        return list(self.random(tokens, sum(heads), head).split(heads, dim=1))
+
+
+Build = Callable[[Tensors], Arguments]
+
+
+@dataclass(frozen=True)
+class Examples:
+    build: Callable[..., Arguments]
+    """(tensors, rows, **a site's facts) -> the arguments of the op's public function."""
+    decode_rows: tuple[int, ...] = (1, 13, 40)
+    prefill_rows: tuple[int, ...] = (PREFILL_TOKENS,)
+    """Between them these reach every launch config, route limit and timing key. `explain` shows the first of each."""
+    timed: bool = False
+    """Whether `tune` times its routes."""
+    mutates: tuple[str, ...] = ()
+    """The arguments that hold the result, for an op that works in place."""
+    exact: Callable[[Arguments], Tensor] | None = None
+    """The float64 result, already sampled. By default the torch route computes it from float64 inputs."""
+    sample: Callable[[Tensor], Tensor] = lambda result: result
+    unbiased: bool = False
+    """Whether a result that is rounded towards zero fails the check."""
+    faults: Callable[[Machine, Mapping[str, Any]], Iterable[tuple[str, Build]]] = lambda machine, facts: ()
+    """Named calls on which faults have shown before, given the facts of one of the model's sites."""

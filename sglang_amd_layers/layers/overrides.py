@@ -1,0 +1,21 @@
+"""Every override, and the one list of a model's sites."""
+
+from ..sites import Site, merged, under_hook
+from . import attention, fp8, linear, norm, qk_rope, stand_in_sites, unrouted
+from .override import Built
+
+# In the order of the start-up table and of `explain`.
+OVERRIDES = (
+    norm.OVERRIDE,
+    linear.OVERRIDE,
+    fp8.OVERRIDE,
+    linear.HEAD_OVERRIDE,
+    stand_in_sites.OVERRIDE,
+    qk_rope.OVERRIDE,
+    attention.OVERRIDE,
+)
+
+
+def sites_of(built: Built) -> list[Site]:
+    ours = [site for override in OVERRIDES for site in under_hook(override.name, override.sites(built))]
+    return merged([*ours, *unrouted.sites(built)])

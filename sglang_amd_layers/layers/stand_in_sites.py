@@ -1,0 +1,59 @@
+"""Where a model calls the stand-ins of `sgl_kernel.py`, which SGLang imports too early for it to hold these."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
+from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+
+from ..ops.activation import ACT_AND_MUL
+from ..ops.gates import no_stand_ins
+from ..ops.rope import QK_ROPE
+from ..sites import Site
+from .override import Built, Override, child_of
+from .qk_rope import fuses_its_norms, head_facts
+
+
+def _gated_width(mlp: Any) -> int | None:
+    if gate_up := child_of(mlp, MergedColumnParallelLinear):
+        return gate_up.output_size_per_partition // 2
+    return getattr(child_of(mlp, RowParallelLinear), "input_size_per_partition", None)
+
+
+def _activation_sites(built: Built) -> Iterator[Site]:
+    for placed in built.modules(SiluAndMul | GeluAndMul):
+        if width := _gated_width(placed.parent):
+            kind = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(placed.module, "approximate", None)]
+            facts = {"dtype": built.dtype, "width": width, "kind": kind}
+            yield Site("activation", ACT_AND_MUL.name, facts, stock=no_stand_ins(built.machine), optional=True)
+
+
+def _rope_stock_reason(layer: Any, rope: Any) -> str | None:
+    if "position_embeddings" in inspect.signature(layer.forward).parameters:
+        return "the model rotates q and k itself, in torch"
+    if any(
+        getattr(type(rope), name, None) is not getattr(RotaryEmbedding, name) for name in ("forward", "forward_cuda")
+    ):
+        return f"{type(rope).__name__} has a kernel of its own"
+    return None
+
+
+def _rope_sites(built: Built) -> Iterator[Site]:
+    for placed in built.modules(RadixAttention):
+        layer = placed.parent
+        rope = getattr(layer, "rotary_emb", None) or getattr(placed.module, "rotary_emb", None)
+        if rope is None or fuses_its_norms(layer):
+            continue
+        if why := no_stand_ins(built.machine) or _rope_stock_reason(layer, rope):
+            yield Site("RoPE", QK_ROPE.name, stock=why)
+            continue
+        # Under MLA only a part of each head reaches it, and SGLang casts the table of angles to the model's dtype.
+        facts = head_facts(placed.module, built) | {"head": rope.head_size, "rotated": rope.rotary_dim}
+        facts |= {"neox": rope.is_neox_style, "table_dtype": built.dtype}
+        yield Site("RoPE", QK_ROPE.name, facts, optional=True)
+
+
+OVERRIDE = Override("stand_ins", lambda built: [*_activation_sites(built), *_rope_sites(built)])

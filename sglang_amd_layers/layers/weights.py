@@ -1,0 +1,61 @@
+"""Counts the memory that a built model's weights take."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+
+from .linear import is_unquantized
+from .override import Built
+from .schemes import is_left_unloaded
+
+
+class Weights(NamedTuple):
+    """Named as in `describe.memory.Needs`."""
+
+    weight_bytes: int
+    loading_bytes: int
+    linear_bytes: int
+    linear_elements: int
+    copy_bytes: int
+    """The largest 16-bit copy that a quantized layer may make for one call."""
+    widest: int
+
+
+def _bytes(modules: Iterable[Any]) -> int:
+    """A tied or shared tensor counts once."""
+    tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    return sum({tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    """(N, K) on this rank, however the weight is packed. Experts count as one wide layer."""
+    if isinstance(layer, FusedMoE):
+        return 3 * layer.num_local_experts * layer.intermediate_size_per_partition, layer.hidden_size
+    n = getattr(layer, "output_size_per_partition", layer.output_size)
+    return n, getattr(layer, "input_size_per_partition", layer.input_size)
+
+
+def _quantized_at_load(layer: Any) -> bool:
+    config = getattr(layer.quant_method, "quant_config", None)
+    return getattr(config, "is_checkpoint_fp8_serialized", None) is False
+
+
+def weights_of(built: Built) -> Weights:
+    layers = [placed.module for placed in built.modules(LinearBase | FusedMoE) if not placed.in_tower]
+    dense = [layer for layer in layers if isinstance(layer, LinearBase)]
+    elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
+    itemsize, loading = built.config.dtype.itemsize, _bytes([built.model])
+    saved = sum(elements[layer] * (itemsize - 1) for layer in layers if _quantized_at_load(layer))
+    # Counted as the checkpoint has them, in half a byte.
+    unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))
+    return Weights(
+        weight_bytes=loading - unfilled - saved,
+        loading_bytes=loading - unfilled,
+        linear_bytes=_bytes(layers) - unfilled - saved,
+        linear_elements=sum(elements.values()),
+        copy_bytes=max((elements[layer] * itemsize for layer in dense if not is_unquantized(layer)), default=0),
+        widest=max((_shape(layer)[0] for layer in dense), default=0),
+    )

@@ -1,0 +1,19 @@
+"""Faults in SGLang 1.0.1's models that would stop a server whose verdict is that it starts."""
+
+from typing import Any
+
+from sglang.srt.runtime_context import get_parallel
+
+from ..layers.override import AFTER, Hook
+
+
+def _run_every_layer(result: None, model: Any, *args: Any, **kwargs: Any) -> None:
+    """These models take a process's rank for its pipeline stage, so under tensor parallelism all ranks but one fail."""
+    if get_parallel().pp_size == 1:
+        model.start_layer, model.end_layer = 0, len(model.layers)
+
+
+HOOKS = [
+    Hook(f"sglang.srt.models.{model}.__init__", AFTER, _run_every_layer)
+    for model in ("starcoder2.Starcoder2Model", "phi.PhiModel")
+]

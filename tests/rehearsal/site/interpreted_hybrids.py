@@ -1,0 +1,29 @@
+"""What SGLang's linear-attention kernels need of a host in order to run under Triton's interpreter."""
+
+from contextlib import nullcontext
+
+
+def no_device_to_switch_to(utils):
+    utils.custom_device_ctx = lambda index: nullcontext()
+
+
+def late_bound_math(op):
+    """The interpreter swaps the members of `triton.language` at each launch, and misses aliases of them."""
+    for name in ("exp", "exp2", "log", "log2"):
+        setattr(op, name, lambda x, name=name: getattr(op.tl, name)(x))
+
+
+def triton_convolution(module):
+    module.CausalConv1dOp.forward_native = module.CausalConv1dOp.forward_triton
+
+
+def no_timing(autotuner):
+    autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
+
+
+PATCHES = {
+    "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
+    "sglang.kernels.ops.attention.fla.op": late_bound_math,
+    "sglang.kernels.ops.mamba.causal_conv1d_triton": triton_convolution,
+    "triton.runtime.autotuner": no_timing,
+}

@@ -1,0 +1,24 @@
+"""On the CPU, with our kernels under Triton's interpreter."""
+
+import pytest
+
+from tests.servers import ON_THE_CPU, doubled
+from tests.within import FAMILIES, assert_serves_within, checkpoint
+
+pytestmark = ON_THE_CPU
+IN_CI = [("gemma3", 1)]
+
+
+@pytest.mark.parametrize(
+    "family, ranks",
+    [
+        pytest.param(family, ranks, marks=() if (family, ranks) in IN_CI else pytest.mark.full)
+        for family in FAMILIES
+        for ranks in (1, 2)
+    ],
+)
+def test_a_servers_calls_are_those_explained_and_checked(tmp_path, family, ranks):
+    env = doubled(INTERPRET_HYBRIDS="1") | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if ranks > 1 else {})
+    model, reference = checkpoint(tmp_path, family)
+    reports = assert_serves_within(tmp_path, model, reference, ["--tp-size", str(ranks)], env, [[5], [20, 3, 9]])
+    assert len(reports) == ranks

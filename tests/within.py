@@ -1,0 +1,66 @@
+"""Holds every call that a real server makes to what `explain` said and `doctor` checked."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests import checkpoints
+from tests.rehearsal.site import call_log
+from tests.servers import cli, serve, token_prompts
+from tests.support import DEVICE
+
+FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq"]
+
+
+def checkpoint(folder, family, **sizes):
+    """The model, and its twin for transformers."""
+    if family == "awq":
+        return checkpoints.seeded_awq(folder, **sizes)
+    if family == "fp8":
+        return checkpoints.seeded_fp8(folder, "block", attention_bias=True, **sizes)
+    if family == "llama with biases":
+        family, sizes = "llama", sizes | {"attention_bias": True}
+    return (checkpoints.seeded(folder / "model", family, **sizes),) * 2
+
+
+def answer(command, model, *flags, env):
+    result = cli(command, "--model", model, "--json", *flags, env=env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout)
+
+
+def routes_said(explained):
+    return {(op, route) for layer in explained["layers"] for op, routes in layer["routes"].items() for route in routes}
+
+
+def assert_serves_within(folder, model, reference, flags, env, batches, *also_explained_as):
+    """`batches` are lists of prompt lengths. Returns the routes that ran."""
+    logs = {name: folder / name for name in ("doctor", "server")}
+    for log in logs.values():
+        log.mkdir()
+    with ThreadPoolExecutor() as pool:
+        explanations = [
+            pool.submit(answer, "explain", model, *flags, *more, env=env) for more in ([], *also_explained_as)
+        ]
+        examined = answer("doctor", model, *flags, env=env | {"CALL_LOG": str(logs["doctor"])})
+    assert {row["status"] for row in examined["routes"]} == {"passed"}
+
+    strict = {"CALL_LOG": str(logs["server"]), "SGLANG_AMD_LAYERS_STRICT": "1"}
+    with serve(model, *flags, log=folder / "server.log", env=env | strict) as server:
+        twin = parity.load_reference(reference).to(DEVICE)
+        errors = [server.error(twin, token_prompts(*lengths), 4) for lengths in batches]
+        ranks = server.ranks()
+
+    # doctor's plan covers every site, so the launcher finds nothing left to check.
+    assert "Checking our kernels" not in server.log.read_text()
+    ran = {(route["op"], route["route"]) for rank in ranks for route in rank["routes"]}
+    for explained in (explanation.result() for explanation in explanations):
+        assert explained["verdict"]["starts"] and ran <= routes_said(explained)
+        assert ranks[0]["sites"] == explained["sites"]
+    for kind in ("call", "kernel"):
+        served = call_log.read(logs["server"], kind)
+        assert served and not served - call_log.read(logs["doctor"], kind)
+    assert all(set(rank["due"]) <= {route["op"] for route in rank["routes"]} for rank in ranks)
+    assert all(error.within(DRIFT_BOUNDS["float16"]) for error in errors), errors
+    return ranks
