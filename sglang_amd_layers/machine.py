@@ -57,6 +57,12 @@ class Machine:
     def needs_stand_ins(self) -> bool:
         return self.is_rocm and not self.has_sgl_kernel
 
+    def pool_dtype(self, asked: torch.dtype) -> torch.dtype:
+        """On ROCm, SGLang gives an FP8 KV pool the GPU's own format, whichever was asked for."""
+        if not self.target.is_amd or asked not in (torch.float8_e4m3fn, torch.float8_e5m2):
+            return asked
+        return torch.float8_e4m3fnuz if self.target.fp8_format == "e4m3fnuz" else torch.float8_e4m3fn
+
     def lacks(self, library: str) -> str | None:
         """Why `library` cannot be used, or None if it can."""
         if library in self.libraries:

@@ -65,9 +65,8 @@ def describers():
 
 @pytest.fixture
 def forked_describer(describers, monkeypatch):
-    """For commands that run in the test's own process. A process that has seen a GPU cannot fork."""
-    if not HAS_GPU:
-        monkeypatch.setattr(ask, "_run_child", describers)
+    """For commands that run in the test's own process."""
+    monkeypatch.setattr(ask, "_run_child", describers)
 
 
 @pytest.fixture

@@ -6,13 +6,23 @@ import subprocess
 import sys
 import traceback
 from contextlib import ExitStack
+from pathlib import Path
 
-from sglang_amd_layers.describe.ask import child_environment
+import torch
+
+from sglang_amd_layers.describe import ask
 from sglang_amd_layers.plugin import describer
 from sglang_amd_layers.processes import private_stdout
 from sglang_amd_layers.settings import CACHE, settings
 
 _READ_AT_IMPORT = ("SGLANG_", "REHEARSE_", "PYTHONPATH", "CUDA_", "PLANTED_")
+_run_unforked = ask._run_child
+
+
+def exchange(process, request):
+    pickle.dump((request, os.environ.get(CACHE, ""), Path.cwd()), process.stdin)
+    process.stdin.flush()
+    return process.stdout.readline().strip(), "see the captured output"
 
 
 class Describers(ExitStack):
@@ -23,18 +33,18 @@ class Describers(ExitStack):
         self.running = {}
 
     def __call__(self, request):
-        env = child_environment(request)
+        if request.machine.device_name and torch.cuda.is_available():
+            return _run_unforked(request)  # A process that has seen a GPU cannot fork.
+        env = ask.child_environment(request)
         host = sorted(item for item in env.items() if item[0].startswith(_READ_AT_IMPORT) and item[0] != CACHE)
         key = str(host), request.machine.hardware.is_gpu
         if key not in self.running:
             if len(self.running) == 3:
                 self.running.pop(next(iter(self.running))).stdin.close()
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self.running[key] = self.enter_context(subprocess.Popen([sys.executable, __file__], env=env, **pipes))
+            self.running[key] = self.enter_context(subprocess.Popen([sys.executable, "-P", __file__], env=env, **pipes))
         process = self.running[key] = self.running.pop(key)
-        pickle.dump((request, env.get(CACHE, ""), os.getcwd()), process.stdin)  # noqa: PTH109
-        process.stdin.flush()
-        return process.stdout.readline().strip(), "see the captured output"
+        return exchange(process, request)
 
 
 def serve():

@@ -20,9 +20,8 @@ from .model import Model, ModelShapes
 
 
 def kv_dtype_of(shapes: ModelShapes, machine: Machine) -> torch.dtype:
-    if shapes.kv_dtype == "fp8_e4m3":
-        return torch.float8_e4m3fnuz if machine.target.fp8_format == "e4m3fnuz" else torch.float8_e4m3fn
-    return torch.float8_e5m2 if shapes.kv_dtype == "fp8_e5m2" else getattr(torch, shapes.dtype)
+    fp8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+    return machine.pool_dtype(fp8.get(shapes.kv_dtype) or getattr(torch, shapes.dtype))
 
 
 def _gemm_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str]) -> Iterator[Site]:

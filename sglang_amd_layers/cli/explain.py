@@ -39,7 +39,7 @@ def print_verdict(description: "Description") -> None:
         headline = "starts, if it fits" + ("" if memory else " (name a card with --arch, or pass --memory-gib)")
     else:
         headline = f"starts, and fits in {memory:.3g} GiB" if verdict.fits else f"does not fit in {memory:.3g} GiB"
-    typer.echo(f"Verdict{' (estimated)' if description.estimated else ''}: {headline}.")
+    typer.echo(f"Verdict{' (estimated)' if description.estimated and verdict.starts else ''}: {headline}.")
     if verdict.weights_gib:
         pool = f", and a KV cache of {verdict.kv_tokens:,} tokens" if verdict.fits else ""
         typer.echo(f"  On each GPU: {verdict.weights_gib:.2f} GiB of weights{pool}.")

@@ -54,6 +54,17 @@ def _run_child(request: Request) -> tuple[bytes, str]:
     return child.stdout, child.stderr.decode(errors="replace").strip() or f"exit code {child.returncode}"
 
 
+def _with_estimated_routes(refusal: Description, request: Request) -> Description:
+    """For a model that SGLang would not build, what it would be like once the cause is mended."""
+    try:
+        estimated = estimate(request, "")
+    except UserError:
+        return refusal
+    why = [*refusal.verdict.why, "Its weights and routes are estimated from the config's sizes."]
+    verdict = replace(refusal.verdict, weights_gib=estimated.verdict.weights_gib, why=why)
+    return replace(refusal, verdict=verdict, model=estimated.model, estimated=True)
+
+
 def describe(request: Request) -> Description:
     """Raises UserError for flags that mean nothing. A model that cannot be served is an answer, not an error."""
     machine = request.machine
@@ -71,4 +82,4 @@ def describe(request: Request) -> Description:
     answer = msgspec.json.decode(reply, type=Description | str)
     if isinstance(answer, str):
         raise UserError(answer)
-    return answer
+    return answer if answer.model or request.fields else _with_estimated_routes(answer, request)

@@ -28,7 +28,7 @@ class Verdict:
     """Whether SGLang takes the flags and every layer has a kernel. Memory is for `fits` to judge."""
     fits: bool | None
     weights_gib: float
-    """0 for a model that could not be built."""
+    """0 for a model that could be neither built nor estimated."""
     kv_tokens: int | None
     why: list[str]
 

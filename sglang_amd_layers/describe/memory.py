@@ -155,7 +155,7 @@ def fit(
 ) -> Fit:
     """`tokens_under` gives the size of the KV pool if these of SGLang's arguments are set."""
     budget, tokens = _best_budget(needs, given, free_bytes, tokens_under) if may_choose else ({}, tokens_under({}))
-    fewest = min(FEWEST_TOKENS, needs.context, (given.tokens or 2 * FEWEST_TOKENS) // 2)
+    fewest = min(FEWEST_TOKENS, needs.context, max(1, (given.tokens or 2 * FEWEST_TOKENS) // 2))
     if tokens < fewest or needs.loading_bytes > free_bytes:
         return Fit(False, tokens, {}, _shortfall(needs, given, free_bytes, tokens, fewest))
     why = []

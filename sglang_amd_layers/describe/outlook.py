@@ -96,7 +96,7 @@ def _layers(name: str, decodes: list[_Outcome], prefills: list[_Outcome]) -> lis
     layers = []
     for number, pair in enumerate(zip_longest(*columns), 1):
         decode, prefill = (group or column[0] for group, column in zip(pair, columns, strict=True))
-        routes = defaultdict(set)
+        routes: dict[str, set[str]] = defaultdict(set)
         for outcome in (*decode, *prefill):
             routes[outcome.op] |= outcome.routes
         limit = min(filter(None, (outcome.limit_tokens for outcome in prefill)), default=None)

@@ -121,10 +121,7 @@ def build(server_args: Any, machine: Machine) -> Built:
         server_args_kv_cache_dtype=get_model().kv_cache_dtype, quant_config=quant_config, model_dtype=config.dtype,
         is_draft_worker=False, is_dflash=False, speculative_draft_attention_backend=None, model_config=config,
     )  # fmt: skip
-    if kv_dtype.itemsize == 1 and kv_dtype.is_floating_point and machine.is_rocm:
-        # On ROCm every FP8 pool has the GPU's own format, whichever was asked for.
-        kv_dtype = torch.float8_e4m3fnuz if machine.target.fp8_format == "e4m3fnuz" else torch.float8_e4m3fn
-    return Built(model, config, machine, kv_dtype)
+    return Built(model, config, machine, machine.pool_dtype(kv_dtype))
 
 
 def _pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> int:

@@ -8,10 +8,11 @@ import torch
 from ..machine import Machine
 from .cpu import CpuPlatform
 
+_CONFIG = "sglang.srt.configs.model_config"
 _QUANTIZATION = "sglang.srt.layers.quantization"
 # Where SGLang asks if it is on ROCm to choose a layer's scheme, and the answers that ROCm would give.
-_ROCM_ANSWERS = {
-    "sglang.srt.configs.model_config": {"is_hip": lambda: True},
+_ROCM_ANSWERS: dict[str, dict[str, object]] = {
+    _CONFIG: {"is_hip": lambda: True},
     f"{_QUANTIZATION}.gptq.gptq": {"is_hip": lambda: True},
     f"{_QUANTIZATION}.quark.quark": {"is_hip": lambda: True},
     f"{_QUANTIZATION}.compressed_tensors.compressed_tensors": {"_is_hip": True},
@@ -41,7 +42,7 @@ def answer_for(machine: Machine) -> None:
         quantization.QUANTIZATION_METHODS["gptq"] = quantization.GPTQConfig
         for module, answers in _ROCM_ANSWERS.items():
             vars(import_module(module)).update(answers)
-        import_module("sglang.srt.configs.model_config").is_gfx95_supported = lambda: machine.target.family == "CDNA4"
+        vars(import_module(_CONFIG))["is_gfx95_supported"] = lambda: machine.target.family == "CDNA4"
 
 
 def build_mxfp4_anywhere() -> None:

@@ -1,18 +1,16 @@
 import json
+import re
 import shlex
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from sglang_amd_layers.cli.main import app
+from tests import configs
+from tests.servers import in_process as run
 from tests.support import ROOT
 
+pytestmark = pytest.mark.usefixtures("forked_describer")
 QWEN3_8B = ROOT / "benchmark" / "qwen3-8b"
-
-
-def run(*words, **env):
-    return CliRunner().invoke(app, list(map(str, words)), env=env)
 
 
 def layers(*flags, model=QWEN3_8B):
@@ -48,7 +46,7 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
 
 
 def test_explain_says_what_stays_on_stock(tmp_path):
-    found = layers("--arch", "gfx1100", model=variant(tmp_path, num_experts=8, kv_lora_rank=512))
+    found = layers("--arch", "gfx1100", model=configs.write(tmp_path, "DeepSeek-V2-Lite"))
     assert found["MoE experts"]["decode"]["route"] == found["MLA attention"]["decode"]["route"] == "stock"
 
 
@@ -56,14 +54,14 @@ def test_explain_says_what_stays_on_stock(tmp_path):
     "arch, routes", [("gfx1100", ["triton", "triton_dequantized"]), ("gfx942", ["stock", "stock"])]
 )
 def test_explain_on_fp8(tmp_path, arch, routes):
-    model = variant(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    model = configs.write(tmp_path, form="fp8")
     assert [layers("--arch", arch, model=model)["o_proj"][phase]["route"] for phase in ("decode", "prefill")] == routes
 
 
 def test_the_readme_shows_real_output_of_explain(monkeypatch):
     monkeypatch.chdir(ROOT)
-    command = "explain --model benchmark/qwen3-8b --arch gfx1201"
-    assert f"$ sglang-amd {command}\n{run(*command.split()).stdout}" in (ROOT / "README.md").read_text()
+    command = 'explain --model benchmark/qwen3-8b --arch "RX 7900 XTX"'
+    assert f"$ sglang-amd {command}\n{run(*shlex.split(command)).stdout}" in (ROOT / "README.md").read_text()
 
 
 def test_serve_prints_the_plan_and_the_exact_command():
@@ -72,6 +70,23 @@ def test_serve_prints_the_plan_and_the_exact_command():
     assert "SGLANG_USE_AITER: 1\nAttention backend: aiter" in result.stdout
     launch = [sys.executable, "-m", "sglang.launch_server", "--amd-layers", "--model-path", str(QWEN3_8B)]
     assert shlex.split(result.stdout.splitlines()[-1]) == [*launch, "--cuda-graph-max-bs-decode=2048", *flags]
+
+
+@pytest.mark.parametrize(
+    "flags, env, norm, attention",
+    [
+        ([], {}, "aiter", "aiter"),
+        (["--attention-backend", "triton"], {}, "aiter", "triton"),
+        (["--attention-backend", "triton", "--enable-deterministic-inference"], {}, "triton", "stock"),
+        ([], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
+        ([], {"SGLANG_AMD_LAYERS_STOCK": "norm"}, "stock", "aiter"),
+    ],
+)
+def test_a_dry_run_shows_the_routes_for_its_flags_and_variables(flags, env, norm, attention):
+    result = run("serve", QWEN3_8B, "--dry-run", "--arch", "MI300X", *flags, **env)
+    rows = {cells[0]: cells[1] for cells in map(re.compile(r"\s{2,}").split, result.stdout.splitlines()) if cells[1:]}
+    assert (result.exit_code, rows["norm"], rows["attention"]) == (0, norm, attention)
+    assert result.stdout.splitlines()[1] == "Verdict: starts, and fits in 192 GiB."
 
 
 DRY_RUN = ["serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"]
@@ -87,6 +102,16 @@ DRY_RUN = ["serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"]
         (["serve", "--port", 9000], {}, "Name the model first"),
         (["serve", QWEN3_8B, "--arch", "gfx1100"], {}, "needs --dry-run"),
         ([*DRY_RUN, "--attention-backend", "flashinfer"], {}, "needs an NVIDIA GPU"),
+        ([*DRY_RUN, "--no-such-flag"], {}, "unrecognized arguments: --no-such-flag"),
+        ([*DRY_RUN, "--kv-cache-dtype", "fp8"], {}, "invalid choice: 'fp8'"),
+        ([*DRY_RUN, "--context-length", "900000"], {}, "context_length"),
+        ([*DRY_RUN, "--use-ray"], {}, "Leave --use-ray out"),
+        ([*DRY_RUN, "--enable-hierarchical-cache"], {}, "needs sgl_kernel"),
+        ([*DRY_RUN, "--memory-gib", "nan"], {}, "such as 24"),
+        ([*DRY_RUN, "--memory-gib", "12"], {}, "no room for a KV cache"),
+        (["serve", "./nowhere", *DRY_RUN[2:]], {}, "nowhere"),
+        (["serve", QWEN3_8B, "--memory-gib", "24"], {}, "needs --dry-run"),
+        (DRY_RUN, {"SGLANG_USE_AITER": "1"}, "Unset it to serve without AITER"),
         (DRY_RUN, {"SGLANG_PLUGINS": "other"}, "Set SGLANG_PLUGINS=other,amd_layers"),
         (DRY_RUN, {"SGLANG_PLATFORM": "other"}, "Unset it"),
     ],

@@ -1,63 +1,84 @@
 """Compiles the kernels for an AMD target as real calls would specialise them, with no GPU.
 
 Run as `python -m tests.kernels.amd_compiler gfx1100`, without TRITON_INTERPRET. Prints one JSON line per code object.
+It reads the sites as JSON on standard input, or else has SGLang build the models.
 """
 
 import json
 import re
 import sys
+import tempfile
 import types
 from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from sglang_amd_layers import Machine, machine
-from sglang_amd_layers.checks import cases
-from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.checks.cases import site_cases
+from sglang_amd_layers.describe.ask import describe
+from sglang_amd_layers.describe.description import Request
 from sglang_amd_layers.routing import call_of
-from tests.support import ROOT
+from sglang_amd_layers.sites import Site
+from tests import configs
 
-QWEN3_8B = ModelShapes.load(str(ROOT / "benchmark" / "qwen3-8b"))
-OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": True}
-# Between them these reach every launch config, dtype and compile-time branch. Each names the ops it is there for.
-ATTENTION = ("decode_attention", "extend_attention")
+# (model, format, changes to its config, flags). Every site of theirs that our ops run is compiled.
 MODELS = {
-    "Qwen3-8B": (QWEN3_8B, None),
-    "FP8": (replace(QWEN3_8B, quantization="fp8", fp8_blocks=True, kv_dtype="fp8_e4m3"), ("fp8_linear", *ATTENTION)),
-    "head 64, options": (replace(QWEN3_8B, head=64, q_heads=24, dtype="float16", **OPTIONS), ("linear", *ATTENTION)),
-    "head 256": (replace(QWEN3_8B, head=256, q_heads=8, hidden=5120, activation="gelu_tanh", qk_norm=False), None),
-    "head 256, e5m2, options": (replace(QWEN3_8B, head=256, kv_dtype="fp8_e5m2", **OPTIONS), ATTENTION),
-    "widest": (
-        replace(QWEN3_8B, hidden=16384, activation="gelu", quantization="fp8"),
-        ("rms_norm", "act_and_mul", "fp8_linear"),
-    ),
+    "Qwen3-8B": ("Qwen3-8B", None, {}, []),
+    "FP8": ("Qwen3-8B", "fp8", {}, ["--kv-cache-dtype", "fp8_e4m3"]),
+    "head 64, biases": ("gpt-oss-20b", None, {"quantization_config": None, "dtype": "float16"}, []),
+    "head 256, q/k norms": ("Gemma-4", None, {}, []),
+    "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
+}
+# The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
+OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
+VARIANTS = {
+    "head 64, biases": OPTIONS | {"q_heads": 24, "sinks": "float16"},
+    "head 256, q/k norms": OPTIONS | {"kv_dtype": "float8_e5m2"},
+    "widest": {"kind": "gelu"},
 }
 
 
-def distinct_calls(described):
-    """(label, case, route), once for each launch config that our kernels are given on this machine."""
+def varied(site, changes):
+    facts = {name: changes.get(name, fact) for name, fact in site.facts.items()}
+    # A server never hands decode a window, but its public function takes one.
+    return replace(
+        site, facts=facts | ({"window": changes["window"]} if "sinks" in facts and "window" in changes else {})
+    )
+
+
+def sites_on(arch):
+    found = {}
+    for label, (model, form, changes, flags) in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            path = configs.write(Path(folder), model, form, **changes)
+            found[label] = [
+                site for site in describe(Request(path, Machine.for_arch(arch), flags)).model.sites if not site.stock
+            ]
+        if label in VARIANTS:
+            found[f"{label}, varied"] = [varied(site, VARIANTS[label]) for site in found[label]]
+    return found
+
+
+def distinct_calls(described, sites):
+    """(label, case, route), once for each launch config and set of compile-time branches on this machine."""
     seen = set()
-    for model, (shapes, ops) in MODELS.items():
-        strided = next(cases.fault_cases(shapes, described))
-        for case in [*cases.model_cases(shapes, described, (1, 13, 24, 40, 2048)), strided]:
+    for model, site in ((label, one) for label in sites for one in sites[label]):
+        for case in site_cases(site):
             op, call = case.call()
-            route = next(
-                (name for name, route in op.routes.items() if "triton" in name and not route.refusal(call, described)),
-                None,
+            routes = (
+                name
+                for name, route in op.routes.items()
+                if route.library == "triton" and not route.refusal(call, described)
             )
-            if route and (ops is None or op.name in ops):
+            if route := next(routes, None):
                 tiles = op.choose(call, described, route).tiles
-                gemm = "linear" in op.name
-                given = tuple(name for name, value in case.arguments("meta").items() if value is not None)
-                key = (
-                    (shapes.dtype, shapes.fp8_blocks) if gemm else model,
-                    op.name,
-                    route,
-                    getattr(tiles, "native_fp8", None) if route != "triton" else tiles,
-                    given,
-                )
+                # A GEMM's sizes only set how often its loop runs, unless they leave a ragged tile.
+                facts = {name: fact % 512 > 0 if name in ("n", "k") else fact for name, fact in site.facts.items()}
+                key = op.name, route, str(facts), tiles if route == "triton" else getattr(tiles, "native_fp8", None)
                 if key not in seen:
                     seen.add(key)
                     yield f"{model}: {case.layer} ({case.phase})", case, route
@@ -90,7 +111,7 @@ def facts_of(kernel):
     }
 
 
-def compile_all(arch, only=""):
+def compile_all(arch, sites, only=""):
     described = Machine.for_arch(arch)
     target = GPUTarget("hip", arch, described.target.wave_size)
     driver = types.SimpleNamespace(
@@ -102,7 +123,7 @@ def compile_all(arch, only=""):
     triton.JITFunction.run = lambda self, *args, **kwargs: compiled.append(
         run(self, *args, **kwargs | {"warmup": True})
     )
-    for label, case, route in distinct_calls(described):
+    for label, case, route in distinct_calls(described, sites):
         for huge in (False, True) if re.search(only, label) else ():
             arguments = {
                 name: in_huge_storage(value) if huge else value for name, value in case.arguments("meta").items()
@@ -115,5 +136,8 @@ def compile_all(arch, only=""):
 
 
 if __name__ == "__main__":
-    for facts in compile_all(*sys.argv[1:]):
+    arch, *only = sys.argv[1:]
+    piped = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
+    sites = msgspec.json.decode(piped, type=dict[str, list[Site]]) if piped else sites_on(arch)
+    for facts in compile_all(arch, sites, *only):
         print(json.dumps(facts), flush=True)

@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
+from tests.kernels.amd_compiler import sites_on
 from tests.support import ROOT
 
 MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm"}
@@ -17,12 +19,12 @@ READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_dequantize", "_store_kv", "_rms_norm"}
 
 
 @pytest.mark.parametrize("arch", COMPILED_TARGETS)
-def test_code_objects(arch):
+def test_code_objects(arch, forked_describer):
     target = AMD_TARGETS[arch]
     command = [sys.executable, "-m", "tests.kernels.amd_compiler", arch]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-    )
+    sites = msgspec.json.encode(sites_on(arch)).decode()
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, cwd=ROOT, env=env, input=sites, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     objects = [json.loads(line) for line in result.stdout.splitlines()]
     shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))

@@ -6,12 +6,17 @@ Each scenario runs in a fork, which saves importing torch and transformers again
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import traceback
+from functools import partial
+from pathlib import Path
 
 import torch
 import transformers.modeling_utils  # noqa: F401
 import triton
+
+ROOT = Path(__file__).parents[2]
 
 
 def as_a_launcher(flags):
@@ -25,10 +30,11 @@ def as_a_launcher(flags):
         "attention": resolved.attention_backend,
         "decode_graphs": resolved.cuda_graph_config.decode.backend != "disabled",
         "max_bs": resolved.cuda_graph_config.decode.max_bs,
+        "memory": [resolved.mem_fraction_static, resolved.chunked_prefill_size, resolved.max_running_requests],
     }
 
 
-def start(scenario):
+def start(scenario, describing):
     os.environ.update(scenario["env"])
     sys.path[:0] = scenario["path"]
     sys.argv[1:] = scenario["flags"]
@@ -40,6 +46,11 @@ def start(scenario):
     import sglang.srt.managers.scheduler
     from sglang.srt.plugins import load_plugins
 
+    sys.path.append(str(ROOT))
+    from sglang_amd_layers.describe import ask
+    from tests.describer import exchange
+
+    ask._run_child = partial(exchange, describing)
     load_plugins()
     result = as_a_launcher(scenario["flags"])
     import sglang.srt.constrained.xgrammar_backend
@@ -56,11 +67,16 @@ def start(scenario):
 
 
 if __name__ == "__main__":
+    # One process describes the model for every scenario. It sees no GPU, and so builds as for an absent one.
+    describing = subprocess.Popen(
+        [sys.executable, "-P", ROOT / "tests" / "describer.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+        env=os.environ | {"SGLANG_AMD_LAYERS": "1", "SGLANG_AMD_LAYERS_DESCRIBING": "1"},
+    )  # fmt: skip
     for line in sys.stdin:
         if os.fork() == 0:
             with contextlib.redirect_stdout(sys.stderr):
                 try:
-                    reply = start(json.loads(line))
+                    reply = start(json.loads(line), describing)
                 except BaseException as error:
                     traceback.print_exc()
                     reply = {"error": f"{type(error).__name__}: {error}"}

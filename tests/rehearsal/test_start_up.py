@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from sglang_amd_layers.accuracy.server import launch_command
+from tests import configs
 from tests.support import DEVICE, DOUBLES, ROOT
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process that has seen a GPU cannot")
@@ -47,7 +48,7 @@ def start():
 def test_d4_d5_defaults(start, arch, aiter):
     uses_aiter = aiter == "strict" and arch != "gfx90a"
     result = start(arch, aiter)
-    result.pop("max_bs", None)
+    result = {key: value for key, value in result.items() if key not in ("max_bs", "memory")}
     assert result == {
         "attention": "aiter" if uses_aiter else "triton",
         "use_aiter": uses_aiter,
@@ -92,3 +93,26 @@ def test_the_published_mi325x_command(start):
 def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables, message):
     error = start("gfx1100", None, *flags, **variables)["error"]
     assert error.startswith("SystemExit: --amd-layers: ") and message in error
+
+
+@pytest.mark.parametrize(
+    "model, form, message",
+    [
+        ("Qwen3-8B", "compressed int4", "CompressedTensorsWNA16"),
+        ("Qwen3-30B-A3B", "gptq", "gptq experts"),
+        ("Llama-70B", None, "What would fit: tensor parallelism over 2"),
+    ],
+)
+def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, model, form, message):
+    error = start("gfx1100", None, "--model-path", configs.write(tmp_path, model, form))["error"]
+    assert error.startswith("SystemExit: --amd-layers: ") and message in error
+
+
+def test_the_launcher_makes_room_for_18_gib_on_a_24_gib_card(start, tmp_path):
+    flags = "--model-path", configs.write(tmp_path, num_hidden_layers=44)
+    chosen = start("gfx1100", None, *flags, REHEARSE_MEMORY_GIB="24")
+    fraction, chunk, requests = chosen["memory"]
+    assert 21 < 24 * fraction < 22 and (chunk, requests, chosen["max_bs"]) == (1024, 32, 32)
+    own = "--mem-fraction-static", "0.9", "--cuda-graph-max-bs-decode", "4"
+    chosen = start("gfx1100", None, *flags, *own, REHEARSE_MEMORY_GIB="24")
+    assert (chosen["memory"][:2], chosen["max_bs"]) == ([0.9, 512], 4)

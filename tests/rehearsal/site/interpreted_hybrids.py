@@ -13,6 +13,16 @@ def late_bound_math(op):
         setattr(op, name, lambda x, name=name: getattr(op.tl, name)(x))
 
 
+class Counter(int):
+    def to(self, dtype):
+        return self
+
+
+def castable_counters(module):
+    """A compiled loop's counter is a tensor, and the interpreter's an int."""
+    module.range = lambda *bounds: map(Counter, range(*bounds))
+
+
 def triton_convolution(module):
     module.CausalConv1dOp.forward_native = module.CausalConv1dOp.forward_triton
 
@@ -24,6 +34,7 @@ def no_timing(autotuner):
 PATCHES = {
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
+    "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,
     "sglang.kernels.ops.mamba.causal_conv1d_triton": triton_convolution,
     "triton.runtime.autotuner": no_timing,
 }

@@ -1,0 +1,175 @@
+"""Whether a model starts and fits, from its config alone."""
+
+import json
+
+import pytest
+import transformers
+
+from tests import configs
+from tests.servers import ON_THE_CPU, in_process
+
+pytestmark = pytest.mark.usefixtures("forked_describer")
+
+
+def explain(model, arch, *flags):
+    result = in_process("explain", "--model", model, "--json", *(["--arch", arch] if arch else []), *flags)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def routes(answer):
+    return {layer["name"]: layer["decode"]["route"] for layer in answer["layers"]}
+
+
+@pytest.mark.parametrize(
+    "model, form, arch, refusal",
+    [
+        ("Qwen3-8B", "awq", "gfx1201", None),
+        ("Qwen3-8B", "gptq", "gfx1201", None),
+        ("Qwen3-8B", "auto-round", "gfx1201", None),
+        ("Qwen3-8B", "quark int4", "gfx1100", None),
+        ("Qwen3-8B", "compressed fp8", "gfx1100", None),
+        ("Qwen3-8B", "quark mxfp4", "gfx950", None),
+        ("Qwen3-8B", "quark mxfp4", "gfx1201", "Quark MXFP4"),
+        ("Qwen3-8B", "quark fp8", "gfx1100", "multiplies in FP8"),
+        ("Qwen3-8B", "compressed int4", "gfx942", "CompressedTensorsWNA16"),
+        ("Qwen3-8B", "compressed int8", "gfx1201", "W8A8 INT8"),
+        ("Qwen3-8B", "compressed fp8 weights", "gfx1201", "16-bit activations"),
+        ("Qwen3-8B", "gptq act-order", "gfx1201", "act-order"),
+        ("Qwen3-8B", "gptq 8-bit", "gfx1201", "8 bits"),
+        ("Qwen3-8B", "awq gemv", "gfx1201", "gemv"),
+        ("Qwen3-8B", "bitsandbytes", "gfx1201", "bitsandbytes"),
+        ("Qwen3-30B-A3B", None, "gfx1201", "Mixture-of-experts layers need sgl_kernel"),
+        ("Qwen3-30B-A3B", "fp8", "gfx942", None),
+        ("Qwen3-30B-A3B", "awq", "gfx942", "AWQ experts"),
+        ("Qwen3-30B-A3B", "gptq", "gfx942", "gptq experts"),
+        ("Qwen3-Next", None, "gfx942", None),
+        ("DeepSeek-V3-like", None, "gfx942", None),
+        ("gpt-oss-20b", None, "gfx950", None),
+        ("gpt-oss-20b", None, "gfx942", "MXFP4"),
+        ("gpt-oss-20b", None, "gfx1201", "MXFP4"),
+    ],
+)
+def test_a_checkpoint_starts_or_is_refused_by_name(tmp_path, model, form, arch, refusal):
+    verdict = explain(configs.write(tmp_path, model, form), arch)["verdict"]
+    assert (verdict["starts"], verdict["fits"], verdict["kv_tokens"]) == (refusal is None, None, None)
+    assert refusal in verdict["why"][0] if refusal else verdict["why"] == []
+    assert "build AITER" not in str(verdict["why"])
+
+
+@pytest.mark.parametrize(
+    "model, form, refusal",
+    [
+        ("DeepSeek-V2-Lite", None, None),
+        ("DeepSeek-V3-like", None, "routed_scaling_factor of 2.5 twice"),
+        ("DeepSeek-V2-Lite", "fp8", "MLA attention with block FP8"),
+        ("DeepSeek-V2-Lite", "awq", "MLA attention with 4-bit"),
+    ],
+)
+def test_with_sgl_kernel_but_no_aiter(tmp_path, monkeypatch, model, form, refusal):
+    monkeypatch.setenv("SGLANG_USE_AITER", "0")
+    why = explain(configs.write(tmp_path, model, form, intermediate_size=11008), "gfx950")["verdict"]["why"]
+    assert refusal in " ".join(why) if refusal else not why
+
+
+def test_a_config_that_sglang_rejects_still_gets_estimated_routes(tmp_path):
+    answer = explain(configs.write(tmp_path, quantization_config={"quant_method": "fp8"}), "gfx1100")
+    assert not answer["verdict"]["starts"] and "activation_scheme" in answer["verdict"]["why"][0]
+    assert answer["estimated"] and routes(answer)["o_proj"] == "triton"
+
+
+def test_awq_in_bfloat16_is_told_the_flag_that_serves_it(tmp_path):
+    model = configs.write(tmp_path, form="awq", dtype="bfloat16")
+    assert "--dtype float16" in explain(model, "gfx1100")["verdict"]["why"][0]
+    assert explain(model, "gfx1100", "--dtype", "float16")["verdict"]["starts"]
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "MODEL.GGUF", "no-suffix", ""])
+def test_gguf_gets_a_plain_refusal(tmp_path, name):
+    (tmp_path / (name or "in-a-folder.gguf")).write_bytes(b"GGUF\3\0\0\0")
+    verdict = explain(tmp_path / name, "RX 9070 XT")["verdict"]
+    assert not verdict["starts"] and "GGUF is not supported on ROCm" in verdict["why"][0]
+    result = in_process("serve", tmp_path / name, "--dry-run", "--arch", "gfx1201")
+    assert result.exit_code == 2 and "not supported on ROCm" in result.stderr
+
+
+@pytest.mark.parametrize("model", ["Llama-70B", "Qwen3-30B-A3B", "gpt-oss-20b"])
+def test_a_dry_run_exits_2_where_the_start_would_fail(tmp_path, model):
+    result = in_process("serve", configs.write(tmp_path, model), "--dry-run", "--arch", "RX 9070 XT")
+    assert result.exit_code == 2 and result.stdout.splitlines()[1].startswith("Verdict: ")
+
+
+def test_the_published_weights_and_pool_of_qwen3_8b():
+    """The server of benchmark/results was given 64 GiB."""
+    served = json.loads((configs.ROOT / "benchmark/results/h100-serving.json").read_text())["results"]["stock"]
+    verdict = explain(configs.ROOT / "benchmark/qwen3-8b", "gfx1100", "--memory-gib", 64)["verdict"]
+    assert verdict["weights_gib"] == pytest.approx(served["weights_gib"], rel=0.02)
+    assert verdict["kv_tokens"] == pytest.approx(served["kv_tokens"], rel=0.1)
+
+
+def test_what_is_said_to_fit_does(tmp_path):
+    verdict = explain(configs.write(tmp_path, "Qwen3-32B"), "RX 7900 XTX")["verdict"]
+    assert (verdict["starts"], verdict["fits"]) == (True, False)
+    assert verdict["why"][1] == (
+        "What would fit: tensor parallelism over 4 such GPUs (--tp-size 4); an FP8 checkpoint with tensor parallelism "
+        "over 2 such GPUs (--tp-size 2); a 4-bit checkpoint (AWQ or GPTQ)."
+    )
+    for form, ranks in ((None, 4), ("fp8", 2), ("awq", 1)):
+        assert explain(configs.write(tmp_path, "Qwen3-32B", form), "RX 7900 XTX", "--tp", ranks)["verdict"]["fits"]
+
+
+def test_an_fp8_kv_cache_is_advised_where_it_is_enough(tmp_path):
+    model, card = configs.write(tmp_path), ("gfx1100", "--memory-gib", 17.2)
+    assert "What would fit: an FP8 KV cache" in explain(model, *card)["verdict"]["why"][1]
+    assert explain(model, *card, "--kv-cache-dtype", "fp8_e4m3")["verdict"]["fits"]
+
+
+def test_weights_that_are_quantized_at_load_must_fit_in_16_bits_first(tmp_path):
+    verdict = explain(configs.write(tmp_path), "RX 7700 XT", "--quantization", "fp8")["verdict"]
+    assert verdict["fits"] is False and verdict["weights_gib"] < 9 and "loaded in 16 bits" in verdict["why"][0]
+
+
+def test_a_config_that_leaves_out_its_defaults_gives_the_same_answer(tmp_path):
+    sparse = configs.write(tmp_path / "sparse", "Gemma-3-4B")
+    transformers.AutoConfig.from_pretrained(sparse).save_pretrained(tmp_path / "full")
+    assert "num_attention_heads" in json.loads((tmp_path / "full/config.json").read_text())["text_config"]
+    first, second = (explain(model, "RX 9070 XT") | {"model": None} for model in (sparse, tmp_path / "full"))
+    assert first == second and first["verdict"]["fits"] and first["shapes"]["q_heads"] == 8
+
+
+@pytest.mark.parametrize(
+    "model, expected, absent",
+    [
+        ("Qwen3.5-9B", {"norm": "stock", "in_proj_qkvz": "torch", "linear attention": "stock"}, ["q/k norm + RoPE"]),
+        ("Qwen3-Next", {"RoPE": "triton", "MoE experts": "stock"}, ["conv1d"]),
+        ("Gemma-4", {"norm": "triton", "attention": "triton", "attention, heads of 512": "stock"}, []),
+        ("StarCoder2-3B", {"norm": "stock", "c_fc": "torch"}, ["gate_up_proj", "activation"]),
+        ("DeepSeek-V2-Lite", {"kv_b_proj": "torch", "down_proj": "torch", "MLA attention": "stock"}, ["KV write"]),
+    ],
+)  # fmt: skip
+def test_the_layers_are_those_that_sglang_builds(tmp_path, model, expected, absent):
+    found = routes(explain(configs.write(tmp_path, model), "gfx1100"))
+    assert found.items() >= expected.items() and not found.keys() & absent
+
+
+def test_layers_that_a_checkpoint_leaves_in_16_bits_are_routed(tmp_path):
+    found = routes(explain(configs.write(tmp_path, form="gptq, MLP only"), "gfx1100"))
+    assert (found["qkv_proj"], found["gptq projections"], found.get("down_proj")) == ("torch", "stock", None)
+
+
+def test_a_pool_of_2_gib_a_layer_is_checked_in_its_own_compiled_form(tmp_path):
+    from sglang_amd_layers.checks.cases import model_cases
+    from sglang_amd_layers.cli.options import description_of, machine_for
+
+    for card, huge in (("RX 7900 XTX", False), ("MI325X", True)):
+        machine = machine_for(card, aiter=False)
+        cases = model_cases(description_of(configs.write(tmp_path), [], machine, card).model, machine)
+        pools = [case.arguments("meta").get("k_cache") for case in cases]
+        assert {pool.untyped_storage().nbytes() >= 2**31 for pool in pools if pool is not None} == {huge}
+
+
+@ON_THE_CPU
+def test_doctor_leads_with_the_verdict_and_exits_1_on_a_refusal(tmp_path):
+    model = configs.write(tmp_path, form="compressed int4", hidden_size=128, intermediate_size=128, vocab_size=64)
+    result = in_process("doctor", "--model", model, TRITON_INTERPRET="0")
+    assert result.exit_code == 1 and result.stdout.startswith("Verdict: will not start.")
