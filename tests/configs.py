@@ -34,7 +34,7 @@ QWEN3_5_ROPE = {
 }  # fmt: skip
 MODELS = {
     "Qwen3-8B": QWEN3_8B,
-    "Qwen3-14B": QWEN3_8B | _sizes(40, 5120, 40, 8, 17408, 151936, 40960),
+    "Qwen3, 18 GiB": QWEN3_8B | {"num_hidden_layers": 44},
     "Qwen3-32B": QWEN3_8B | _sizes(64, 5120, 64, 8, 25600, 151936, 40960),
     "Qwen2.5-7B": _config("Qwen2ForCausalLM", "qwen2", **_sizes(28, 3584, 28, 4, 18944, 152064, 32768)),
     "Llama-3.2-3B": _config(
@@ -65,6 +65,10 @@ MODELS = {
             **_HYBRID, "rope_parameters": QWEN3_5_ROPE,
         },
         vision_config={"model_type": "qwen3_5", "out_hidden_size": 4096, "deepstack_visual_indexes": []},
+    ),
+    "Qwen3.5-text": _config(
+        "Qwen3_5ForCausalLM", "qwen3_5_text", **_sizes(32, 4096, 16, 4, 12288, 248320, 262144), **_HYBRID,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     ),
     "Qwen3-Next": _config(
         "Qwen3NextForCausalLM", "qwen3_next", **_sizes(8, 2048, 16, 2, 5120, 151936, 262144), **_HYBRID

@@ -2,13 +2,13 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
 from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
-from tests.support import DEVICE
+from tests.support import DEVICE, ROOT
 
 FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq"]
 
@@ -34,8 +34,15 @@ def routes_said(explained):
     return {(op, route) for layer in explained["layers"] for op, routes in layer["routes"].items() for route in routes}
 
 
+def compiled_kernels(env):
+    """Triton's own record of the forms of our kernels that it has built. The interpreter builds none."""
+    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
+    cache = Path(env["TRITON_CACHE_DIR"]).rglob("*.cubin") if "TRITON_CACHE_DIR" in env else ()
+    return {path for path in cache if f"def {path.stem}(" in shipped}
+
+
 def assert_serves_within(folder, model, reference, flags, env, batches, *also_explained_as):
-    """`batches` are lists of prompt lengths. Returns the routes that ran."""
+    """`batches` are lists of prompt lengths. Returns each rank's report, and each batch's drift."""
     logs = {name: folder / name for name in ("doctor", "server")}
     for log in logs.values():
         log.mkdir()
@@ -45,6 +52,8 @@ def assert_serves_within(folder, model, reference, flags, env, batches, *also_ex
         ]
         examined = answer("doctor", model, *flags, env=env | {"CALL_LOG": str(logs["doctor"])})
     assert {row["status"] for row in examined["routes"]} == {"passed"}
+
+    checked = compiled_kernels(env)
 
     strict = {"CALL_LOG": str(logs["server"]), "SGLANG_AMD_LAYERS_STRICT": "1"}
     with serve(model, *flags, log=folder / "server.log", env=env | strict) as server:
@@ -61,6 +70,6 @@ def assert_serves_within(folder, model, reference, flags, env, batches, *also_ex
     for kind in ("call", "kernel"):
         served = call_log.read(logs["server"], kind)
         assert served and not served - call_log.read(logs["doctor"], kind)
+    assert compiled_kernels(env) == checked and bool(checked) == (DEVICE == "cuda")
     assert all(set(rank["due"]) <= {route["op"] for route in rank["routes"]} for rank in ranks)
-    assert all(error.within(DRIFT_BOUNDS["float16"]) for error in errors), errors
-    return ranks
+    return ranks, errors

@@ -24,12 +24,15 @@ class ServerFailed(UserError):
         super().__init__(f"{what}. The end of its log, {log}:\n{tail}")
 
 
-def launch_command(model: str, flags: Sequence[str]) -> list[str]:
-    """Also spells out a flag of older releases that SGLang 1.0 rejects as ambiguous."""
+def current_spellings(flags: Sequence[str]) -> list[str]:
+    """Spells out a flag of older releases that SGLang 1.0 rejects as ambiguous."""
     renamed = {"--cuda-graph-max-bs": "--cuda-graph-max-bs-decode", "--cuda-graph-bs": "--cuda-graph-bs-decode"}
     parts = (flag.partition("=") for flag in flags if flag != FLAG)
-    flags = [renamed.get(name, name) + equals + value for name, equals, value in parts]
-    return [sys.executable, "-m", "sglang.launch_server", FLAG, "--model-path", model, *flags]
+    return [renamed.get(name, name) + equals + value for name, equals, value in parts]
+
+
+def launch_command(model: str, flags: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "sglang.launch_server", FLAG, "--model-path", model, *current_spellings(flags)]
 
 
 def free_port(wanted: int = 0) -> int:

@@ -85,7 +85,10 @@ def model_cases(
     """Every site that our ops run. `rows` is as for `site_cases`."""
     model, shrink = as_model(shapes, machine), 1 if machine.hardware.is_gpu else _CPU_SHRINK
     for site in routed_sites(model):
-        yield from site_cases(site, rows, shrink, model.huge_pool)
+        cases = site_cases(site, rows, shrink)
+        yield from cases
+        if model.huge_pool and any("k_cache" in case.arguments("meta") for case in cases):
+            yield from site_cases(site, rows, shrink, huge_pool=True)
 
 
 def fault_cases(shapes: Model | ModelShapes, machine: Machine) -> Iterator[Case]:

@@ -83,12 +83,12 @@ def _why_unusable(stored: Plan, wanted: Plan) -> str | None:
 def load(machine: Machine, shapes: Model | ModelShapes) -> Plan:
     """The stored plan, or a blank one if there is none that fits."""
     blank = Plan.blank(machine, shapes)
-    if isinstance(shapes, Model) and shapes.bare_shapes and not blank.path.exists():
-        return replace(load(machine, shapes.bare_shapes), shapes=blank.shapes)
     try:
         stored = msgspec.json.decode(blank.path.read_text(encoding="utf-8-sig"), type=Plan)
         why = _why_unusable(stored, blank)
     except (FileNotFoundError, NotADirectoryError):
+        if isinstance(shapes, Model) and shapes.bare_shapes:
+            return replace(load(machine, shapes.bare_shapes), shapes=blank.shapes)
         return blank
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         why = f"it is damaged ({error})"

@@ -100,7 +100,7 @@ def explain(
                 "libraries": list(machine.libraries),
                 "shapes": built and built.shapes,
                 "layers": layers,
-                "sites": built.sites if built else [],
+                "sites": built.sites if built and not description.estimated else [],
             }
         )
     served_as = f", {built.shapes.dtype}" if built else ""

@@ -97,6 +97,13 @@ class SglangFlags:
         self.model: str = named.model_path
         self.read = read_flags(self.flags)
 
+    @property
+    def spelled_out(self) -> list[str]:
+        """The flags as the server gets them."""
+        from ..accuracy.server import current_spellings
+
+        return current_spellings(self.flags)
+
     def shapes(self) -> "ModelShapes":
         from ..checks.model import ModelShapes
 

@@ -34,10 +34,8 @@ def serve(
     if problem := shut_out_problem() or (None if dry_run else sglang_problem()):
         raise UserError(problem)
     machine = options.machine_for(arch, aiter)
-    command = launch_command(asked.model, asked.flags)
-    flags = command[command.index("--model-path") + 2 :]
     try:
-        description = options.description_of(asked.model, flags, machine, arch, memory_gib)
+        description = options.description_of(asked.model, asked.spelled_out, machine, arch, memory_gib)
     except UserError as error:
         if dry_run:
             raise
@@ -55,6 +53,7 @@ def serve(
         typer.echo(f"{USE_AITER}: {int(defaults.use_aiter(machine))}")
     backend, why = defaults.attention_backend(machine, description.model, description.asked_backend)
     typer.echo(f"Attention backend: {backend or 'default'} ({why})\n")
+    command = launch_command(asked.model, asked.flags)
     typer.echo(shlex.join(command))
     if not dry_run:
         sys.stdout.flush()

@@ -23,6 +23,17 @@ def _new_folder(given: Path | None) -> Path:
     return given
 
 
+def _drift_bound(asked: options.SglangFlags) -> float:
+    from ..accuracy.parity import DRIFT_BOUNDS
+    from ..machine import Machine
+
+    try:
+        model = options.description_of(asked.model, asked.spelled_out, Machine.detect()).model
+    except UserError:  # The server will show its own error for these flags.
+        model = None
+    return DRIFT_BOUNDS[(model.shapes if model else asked.shapes()).dtype]
+
+
 def validate(
     context: typer.Context,
     num_questions: options.NumQuestions = 1319, num_shots: options.NumShots = 5,
@@ -45,7 +56,6 @@ def validate(
     from ..accuracy import report
     from ..accuracy.dataset import load_problems
     from ..accuracy.gsm8k import Protocol, check_enough
-    from ..accuracy.parity import DRIFT_BOUNDS
     from ..accuracy.validate import KNOWN_FLOORS, Validation
     from ..checks.environment import sglang_problem, shut_out_problem, versions
     from ..machine import Machine
@@ -60,7 +70,7 @@ def validate(
     )
     validation = Validation(
         asked.model, asked.flags, problems, protocol, known_floor if min_accuracy is None else min_accuracy, margin,
-        DRIFT_BOUNDS[asked.shapes().dtype] if max_drift is None else max_drift,
+        _drift_bound(asked) if max_drift is None else max_drift,
         transformers, _new_folder(output), port, startup_timeout, progress_bar,
     )  # fmt: skip
     validation.run()

@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
 from ..libraries import HOW_TO_INSTALL
-from ..ops.gates import no_aiter, no_triton
+from ..ops.gates import no_aiter
 from ..sites import Site
 from .fp8 import fp8_method
 from .linear import is_unquantized
@@ -60,14 +60,17 @@ def _mla_refusal(attention: Any, built: Built) -> str | None:
     return None
 
 
+def _linear_attention_refusal(built: Built) -> str | None:
+    return None if built.machine.hardware.is_gpu else "SGLang has no linear attention for a CPU. Serve it on a GPU."
+
+
 def sites(built: Built) -> Iterator[Site]:
     for placed in built.modules():
         layer = placed.module
         if isinstance(layer, FusedMoE):
             yield _left("MoE experts", "experts", _experts_refusal(placed, built))
         elif isinstance(layer, RadixLinearAttention):
-            why = no_triton(built.machine)
-            yield _left("linear attention", "linear_attention", why and f"Linear attention has no torch form. {why}.")
+            yield _left("linear attention", "linear_attention", _linear_attention_refusal(built))
         elif isinstance(layer, VisionAttention):
             yield _left("encoder attention", "encoder_attention")
         elif isinstance(layer, RadixAttention) and built.is_mla:

@@ -21,6 +21,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def support_mamba_cache_extra_buffer(self) -> bool:
+        """So that a hybrid model gets as far as being built, and is then refused by name."""
         return True
 
 

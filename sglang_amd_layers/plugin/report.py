@@ -14,7 +14,7 @@ from ..layers import unrouted
 from ..layers.override import Built
 from ..layers.overrides import OVERRIDES, sites_of
 from ..machine import Machine
-from ..routing import OPS
+from ..ops import all_ops
 from ..settings import HOOKS, settings
 from ..sites import PREFILL_PHASE, TURNED_OFF, Site
 from . import stand_ins
@@ -58,7 +58,7 @@ def _plan_routes(sites: list[Site]) -> dict[tuple[str, str], str]:
     for site in sites:
         for route, why in _routes(site):
             reasons.setdefault((site.op, route), why)
-    for op in OPS.values():
+    for op in all_ops().values():
         # A draft model's routes join those of its target.
         op.planned = {*(op.planned or ()), *(route for name, route in reasons if name == op.name)}
     return reasons
@@ -103,7 +103,7 @@ def _rank_report() -> dict[str, Any]:
             "fallback": not op.is_planned(route),
             "copies": route in op.routes and op.routes[route].copies,
         }
-        for op in OPS.values()
+        for op in all_ops().values()
         for route, tally in op.tallies.items()
     ]
     return {
@@ -114,7 +114,7 @@ def _rank_report() -> dict[str, Any]:
         "hooks": sorted(settings().hooks),
         "attention_backend": _backends[0],
         "allocated_bytes": torch.cuda.memory_allocated() if machine.hardware.is_gpu else None,
-        "planned": {op.name: sorted(op.planned) for op in OPS.values() if op.planned},
+        "planned": {op.name: sorted(op.planned) for op in all_ops().values() if op.planned},
         "due": sorted(_due),
         "sites": msgspec.to_builtins(_sites),
         "routes": routes,

@@ -7,7 +7,8 @@ import pytest
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import defaults, plan, quick
-from sglang_amd_layers.checks.model import FALLBACK_SHAPES, ModelShapes
+from sglang_amd_layers.checks.dense import dense_sites
+from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model, ModelShapes
 from sglang_amd_layers.checks.runner import Patience, tasks_for
 from sglang_amd_layers.checks.timing import Timing
 from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
@@ -66,6 +67,19 @@ def test_the_quick_check_bars_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
     assert found.passed["decode_attention"] == ["triton"]
     monkeypatch.setattr(quick, "run_checks", None)
     assert quick.findings_for_serving(Machine.detect(), TINY) == found
+
+
+@ON_THE_CPU
+def test_a_site_that_the_plan_has_not_seen_is_checked_though_its_op_passed():
+    machine = Machine.detect()
+    plain, biased = (
+        Model(TINY, [site for site in dense_sites(TINY, machine, names) if site.op == "linear"])
+        for names in ((), {"o_proj"})
+    )
+    quick.findings_for_serving(machine, plain)
+    before = plan.load(machine, TINY).checked
+    quick.findings_for_serving(machine, biased)
+    assert {*plan.load(machine, TINY).checked} - {*before} == {biased.sites[1].digest}
 
 
 def test_a_kernel_left_unchecked_does_not_serve_and_is_not_stored(monkeypatch):

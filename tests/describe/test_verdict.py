@@ -165,7 +165,7 @@ def test_a_pool_of_2_gib_a_layer_is_checked_in_its_own_compiled_form(tmp_path):
         machine = machine_for(card, aiter=False)
         cases = model_cases(description_of(configs.write(tmp_path), [], machine, card).model, machine)
         pools = [case.arguments("meta").get("k_cache") for case in cases]
-        assert {pool.untyped_storage().nbytes() >= 2**31 for pool in pools if pool is not None} == {huge}
+        assert {pool.untyped_storage().nbytes() >= 2**31 for pool in pools if pool is not None} == {False, huge}
 
 
 @ON_THE_CPU

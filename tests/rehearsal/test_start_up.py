@@ -109,7 +109,7 @@ def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, mo
 
 
 def test_the_launcher_makes_room_for_18_gib_on_a_24_gib_card(start, tmp_path):
-    flags = "--model-path", configs.write(tmp_path, num_hidden_layers=44)
+    flags = "--model-path", configs.write(tmp_path, "Qwen3, 18 GiB")
     chosen = start("gfx1100", None, *flags, REHEARSE_MEMORY_GIB="24")
     fraction, chunk, requests = chosen["memory"]
     assert 21 < 24 * fraction < 22 and (chunk, requests, chosen["max_bs"]) == (1024, 32, 32)

@@ -38,7 +38,7 @@ def test_explain_follows_an_old_plans_bar_and_timing(old_plan):
     now, then = ({layer["name"]: layer for layer in one["layers"]} for one in (answer, released("explain-with-plan")))
     assert "barred" in now["norm"]["decode"]["rejected"]["aiter"]
     assert now["qkv_proj"]["decode"]["why"] == "fastest when tuned here"
-    assert all(now[name].items() >= then[name].items() for name in ("norm", "qkv_proj", "lm_head", "attention"))
+    assert all(now[name].items() >= then[name].items() for name in ("norm", "qkv_proj", "lm_head"))
 
 
 @ON_THE_CPU
@@ -54,6 +54,19 @@ def test_doctor_keeps_an_old_plans_timing(old_plan):
         if kind != "variations"
     )
     assert list(after["findings"]["barred"]["rms_norm"]) == ["aiter"]
+
+
+@ON_THE_CPU
+def test_a_plan_named_after_a_config_without_its_defaults_is_still_found(old_plan, tmp_path):
+    """Without `head_dim`, 4b65cd5 took heads of 512 / 8, and SGLang takes Qwen3's default of 128."""
+    config = json.loads((FORMAT1 / "config.json").read_text()) | {"hidden_size": 512}
+    del config["head_dim"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stored = json.loads(old_plan.read_text())
+    stored["shapes"]["hidden"] = 512
+    plan.Plan.blank(Machine.detect(), ModelShapes(**stored["shapes"])).path.write_text(json.dumps(stored))
+    answer = json.loads(cli("explain", "--model", tmp_path, "--json", env=INSTINCT).stdout)
+    assert answer["shapes"]["head"] == 128 and "barred" in answer["layers"][0]["decode"]["rejected"]["aiter"]
 
 
 def test_explain_gives_the_released_answer_for_qwen3_8b():

@@ -10,9 +10,20 @@ import torch
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from tests import checkpoints
+from sglang_amd_layers.accuracy.server import ServerFailed
+from tests import checkpoints, configs
 from tests.released.stored import assert_keeps_the_format
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, SMOLLM, cli, serve, smollm_folder, token_prompts
+from tests.servers import (
+    NO_INTERPRETER,
+    ON_THE_CPU,
+    PROBLEMS,
+    SMOLLM,
+    cli,
+    doubled,
+    serve,
+    smollm_folder,
+    token_prompts,
+)
 
 pytestmark = ON_THE_CPU
 STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
@@ -76,8 +87,10 @@ class TestSmolLM:
 
 
 def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
-    """Through `sglang serve`, with a prompt long enough to be chunked and one that finds its prefix cached."""
+    """Through `sglang serve`, from a config saved on Windows, with a chunked prompt and one whose prefix is cached."""
     model = checkpoints.seeded(tmp_path / "model")
+    reference, config = parity.load_reference(model), Path(model, "config.json")
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
     command = [
         str(Path(sys.executable).with_name("sglang")),
         "serve",
@@ -87,7 +100,7 @@ def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
         "32",
     ]
     with serve(model, log=tmp_path / "qwen3.log", env=STRICT, command=command) as server:
-        reference, prompts = parity.load_reference(model), token_prompts(5, 70)
+        prompts = token_prompts(5, 70)
         assert_greedy_tokens_match(server, reference, prompts, 8)
         assert server.error(reference, [prompts[1][:50] + prompts[0]], 4).within(DRIFT_BOUNDS["float16"])
         routes = server.routes()
@@ -145,3 +158,14 @@ def test_fp8_checkpoints_match_their_dequantized_weights(tmp_path, scheme):
     with serve(model, log=tmp_path / f"fp8-{scheme}.log", env=STRICT) as server:
         assert server.error(parity.load_reference(dequantized), token_prompts(5, 20), 4).within(DRIFT_BOUNDS["float16"])
         assert "triton" in server.routes()["fp8_linear"]
+
+
+@pytest.mark.full
+def test_the_scheduler_refuses_before_loading_what_the_launcher_could_not_see(tmp_path):
+    """The checkpoint has no weights, so any attempt to read them would fail otherwise."""
+    model = configs.write(tmp_path, form="awq gemv", num_hidden_layers=1, vocab_size=320)
+    checkpoints.save_tokenizer(tmp_path)
+    log = tmp_path / "server.log"
+    with pytest.raises(ServerFailed), serve(model, log=log, env=doubled(PLANTED_FAULT="no description")):
+        pass
+    assert "generic shapes" in log.read_text() and "SGLang reads gemm only" in log.read_text()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.servers import ON_THE_CPU, doubled
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 
@@ -20,5 +21,7 @@ IN_CI = [("gemma3", 1)]
 def test_a_servers_calls_are_those_explained_and_checked(tmp_path, family, ranks):
     env = doubled(INTERPRET_HYBRIDS="1") | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if ranks > 1 else {})
     model, reference = checkpoint(tmp_path, family)
-    reports = assert_serves_within(tmp_path, model, reference, ["--tp-size", str(ranks)], env, [[5], [20, 3, 9]])
-    assert len(reports) == ranks
+    reports, errors = assert_serves_within(
+        tmp_path, model, reference, ["--tp-size", str(ranks)], env, [[5], [20, 3, 9]]
+    )
+    assert len(reports) == ranks and all(error.within(DRIFT_BOUNDS["float16"]) for error in errors)

@@ -31,7 +31,17 @@ def no_timing(autotuner):
     autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
 
 
+def nothing_to_pin(torch):
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def no_refusal(unrouted):
+    unrouted._linear_attention_refusal = lambda built: None
+
+
 PATCHES = {
+    "torch": nothing_to_pin,
+    "sglang_amd_layers.layers.unrouted": no_refusal,
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,

@@ -45,7 +45,12 @@ def hooks_never_installed(module):
     module._scheduler_hooks = lambda machine: []
 
 
+def describer_crashes(module):
+    module.describe = None
+
+
 FAULTS = {
+    "no description": {"sglang_amd_layers.plugin.dry_launch": describer_crashes},
     "norm": {"sglang_amd_layers.ops.norm": norm_one_percent_off},
     "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},
     "qk_rope": {"sglang_amd_layers.ops.rope": rope_one_position_late},

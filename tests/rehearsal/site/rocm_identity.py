@@ -13,6 +13,8 @@ ARCH = os.environ.get("REHEARSE_ARCH", "")
 CAPABILITY = (int(ARCH[3:-2] or 0), int(ARCH[-2:-1] or 0))
 # A smaller card than the real one, so that several servers can share it with SGLang's default sizing.
 MEMORY = int(os.environ.get("REHEARSE_MEMORY_GIB", 0)) * 2**30
+# With this, torch also fails past that size, less what a GPU's runtime takes for itself.
+ENFORCED = MEMORY - 2**29 if os.environ.get("REHEARSE_ENFORCE_MEMORY") else None
 AMD_LAUNCH_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint")
 
 
@@ -51,8 +53,14 @@ def patch_torch(torch):
 
     answer(torch.cuda, "get_device_properties", properties)
     answer(torch.cuda, "get_device_capability", lambda device=None: CAPABILITY)
+
+    def free_and_total(device=None):
+        if ENFORCED:
+            torch.cuda.set_per_process_memory_fraction(ENFORCED / real_properties(0).total_memory)
+        return MEMORY - torch.cuda.memory_reserved(), MEMORY
+
     if has_gpu and MEMORY:
-        answer(torch.cuda, "mem_get_info", lambda device=None: (MEMORY - torch.cuda.memory_reserved(), MEMORY))
+        answer(torch.cuda, "mem_get_info", free_and_total)
     if not has_gpu and not os.environ.get("REHEARSE_NO_DEVICE"):
         answer(torch.cuda, "is_available", lambda: True)
         answer(torch.cuda, "device_count", lambda: 1)
