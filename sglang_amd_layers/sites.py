@@ -9,7 +9,7 @@ import msgspec
 
 from .settings import settings
 
-DECODE_PHASE, PREFILL_PHASE = "decode", "prefill"
+PHASES = DECODE_PHASE, PREFILL_PHASE = "decode", "prefill"
 TURNED_OFF = "turned off by a setting"
 
 
@@ -28,7 +28,7 @@ class Site:
     """Why SGLang's own code runs it, if it does."""
     conditions: dict[str, Any] = field(default_factory=dict)
     """Fields of the op's `Call` that a server sets and the op's public function does not."""
-    phases: tuple[str, ...] = (DECODE_PHASE, PREFILL_PHASE)
+    phases: tuple[str, ...] = PHASES
     optional: bool = False
     """Whether a server may answer a text prompt without making this call."""
     refusal: str | None = None

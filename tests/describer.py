@@ -53,8 +53,7 @@ def serve():
         request, os.environ[CACHE], folder = pickle.load(sys.stdin.buffer)
         if not is_loaded:
             describer.load_sglang(request)
-            import sglang_amd_layers.layers.meta
-            import sglang_amd_layers.layers.overrides  # noqa: F401
+            import sglang_amd_layers.plugin.dry_launch  # noqa: F401
 
             is_loaded = True
         if os.fork() == 0:

@@ -10,6 +10,7 @@ from ..libraries import how_to_get
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..settings import USE_AITER, settings, switch
+from ..sites import PHASES
 from .dense import as_model
 from .model import Model, ModelShapes
 
@@ -30,6 +31,12 @@ def _aiter_cannot_run(machine: Machine) -> str | None:
     return None
 
 
+def asked_backends(args: Any) -> dict[str, str]:
+    """By phase, from SGLang's arguments."""
+    asked = {phase: getattr(args, f"{phase}_attention_backend") or args.attention_backend for phase in PHASES}
+    return {phase: backend for phase, backend in asked.items() if backend}
+
+
 def use_aiter(machine: Machine) -> bool:
     asked = switch(USE_AITER)
     if asked and (why := _aiter_cannot_run(machine)):
@@ -41,11 +48,22 @@ def _has_mla(model: Model | None) -> bool:
     return model is not None and model.shapes.mla
 
 
-def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
-    def heads(count: str, dtype: str) -> Layout:
-        return Layout(*dense_key((1, facts[count], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
+class Heads(NamedTuple):
+    q: Layout
+    pool: Layout
 
-    q, pool = heads("q_heads", "dtype"), heads("kv_heads", "kv_dtype")
+
+def heads_of(facts: dict[str, Any]) -> Heads:
+    """Of one token at an attention site."""
+
+    def layout(heads: str, dtype: str) -> Layout:
+        return Layout(*dense_key((1, facts[heads], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
+
+    return Heads(layout("q_heads", "dtype"), layout("kv_heads", "kv_dtype"))
+
+
+def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
+    q, pool = heads_of(facts)
     return aiter_attention.backend_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
 
 

@@ -15,7 +15,7 @@ from ..ops.fp8_linear import stock_fp8_reason
 from ..ops.gates import no_stand_ins
 from ..ops.linear import row_padding
 from ..ops.rope import stock_qk_rope_reason
-from ..sites import DECODE_PHASE, Site, under_hook
+from ..sites import DECODE_PHASE, PREFILL_PHASE, Site, under_hook
 from .model import Model, ModelShapes
 
 
@@ -53,8 +53,12 @@ def _attention_sites(shapes: ModelShapes, machine: Machine) -> Iterator[Site]:
         yield from under_hook("stand_ins", [Site("RoPE", "qk_rope", rope, stock=no_stand_ins(machine))])
     yield from under_hook("qk_rope", [Site("KV write", "store_kv", pool, stock=why_stock)])
     scored = pool | {"logit_cap": shapes.logit_cap, "sinks": shapes.dtype if shapes.sinks else None}
-    for op, facts in (("decode_attention", scored), ("extend_attention", scored | {"window": shapes.window})):
-        yield from under_hook("attention", [Site("attention", op, facts, conditions=IN_BACKEND[op])])
+    calls = {
+        "decode_attention": (DECODE_PHASE, scored),
+        "extend_attention": (PREFILL_PHASE, scored | {"window": shapes.window}),
+    }
+    for op, (phase, facts) in calls.items():
+        yield from under_hook("attention", [Site("attention", op, facts, conditions=IN_BACKEND[op], phases=(phase,))])
 
 
 def dense_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str] = ()) -> Iterator[Site]:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from ..machine import Machine
 
 
-def layers_of(shapes: "Model | ModelShapes", machine: "Machine", asked_backend: str | None = None) -> list["Layer"]:
+def layers_of(
+    shapes: "Model | ModelShapes", machine: "Machine", asked_backends: dict[str, str] | None = None
+) -> list["Layer"]:
     """For a machine that is really here, its stored plan counts."""
     from ..checks import plan
     from ..describe.outlook import outlook
@@ -20,7 +22,7 @@ def layers_of(shapes: "Model | ModelShapes", machine: "Machine", asked_backend: 
 
     if machine.device_name:
         adopt(plan.load(machine, shapes).findings)
-    return outlook(shapes, machine, asked_backend)
+    return outlook(shapes, machine, asked_backends)
 
 
 def describe(machine: "Machine") -> str:

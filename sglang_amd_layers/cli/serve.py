@@ -48,10 +48,10 @@ def serve(
     else:
         typer.echo(f"No verdict, so SGLang gets to try: {description.verdict.why[0]}")
     if description.model:
-        print_layers(layers_of(description.model, machine, description.asked_backend))
+        print_layers(layers_of(description.model, machine, description.asked_backends))
     if machine.target.is_amd:
         typer.echo(f"{USE_AITER}: {int(defaults.use_aiter(machine))}")
-    backend, why = defaults.attention_backend(machine, description.model, description.asked_backend)
+    backend, why = defaults.attention_backend(machine, description.model, description.asked_backends.get("decode"))
     typer.echo(f"Attention backend: {backend or 'default'} ({why})\n")
     command = launch_command(asked.model, asked.flags)
     typer.echo(shlex.join(command))

@@ -44,7 +44,7 @@ class Description:
     memory_gib: float | None = None
     budget: dict[str, Any] = field(default_factory=dict)
     """The arguments that the launcher sets so that the model fits."""
-    asked_backend: str | None = None
+    asked_backends: dict[str, str] = field(default_factory=dict)
     estimated: bool = False
     """Whether it comes from the config's sizes, without SGLang."""
     certain: bool = True

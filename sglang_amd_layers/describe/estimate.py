@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..checks.defaults import attention_backend
+from ..checks.defaults import asked_backends, attention_backend
 from ..checks.dense import dense_sites, kv_dtype_of
 from ..checks.model import Model, ModelShapes
 from ..config_file import read_config
@@ -121,4 +121,4 @@ def estimate(request: Request, no_sglang: str) -> Description:
     fit = _fit(needs, flags, request, request.memory_gib, backend) if request.memory_gib else memory.UNKNOWN
     why_estimated = f"This is estimated from the config's sizes. {no_sglang}"
     verdict = Verdict(True, fit.fits, memory.gib(needs.weight_bytes), fit.kv_tokens, [*fit.why, why_estimated])
-    return Description(verdict, model, request.memory_gib, fit.budget, flags.attention_backend, estimated=True)
+    return Description(verdict, model, request.memory_gib, fit.budget, asked_backends(flags), estimated=True)

@@ -11,7 +11,13 @@ def read_flags(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
     for name in ("dtype", "kv-cache-dtype"):
         parser.add_argument(f"--{name}", default="auto")
-    for name in ("quantization", "revision", "attention-backend"):
+    for name in (
+        "quantization",
+        "revision",
+        "attention-backend",
+        "prefill-attention-backend",
+        "decode-attention-backend",
+    ):
         parser.add_argument(f"--{name}")
     for name in ("chunked-prefill-size", "cuda-graph-max-bs-decode", "max-running-requests", "max-total-tokens"):
         parser.add_argument(f"--{name}", type=int)

@@ -1,19 +1,20 @@
 """Each layer's routes for a model on a machine, as `explain` shows them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import NamedTuple
 
 from ..checks.cases import site_cases
-from ..checks.defaults import Attention, attention_backend
+from ..checks.defaults import Attention, attention_backend, heads_of
 from ..checks.dense import as_model
 from ..checks.model import Model, ModelShapes
 from ..machine import Machine
-from ..ops import aiter_attention
-from ..ops.attention import AttentionCall
+from ..ops import aiter_attention, all_ops
+from ..ops.attention import IN_BACKEND
 from ..routing import findings, library_of
-from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
+from ..sites import PHASES, Site
 from ..targets import COMPILED_TARGETS
 
 
@@ -54,35 +55,41 @@ class _Outcome(NamedTuple):
     limit_tokens: int | None = None
 
 
-def _outcomes(site: Site, machine: Machine, attention: Attention) -> dict[str, _Outcome]:
-    """By phase."""
-    stock = _Outcome(site.op, Choice("stock", site.stock or "", evidence(site.op, "stock", machine)), {"stock"})
-    cases = site_cases(site) if site.facts else []
-    outcomes = {} if cases else dict.fromkeys(site.phases, stock)
-    for phase in dict.fromkeys(case.phase for case in cases):
-        first, *others = (case for case in cases if case.phase == phase)
-        op, call = first.call()
-        decision, limit = first.served(machine), call.limit_tokens(machine)
-        route, why = decision.route, decision.why
-        routes = {route, *(case.served(machine).route for case in others)}
-        # Variants of a refused route only repeat its reason.
-        rejected = {name: reason for name, reason in decision.rejected.items() if name == library_of(name) != "stock"}
-        if site.stock:
-            route, why, routes, rejected = "stock", site.stock, {"stock"}, {}
-        if isinstance(call, AttentionCall) and (not site.stock or attention.backend == "aiter"):
-            why = attention.why
-            if attention.backend == "aiter":
-                route, limit = "aiter", aiter_attention.max_pool_tokens(call.k_cache, machine) + 1
-                rejected.pop("aiter", None)
-            elif attention.backend != "triton":
-                route = "stock"
-            elif machine.target.is_amd:
-                rejected["aiter"] = why
-            routes = routes if attention.backend == "triton" else {route}
-        outcomes[phase] = _Outcome(
-            site.op, Choice(route, why, evidence(op.name, route, machine), rejected), routes, limit
-        )
-    return outcomes
+def _choice(op: str, route: str, why: str, machine: Machine, rejected: dict[str, str] | None = None) -> Choice:
+    return Choice(
+        route, why, evidence(all_ops()[op].judged_as if op in all_ops() else op, route, machine), rejected or {}
+    )
+
+
+def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
+    """None if the op has no part in this phase."""
+    if site.stock and (not site.facts or site.op in IN_BACKEND):
+        return _Outcome(site.op, _choice(site.op, "stock", site.stock, machine), {"stock"})
+    if not (cases := [case for case in site_cases(site) if case.phase == phase]):
+        return None
+    _, call = cases[0].call()
+    limit = call.limit_tokens(machine)
+    if site.stock:
+        return _Outcome(site.op, _choice(site.op, "stock", site.stock, machine), {"stock"}, limit)
+    decisions = [case.served(machine) for case in cases]
+    shown = decisions[0]
+    # Variants of a refused route only repeat its reason.
+    rejected = {name: why for name, why in shown.rejected.items() if name == library_of(name) != "stock"}
+    choice = _choice(site.op, shown.route, shown.why, machine, rejected)
+    return _Outcome(site.op, choice, {decision.route for decision in decisions}, limit)
+
+
+def _in_backend(ours: _Outcome, site: Site, machine: Machine, attention: Attention) -> _Outcome:
+    """Attention's backend is chosen for the whole model, and only ours then asks the op."""
+    if attention.backend == "aiter":
+        limit = aiter_attention.max_pool_tokens(heads_of(site.facts).pool, machine) + 1
+        return _Outcome(site.op, _choice(site.op, "aiter", attention.why, machine), {"aiter"}, limit)
+    if site.stock:
+        return ours
+    if attention.backend != "triton":
+        return _Outcome(site.op, _choice(site.op, "stock", attention.why, machine), {"stock"})
+    rejected = ours.choice.rejected | ({"aiter": attention.why} if machine.target.is_amd else {})
+    return ours._replace(choice=replace(ours.choice, why=attention.why, rejected=rejected))
 
 
 def _layers(name: str, decodes: list[_Outcome], prefills: list[_Outcome]) -> list[Layer]:
@@ -106,12 +113,19 @@ def _layers(name: str, decodes: list[_Outcome], prefills: list[_Outcome]) -> lis
     return layers
 
 
-def outlook(shapes: Model | ModelShapes, machine: Machine, asked_backend: str | None = None) -> list[Layer]:
+def outlook(
+    shapes: Model | ModelShapes, machine: Machine, asked_backends: Mapping[str, str] | None = None
+) -> list[Layer]:
+    """`asked_backends` holds the attention backend that the user named for a phase."""
     model = as_model(shapes, machine)
-    attention = attention_backend(machine, model, asked_backend)
+    backends = {phase: attention_backend(machine, model, (asked_backends or {}).get(phase)) for phase in PHASES}
     named: dict[str, dict[str, list[_Outcome]]] = {}
     for site in model.sites:
-        phases = named.setdefault(site.layer, {DECODE_PHASE: [], PREFILL_PHASE: []})
-        for phase, outcome in _outcomes(site, machine, attention).items():
-            phases[phase].append(outcome)
-    return [layer for name, phases in named.items() for layer in _layers(name, *phases.values())]
+        by_phase = named.setdefault(site.layer, {phase: [] for phase in PHASES})
+        for phase in site.phases:
+            if outcome := _routed(site, phase, machine):
+                is_attention = site.op in IN_BACKEND and site.facts
+                by_phase[phase].append(
+                    _in_backend(outcome, site, machine, backends[phase]) if is_attention else outcome
+                )
+    return [layer for name, by_phase in named.items() for layer in _layers(name, *by_phase.values())]

@@ -114,6 +114,18 @@ def _store_refusal(call: StoreCall, machine: Machine) -> str | None:
     return no_triton(machine)
 
 
+def _triton_store(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    # Bytes move in pairs where they can: singly, CDNA's wide waves would get 64-bit loads in place of 128-bit ones.
+    if k.itemsize == 1 and all(map(_pairs_up, (k, v, k_cache, v_cache))):
+        k, v, k_cache, v_cache = (tensor.view(torch.int16) for tensor in (k, v, k_cache, v_cache))
+    launch_store_kv(k, v, k_cache, v_cache, slots)
+
+
+def _pairs_up(tensor: Tensor) -> bool:
+    sizes = (tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1])
+    return not any(size % 2 for size in sizes)
+
+
 def store_example(make: Tensors, rows: int, q_heads: int, kv_heads: int, head: int) -> Arguments:
     _, k, v = make.packed_qkv(rows, q_heads, kv_heads, head)
     moved = {"k": k.to(make.kv_dtype), "v": v.to(make.kv_dtype), **make.caches(rows, kv_heads, head)}
@@ -126,7 +138,7 @@ def store_example(make: Tensors, rows: int, q_heads: int, kv_heads: int, head: i
 STORE_KV = Op(
     "store_kv",
     StoreCall,
-    [Route("triton", _store_refusal, launch_store_kv), Route("torch", never, reference.store_kv)],
+    [Route("triton", _store_refusal, _triton_store), Route("torch", never, reference.store_kv)],
     examples=Examples(store_example, decode_rows=(1, 13), mutates=("k_cache", "v_cache")),
 )
 

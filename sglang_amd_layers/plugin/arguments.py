@@ -47,9 +47,7 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
     try:
         if machine.is_rocm:
             defaults.use_aiter(machine)
-        for asked in filter(
-            None, (args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend)
-        ):
+        for asked in defaults.asked_backends(args).values():
             defaults.attention_backend(machine, model, asked)
     except UserError as error:
         yield str(error)

@@ -8,6 +8,7 @@ import json
 import re
 import traceback
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,19 @@ from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.server_args import ServerArgs, prepare_server_args
-from sglang.srt.utils import get_available_gpu_memory
 
 from ..checks import plan
+from ..checks.defaults import asked_backends
 from ..checks.model import FALLBACK_SHAPES, Model, ModelShapes
 from ..describe import memory
 from ..describe.description import Description, Request, Verdict, refused
 from ..errors import UserError, one_line
-from ..examples import HUGE_BYTES
+from ..layers.meta import build
+from ..layers.override import Built
+from ..layers.overrides import sites_of
 from ..layout import dtype_name
 from ..machine import Machine
-from ..sites import Site
-from . import absent_gpu, arguments, hooks
-
-# Each of these, unless at the value given, puts weights or KV where the estimate does not look.
-_UNCOUNTED = {
-    "cpu_offload_gb": 0, "offload_group_size": -1, "enable_paged_experts": False, "pp_size": 1,
-    "speculative_draft_model_path": None, "enable_unified_memory": False,
-}  # fmt: skip
+from . import absent_gpu, arguments, hooks, sizing
 
 
 def _as_folder(model: str, scratch: Path) -> str:
@@ -100,71 +96,6 @@ def _bare_shapes(name: str, given: Any) -> ModelShapes:
         return FALLBACK_SHAPES
 
 
-def _kv_row_bytes(site: Site) -> int:
-    return site.facts["kv_heads"] * site.facts["head"] * getattr(torch, site.facts["kv_dtype"]).itemsize
-
-
-def _attention_sites(model: Model) -> list[Site]:
-    return [site for site in model.sites if site.op == "decode_attention"]
-
-
-def _needs(built: Any, model: Model, tp_size: int) -> memory.Needs:
-    from ..layers.weights import weights_of
-
-    config, weights = built.config, weights_of(built)
-    return memory.Needs(
-        weight_bytes=weights.weight_bytes,
-        loading_bytes=weights.loading_bytes,
-        linear_bytes=weights.linear_bytes,
-        linear_elements=weights.linear_elements,
-        passing_bytes=weights.copy_bytes + (memory.ENCODER_BYTES if config.is_multimodal else 0),
-        token_bytes=memory.token_bytes(config.hidden_size, weights.widest, config.dtype.itemsize),
-        kv_bytes=sum(2 * site.count * _kv_row_bytes(site) for site in _attention_sites(model)),
-        has_experts=any(site.op == "experts" for site in model.sites),
-        fp8_kv=built.kv_dtype.itemsize == 1,
-        vocab=config.vocab_size,
-        context=config.context_len,
-        q_heads=config.num_attention_heads or 0,
-        kv_heads=config.get_total_num_kv_heads() or 1,
-        tp_size=tp_size,
-    )
-
-
-def _given(given: Any, resolved: Any) -> memory.Given:
-    graphs = resolving_view(resolved).cuda_graph_config.decode
-    sets_graphs = given.cuda_graph_max_bs_decode or given.cuda_graph_bs_decode or given.cuda_graph_config
-    # SGLang turns chunking off for models that cannot do with it.
-    chunk = given.chunked_prefill_size or min(0, resolving_view(resolved).chunked_prefill_size)
-    return memory.Given(
-        fraction=given.mem_fraction_static, chunk=chunk or None, graph_batch=graphs.max_bs if sets_graphs else None,
-        requests=given.max_running_requests, tokens=given.max_total_tokens,
-    )  # fmt: skip
-
-
-def _fit(request: Request, given: Any, resolved: Any, built: Any, model: Model, needs: memory.Needs) -> memory.Fit:
-    from ..layers.meta import pool_tokens
-
-    if request.memory_gib is None:
-        return memory.UNKNOWN
-    if flag := next((name for name, default in _UNCOUNTED.items() if getattr(given, name) != default), None):
-        return memory.UNKNOWN._replace(why=[f"Memory is not estimated with --{flag.replace('_', '-')}."])
-    machine, free = request.machine, request.memory_gib * memory.GIB
-    if request.measures_memory and not _is_absent(machine):
-        free = get_available_gpu_memory("cuda", given.base_gpu_id) * memory.GIB
-
-    def tokens_under(budget: dict[str, Any]) -> int:
-        return pool_tokens(built, _resolved(given, machine, model, budget, built.config), free, needs.weight_bytes)
-
-    try:
-        fit = memory.fit(needs, _given(given, resolved), free, tokens_under, may_choose=machine.is_rocm)
-    except Exception as error:
-        traceback.print_exc()
-        return memory.UNKNOWN._replace(why=[f"SGLang could not size this model's KV cache: {one_line(error)}."])
-    if (taken := request.memory_gib - free / memory.GIB) > 1 and fit.why:
-        fit.why.append(f"Other programs hold {taken:.1f} GiB of this GPU's memory now.")
-    return fit
-
-
 def _prepare(request: Request) -> None:
     machine = request.machine
     if _is_absent(machine):
@@ -187,14 +118,28 @@ def _failed(doing: str, error: Exception) -> Description:
     return refused(f"SGLang {doing}: {one_line(error)}.", certain=False)
 
 
+def _judge(request: Request, given: Any, built: Built, model: Model) -> Description:
+    machine = request.machine
+    if machine.device_name:
+        arguments.follow(plan.load(machine, model).findings, given)
+    needs = sizing.needs_of(built, model, given.tp_size)
+    weights_gib = memory.gib(needs.weight_bytes)
+    if why := next(arguments.refusals(given, machine, model), None):
+        return refused(why, weights_gib=weights_gib)
+    fit = sizing.fit(request, given, built, needs, partial(_resolved, given, machine, model, config=built.config))
+    model = replace(model, huge_pool=machine.hardware.is_amd and sizing.has_huge_pool(model, fit.kv_tokens or 0))
+    refusals = list(dict.fromkeys(site.refusal for site in model.sites if site.refusal))
+    # Of a model that cannot start, only the shortfall is told. Advice on making it fit would mislead.
+    shortfall = fit.why[:1] if fit.fits is False else []
+    verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, refusals + shortfall if refusals else fit.why)
+    return Description(verdict, model, request.memory_gib, fit.budget, asked_backends(given))
+
+
 def describe(request: Request, scratch: Path) -> Description:
     machine, given = request.machine, _parse(request, scratch)
     if why := next(arguments.refusals(given, machine), None):
         return refused(why)
     _prepare(request)
-    from ..layers.meta import build
-    from ..layers.overrides import sites_of
-
     try:
         resolved = _resolved(given, machine, None, {})
     except Exception as error:  # SGLang checks arguments and configs with assertions as well as errors.
@@ -208,17 +153,4 @@ def describe(request: Request, scratch: Path) -> Description:
         return _failed("cannot build this model", error)
 
     model = Model(shapes, sites_of(built), bare_shapes=_bare_shapes(request.model, given))
-    if machine.device_name:
-        arguments.follow(plan.load(machine, model).findings, given)
-    layer_refusals = dict.fromkeys(site.refusal for site in model.sites if site.refusal)
-    needs = _needs(built, model, given.tp_size)
-    if why := next(arguments.refusals(given, machine, model), None):
-        return refused(why, weights_gib=memory.gib(needs.weight_bytes))
-    fit = _fit(request, given, resolved, built, model, needs)
-    pool_bytes = (fit.kv_tokens or 0) * max(map(_kv_row_bytes, _attention_sites(model)), default=0)
-    # With a margin, since the server's pool may come out a little larger.
-    model = replace(model, huge_pool=machine.hardware.is_amd and pool_bytes > 0.9 * HUGE_BYTES)
-    # Advice on fitting a model that cannot start would mislead.
-    why_not = [*layer_refusals, *fit.why[: fit.fits is False]] if layer_refusals else fit.why
-    verdict = Verdict(not layer_refusals, fit.fits, memory.gib(needs.weight_bytes), fit.kv_tokens, why_not)
-    return Description(verdict, model, request.memory_gib, fit.budget, given.attention_backend)
+    return _judge(request, given, built, model)

@@ -78,6 +78,8 @@ def test_serve_prints_the_plan_and_the_exact_command():
         ([], {}, "aiter", "aiter"),
         (["--attention-backend", "triton"], {}, "aiter", "triton"),
         (["--attention-backend", "triton", "--enable-deterministic-inference"], {}, "triton", "stock"),
+        (["--decode-attention-backend", "triton"], {}, "aiter", "triton"),
+        (["--dtype", "float16", "--kv-cache-dtype", "bfloat16"], {}, "aiter", "stock"),
         ([], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
         ([], {"SGLANG_AMD_LAYERS_STOCK": "norm"}, "stock", "aiter"),
     ],

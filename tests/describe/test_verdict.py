@@ -129,6 +129,11 @@ def test_weights_that_are_quantized_at_load_must_fit_in_16_bits_first(tmp_path):
     assert verdict["fits"] is False and verdict["weights_gib"] < 9 and "loaded in 16 bits" in verdict["why"][0]
 
 
+def test_memory_is_not_guessed_where_weights_are_offloaded(tmp_path):
+    result = in_process("serve", configs.write(tmp_path), "--dry-run", "--arch", "RX 7600", "--cpu-offload-gb", 12)
+    assert result.exit_code == 0 and "not estimated with --cpu-offload-gb" in result.stdout
+
+
 def test_a_config_that_leaves_out_its_defaults_gives_the_same_answer(tmp_path):
     sparse = configs.write(tmp_path / "sparse", "Gemma-3-4B")
     transformers.AutoConfig.from_pretrained(sparse).save_pretrained(tmp_path / "full")
