@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, lints and tests. --full adds the slow server tests; any other argument goes to pytest.
+# Sets up, lints and tests. --full adds the slow tests; any other argument goes to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the slow server tests")
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
 
 
 def pytest_runtest_setup(item):

@@ -16,6 +16,11 @@ HALF = [torch.float16, BFLOAT16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 
 
+def slow(*values):
+    """A case that only `scripts/test.sh --full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def randn(*shape, dtype=torch.float16):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 

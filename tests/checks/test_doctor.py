@@ -7,6 +7,7 @@ import pytest
 from sglang_amd_layers.accuracy import parity
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, doubled, serve, token_prompts
+from tests.support import slow
 
 pytestmark = ON_THE_CPU
 
@@ -33,9 +34,9 @@ def doctor(model, fault, *flags):
     "fault, op, detail",
     [
         ("rmsnorm:abort", "rms_norm", "aborted (SIGABRT)"),
-        ("gemm:hang", "linear", "hung for 8 s"),
+        slow("gemm:hang", "linear", "hung for 8 s"),
         ("decode:wrong", "decode_attention", "wrong numbers: 1.00% RMS error"),
-        ("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
+        slow("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
     ],
 )
 def test_a_faulty_route_is_barred_and_no_other(model, fault, op, detail):
@@ -43,10 +44,12 @@ def test_a_faulty_route_is_barred_and_no_other(model, fault, op, detail):
     assert (subject, status) == ((op, "aiter"), "barred") and why.startswith(detail)
 
 
+@pytest.mark.full
 def test_one_percent_shows_in_bfloat16_too(model):
     assert list(doctor(model, "rmsnorm:wrong", "--dtype", "bfloat16")) == [("rms_norm", "aiter")]
 
 
+@pytest.mark.full
 def test_a_time_out_during_a_build_is_not_judged(model):
     ((status, why),) = doctor(model, "gemm:build", "--build-timeout", 10).values()
     assert status == "not judged" and why.startswith("still compiling")

@@ -33,6 +33,8 @@ MODELS = {
     "head 256, q/k norms": ("Gemma-4", None, {}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
+# Few enough for CI, and they reach every kernel.
+QUICK_MODELS = ["Qwen3-8B", "FP8"]
 # The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
 OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
@@ -50,9 +52,10 @@ def varied(site, changes):
     )
 
 
-def sites_on(arch):
+def sites_on(arch, labels=MODELS):
     found = {}
-    for label, (model, form, changes, flags) in MODELS.items():
+    for label in labels:
+        model, form, changes, flags = MODELS[label]
         with tempfile.TemporaryDirectory() as folder:
             path = configs.write(Path(folder), model, form, **changes)
             found[label] = [

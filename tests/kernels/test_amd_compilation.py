@@ -11,18 +11,25 @@ import pytest
 
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
-from tests.kernels.amd_compiler import sites_on
-from tests.support import ROOT
+from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, sites_on
+from tests.support import ROOT, slow
 
 MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm"}
 READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_dequantize", "_store_kv", "_rms_norm"}
 
 
-@pytest.mark.parametrize("arch", COMPILED_TARGETS)
-def test_code_objects(arch, forked_describer):
+@pytest.mark.parametrize(
+    "arch, models",
+    [
+        *((arch, QUICK_MODELS) for arch in ("gfx942", "gfx1100", "gfx1201")),
+        *(slow(arch, MODELS) for arch in COMPILED_TARGETS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else f"{len(value)} models",
+)
+def test_code_objects(arch, models, forked_describer):
     target = AMD_TARGETS[arch]
     command = [sys.executable, "-m", "tests.kernels.amd_compiler", arch]
-    sites = msgspec.json.encode(sites_on(arch)).decode()
+    sites = msgspec.json.encode(sites_on(arch, models)).decode()
     env = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, cwd=ROOT, env=env, input=sites, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

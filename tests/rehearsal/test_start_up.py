@@ -9,12 +9,14 @@ import pytest
 
 from sglang_amd_layers.accuracy.server import launch_command
 from tests import configs
-from tests.support import DEVICE, DOUBLES, ROOT
+from tests.support import DEVICE, DOUBLES, ROOT, slow
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process that has seen a GPU cannot")
 QWEN3_8B = str(ROOT / "benchmark" / "qwen3-8b")
 CDNA = ["gfx90a", "gfx942", "gfx950"]
 TARGETS = [*CDNA, "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
+HOSTS = [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)]
+IN_CI = {"gfx942", "gfx1100"}
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +43,7 @@ def start():
         yield run
 
 
-@pytest.mark.parametrize(
-    "arch, aiter",
-    [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)],
-)
+@pytest.mark.parametrize("arch, aiter", [host if host[0] in IN_CI else slow(*host) for host in HOSTS])
 def test_d4_d5_defaults(start, arch, aiter):
     uses_aiter = aiter == "strict" and arch != "gfx90a"
     result = start(arch, aiter)

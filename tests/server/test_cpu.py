@@ -86,6 +86,7 @@ class TestSmolLM:
         assert scores[0][0] != "Accuracy: 0.000"
 
 
+@pytest.mark.full
 def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
     """Through `sglang serve`, from a config saved on Windows, with a chunked prompt and one whose prefix is cached."""
     model = checkpoints.seeded(tmp_path / "model")

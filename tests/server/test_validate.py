@@ -14,7 +14,7 @@ from tests import checkpoints
 from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
 
-pytestmark = ON_THE_CPU
+pytestmark = [ON_THE_CPU, pytest.mark.full]
 SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50]
 
 
@@ -39,7 +39,6 @@ def test_smollm_passes(tmp_path):
     assert "rms_norm: torch" in (tmp_path / "report.md").read_text()
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("hook, dtype", [("norm", "bfloat16"), ("attention", "float16"), ("qk_rope", "float16")])
 def test_a_planted_fault_fails_and_is_named(tmp_path, hook, dtype):
     model = checkpoints.seeded(tmp_path / "model")
@@ -51,7 +50,6 @@ def test_a_planted_fault_fails_and_is_named(tmp_path, hook, dtype):
     assert "From transformers" in report["checks"][2]["detail"]
 
 
-@pytest.mark.full
 def test_a_plugin_that_did_not_load_fails(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
     flags = "--attention-backend", "torch_native", "--max-new-tokens", 4
@@ -59,13 +57,11 @@ def test_a_plugin_that_did_not_load_fails(tmp_path):
     assert (code, verdicts["routes ran"], verdicts["log-probability drift"]) == (1, "failed", "passed")
 
 
-@pytest.mark.full
 def test_a_server_that_dies_shows_the_end_of_its_log(tmp_path):
     result = cli("validate", checkpoints.seeded(tmp_path / "model"), *SHORT, "--no-such-flag", cwd=tmp_path)
     assert result.returncode == 2 and "unrecognized arguments: --no-such-flag" in result.stderr
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "terminated"])
 def test_nothing_outlives_an_interruption(tmp_path, stop):
     model = checkpoints.seeded(tmp_path / "model")
