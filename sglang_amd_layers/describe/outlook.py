@@ -61,16 +61,21 @@ def _choice(op: str, route: str, why: str, machine: Machine, rejected: dict[str,
     )
 
 
+def _only(route: str, site: Site, why: str, machine: Machine, limit_tokens: int | None = None) -> _Outcome:
+    """For a site that takes one route at any number of rows."""
+    return _Outcome(site.op, _choice(site.op, route, why, machine), {route}, limit_tokens)
+
+
 def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
     """None if the op has no part in this phase."""
     if site.stock and (not site.facts or site.op in IN_BACKEND):
-        return _Outcome(site.op, _choice(site.op, "stock", site.stock, machine), {"stock"})
+        return _only("stock", site, site.stock, machine)
     if not (cases := [case for case in site_cases(site) if case.phase == phase]):
         return None
     _, call = cases[0].call()
     limit = call.limit_tokens(machine)
     if site.stock:
-        return _Outcome(site.op, _choice(site.op, "stock", site.stock, machine), {"stock"}, limit)
+        return _only("stock", site, site.stock, machine, limit)
     decisions = [case.served(machine) for case in cases]
     shown = decisions[0]
     # Variants of a refused route only repeat its reason.
@@ -83,11 +88,11 @@ def _in_backend(ours: _Outcome, site: Site, machine: Machine, attention: Attenti
     """Attention's backend is chosen for the whole model, and only ours then asks the op."""
     if attention.backend == "aiter":
         limit = aiter_attention.max_pool_tokens(heads_of(site.facts).pool, machine) + 1
-        return _Outcome(site.op, _choice(site.op, "aiter", attention.why, machine), {"aiter"}, limit)
+        return _only("aiter", site, attention.why, machine, limit)
     if site.stock:
         return ours
     if attention.backend != "triton":
-        return _Outcome(site.op, _choice(site.op, "stock", attention.why, machine), {"stock"})
+        return _only("stock", site, attention.why, machine)
     rejected = ours.choice.rejected | ({"aiter": attention.why} if machine.target.is_amd else {})
     return ours._replace(choice=replace(ours.choice, why=attention.why, rejected=rejected))
 
