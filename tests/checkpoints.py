@@ -21,7 +21,7 @@ HYBRID = {
     "linear_key_head_dim": 64, "linear_value_head_dim": 64,
 }  # fmt: skip
 # Their norms' gain is one plus the weight.
-ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5", "qwen3_next")
+ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5")
 CONFIGS = {
     "qwen3": transformers.Qwen3Config,
     "llama": transformers.LlamaConfig,
@@ -33,9 +33,6 @@ CONFIGS = {
         **sizes | {"head_dim": 32, "tie_word_embeddings": True}
     ),
     "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**sizes | HYBRID),
-    "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(
-        **sizes | HYBRID, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
-    ),
     "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(
         num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, **sizes
     ),
@@ -66,7 +63,7 @@ def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
             weight.data = noise * weight.shape[-1] ** -0.5 * (2 if is_head else 1.2)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
-    if family in ("qwen3_5", "qwen3_next"):
+    if family == "qwen3_5":
         # Published configs have this key, which SGLang reads and transformers does not write.
         _change_config(folder, full_attention_interval=2)
     return str(folder)

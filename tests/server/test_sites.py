@@ -1,9 +1,12 @@
 """On the CPU, with our kernels under Triton's interpreter."""
 
+from itertools import product
+
 import pytest
 
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.servers import ON_THE_CPU, doubled
+from tests.support import slow
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 
 pytestmark = ON_THE_CPU
@@ -12,11 +15,7 @@ IN_CI = [("gemma3", 1)]
 
 @pytest.mark.parametrize(
     "family, ranks",
-    [
-        pytest.param(family, ranks, marks=() if (family, ranks) in IN_CI else pytest.mark.full)
-        for family in FAMILIES
-        for ranks in (1, 2)
-    ],
+    [case if case in IN_CI else slow(*case) for case in product(FAMILIES, (1, 2))],
 )
 def test_a_servers_calls_are_those_explained_and_checked(tmp_path, family, ranks):
     env = doubled(INTERPRET_HYBRIDS="1") | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if ranks > 1 else {})
