@@ -39,6 +39,10 @@ def test_explain_follows_an_old_plans_bar_and_timing(old_plan):
     assert "barred" in now["norm"]["decode"]["rejected"]["aiter"]
     assert now["qkv_proj"]["decode"]["why"] == "fastest when tuned here"
     assert all(now[name].items() >= then[name].items() for name in ("norm", "qkv_proj", "lm_head"))
+    # Without Triton, SGLang's kernel cannot run either, so the "stock" that 4b65cd5 gave here was wrong.
+    for phase in ("decode", "prefill"):
+        assert now["attention"][phase]["route"] == "torch"
+        assert now["attention"][phase]["rejected"] == then["attention"][phase]["rejected"]
 
 
 @ON_THE_CPU
