@@ -15,6 +15,10 @@ Arguments = dict[str, Any]
 PREFILL_TOKENS = 2048
 # On AMD, Triton compiles a second form of a kernel for a tensor whose storage is this large.
 HUGE_BYTES = 2**31
+# Not the ops' default, and about the mean square of a quiet row of `Tensors.activations`.
+EPS = 1e-5
+# Squared, it overflows float16. Trained models keep values of this size in a few channels of a few tokens.
+_MASSIVE = 3000
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,28 @@ class Tensors:
     """The length of an example's longest request."""
     huge_pool: bool = False
 
+    @property
+    def has_values(self) -> bool:
+        return self.device.type != "meta"
+
+    @property
+    def is_shrunk(self) -> bool:
+        """Whether the examples are kept short, for Triton's interpreter."""
+        return self.context < Tensors.context
+
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
-        if self.device.type == "meta":
+        if not self.has_values:
             return torch.empty(shape, dtype=dtype, device=self.device)
         return torch.randn(shape, dtype=dtype if dtype.itemsize > 1 else self.dtype, device=self.device).to(dtype)
+
+    def activations(self, *shape: int, outliers: bool = True) -> Tensor:
+        """Of every four tokens one is quiet, so that a norm's epsilon counts, and one has a massive channel."""
+        values = self.random(*shape)
+        if self.has_values:
+            values[1::4] *= 2**-8
+            values[2::4, ..., 0] += _MASSIVE if outliers else 0
+        return values
 
     def slots(self, count: int) -> Tensor:
         """Slots 1 to `count`, shuffled."""
@@ -52,7 +73,9 @@ class Tensors:
 
     def packed_qkv(self, tokens: int, q_heads: int, kv_heads: int, head: int) -> list[Tensor]:
         heads = [q_heads, kv_heads, kv_heads]
-        return list(self.random(tokens, sum(heads), head).split(heads, dim=1))
+        # An FP8 pool cannot hold the outliers.
+        packed = self.activations(tokens, sum(heads), head, outliers=self.kv_dtype.itemsize > 1)
+        return list(packed.split(heads, dim=1))
 
 
 Build = Callable[[Tensors], Arguments]
@@ -69,10 +92,14 @@ class Examples:
     """Whether `tune` times its routes."""
     mutates: tuple[str, ...] = ()
     """The arguments that hold the result, for an op that works in place."""
-    exact: Callable[[Arguments], Tensor] | None = None
-    """The float64 result, already sampled. By default the torch route computes it from float64 inputs."""
+    exact: Callable[[Arguments], Tensor | list[Tensor]] | None = None
+    """The float64 results, already sampled, from code that no route shares. Without it the torch route stands in."""
     sample: Callable[[Tensor], Tensor] = lambda result: result
     unbiased: bool = False
     """Whether a result that is rounded towards zero fails the check."""
     faults: Callable[[Machine, Mapping[str, Any]], Iterable[tuple[str, Build]]] = lambda machine, facts: ()
     """Named calls on which faults have shown before, given the facts of one of the model's sites."""
+    trial: Callable[..., Arguments] | None = None
+    """(tensors, **a site's facts) -> one more call, past each round of the kernels' loops. It is never timed."""
+    options: tuple[Mapping[str, Any], ...] = ()
+    """The facts of a few small sites, which between them use every argument and compile-time branch of the op."""

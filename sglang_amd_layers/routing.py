@@ -58,6 +58,8 @@ class Route(Generic[C]):
     """The plain route through the same library. A failed check bars the two together."""
     copies: bool = False
     splits: bool = False
+    doubt: Callable[[C, Machine], str | None] = lambda call, machine: None
+    """Why its source says that it is inexact for a call. It then serves only where `doctor` has passed it."""
 
     @property
     def library(self) -> str:
@@ -143,8 +145,11 @@ class Op(Generic[C]):
         found = _findings if machine.device_name else Findings()
         rejected = {name: why for name, route in self.routes.items() if (why := route.refusal(call, machine))}
         for name in self.routes.keys() - rejected.keys():
-            if failure := found.barred.get(self.judged_as, {}).get(self.routes[name].library):
+            library, doubt = self.routes[name].library, self.routes[name].doubt(call, machine)
+            if failure := found.barred.get(self.judged_as, {}).get(library):
                 rejected[name] = f"barred by a check on this machine: {failure}"
+            elif doubt and name != forced and library not in found.passed.get(self.judged_as, ()):
+                rejected[name] = f"{doubt}, and `doctor` has not passed it here"
         if forced is not None and forced not in self.routes:
             raise ValueError(f"{self.name} has no route {forced!r}. Choose from: {', '.join(self.routes)}.")
         if forced in rejected:

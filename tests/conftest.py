@@ -79,6 +79,7 @@ def pretend(monkeypatch):
         for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
             monkeypatch.delitem(sys.modules, name)
         if aiter:
+            monkeypatch.setenv("AITER_DOUBLE_ARCH", arch)
             monkeypatch.syspath_prepend(DOUBLES / aiter)
         forget_the_machine()
         return __import__("aiter") if aiter == "strict" else None

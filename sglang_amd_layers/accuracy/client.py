@@ -1,20 +1,25 @@
 """Talks to a running SGLang server."""
 
 import asyncio
+import email.utils
 import http.client
 import json
 import resource
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import msgspec
 
-from ..errors import UserError
+from ..errors import UserError, one_line
 
 _ATTEMPTS = 3
+_LONGEST_WAIT = 30
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 # A proxy set for downloads must not stand between us and the server.
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -32,12 +37,27 @@ def get_json(url: str, path: str, timeout: float = 60) -> dict[str, Any]:
     try:
         with _DIRECT.open(url + path, timeout=timeout) as response:
             reply = json.load(response)
-    except (urllib.error.HTTPError, json.JSONDecodeError):
+    except (urllib.error.HTTPError, ValueError):
         return {}
     except (OSError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise UserError(f"No server answers at {url} ({reason}). Start one, or check --host and --port.") from error
     return reply if isinstance(reply, dict) else {}
+
+
+def post_json(url: str, path: str, body: Mapping[str, Any], timeout: float) -> Any:
+    request = urllib.request.Request(url + path, msgspec.json.encode(body), {"Content-Type": "application/json"})
+    try:
+        with _DIRECT.open(request, timeout=timeout) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        raise UserError(f"A request to {path} failed: {_http_error(error.code, error.read())}") from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(f"A request to {path} failed: {one_line(error)}") from error
+
+
+def _http_error(status: int, body: bytes) -> str:
+    return f"HTTP {status}: {' '.join(body.decode(errors='replace').split())[:200]}"
 
 
 def is_ready(url: str) -> bool:
@@ -64,26 +84,52 @@ class Reply:
     error: str | None = None
 
 
+class _Meta(msgspec.Struct):
+    completion_tokens: int = 0
+    finish_reason: dict[str, Any] | None = None
+
+
+class _Generated(msgspec.Struct):
+    """What a reply must hold to be scored and stored."""
+
+    text: str
+    meta_info: _Meta | None = None
+
+
+def _reply(body: bytes) -> Reply:
+    reply = msgspec.json.decode(body)
+    meta = msgspec.convert(reply, _Generated).meta_info
+    if meta and meta.finish_reason and meta.finish_reason.get("type") == "abort":
+        return Reply(error=f"aborted by the server: {meta.finish_reason.get('message')}")
+    return Reply(reply["text"], reply.get("meta_info") or {})
+
+
+def _asked_to_wait(retry_after: str) -> float:
+    """The header holds seconds, or a date."""
+    with suppress(ValueError):
+        return int(retry_after)
+    with suppress(ValueError):
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
+
+
 async def _generate(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> Reply:
+    wait = 0.0
     for attempt in range(_ATTEMPTS):
-        await asyncio.sleep(0.5 * attempt)
+        await asyncio.sleep(min(max(wait, 0.5 * attempt), _LONGEST_WAIT))
         try:
             async with session.post(f"{url}/generate", json=body) as response:
-                if response.status != 200:
-                    error = f"HTTP {response.status}: {' '.join((await response.text(errors='replace')).split())[:200]}"
-                    if response.status in _WORTH_RETRYING:
-                        continue
-                    break
-                reply = await response.json(content_type=None)
-            meta = reply.get("meta_info") or {}
-            if (meta.get("finish_reason") or {}).get("type") != "abort":
-                return Reply(reply["text"] + "", meta)
-            error = f"aborted by the server: {meta['finish_reason'].get('message')}"
+                content, wait = await response.read(), _asked_to_wait(response.headers.get("Retry-After", ""))
+            reply = _reply(content) if response.status == 200 else Reply(error=_http_error(response.status, content))
+            if not reply.error or response.status not in (200, *_WORTH_RETRYING):
+                break
         except TimeoutError:
-            error = "timed out"
-        except (aiohttp.ClientError, ValueError, KeyError, TypeError, AttributeError) as failure:
-            error = f"{type(failure).__name__}: {failure}"
-    return Reply(error=error)
+            reply = Reply(error="timed out")
+        except (msgspec.DecodeError, UnicodeDecodeError) as failure:
+            reply = Reply(error=f"a reply that SGLang would not give: {failure}")
+        except aiohttp.ClientError as failure:
+            reply = Reply(error=f"{type(failure).__name__}: {failure}")
+    return reply
 
 
 def _allow_sockets(count: int) -> int:

@@ -1,6 +1,7 @@
 """The four things that a validation needs, each judged from what the two servers gave."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,12 @@ from . import Verdict
 from .gsm8k import Score
 from .intervals import paired_difference
 from .parity import TILT_BOUND, Drift, Trace, drift
+
+DRIFT = "log-probability drift"
+# A server may be this many times as far from the exact result as transformers is, when it rounds to the same dtype.
+CALIBRATION_FACTOR = 2
+# What a report without `due` must have run.
+_ALWAYS_DUE = ("rms_norm", "linear", "fp8_linear", "extend_attention")
 
 
 @dataclass
@@ -18,6 +25,8 @@ class Arm:
     score: Score | None = None
     ranks: list[dict[str, Any]] = field(default_factory=list)
     world_size: int = 1
+    probes: dict[str, list[Trace]] = field(default_factory=dict)
+    """`traces`, by the kind of probe."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,11 @@ class Check:
     name: str
     verdict: Verdict
     detail: str
+
+
+def worst_of(verdicts: Iterable[Verdict]) -> Verdict:
+    found = set(verdicts)
+    return Verdict.FAILED if Verdict.FAILED in found else max(found, default=Verdict.NOT_JUDGED)
 
 
 def _passed_if(condition: bool) -> Verdict:
@@ -62,14 +76,42 @@ def paired(stock: Score, ours: Score, margin_points: float) -> Check:
     return Check(name, Verdict.NOT_JUDGED, f"{detail}; too few questions to judge. Ask more, or give a wider --margin")
 
 
-def parity(stock: Arm, ours: Arm, bound: float, error_of: Callable[[Arm], Drift | None]) -> Check:
-    """`error_of` gives an arm's drift from transformers, or None if that is not to be had."""
-    name, between = "log-probability drift", drift(ours.traces, stock.traces)
-    detail = f"{between}, against bounds of {bound:g} and {TILT_BOUND:.1%}"
-    if between.within(bound) or not (our_error := error_of(ours)) or not (stock_error := error_of(stock)):
-        return Check(name, _passed_if(between.within(bound)), detail)
-    nearer = our_error.worst <= stock_error.worst and our_error.tilt <= max(TILT_BOUND, stock_error.tilt)
-    return Check(name, _passed_if(nearer), f"{detail}. From transformers, ours is {our_error}; stock is {stock_error}")
+def _beyond(limits: Drift, between: Drift, bound: float, ours: Drift, stock: Drift) -> Verdict:
+    """Ours is too far from transformers. That is its own fault only where stock, on the same measure, is nearer."""
+    for measure, apart in (("prefill", bound), ("decode", bound), ("tilt", TILT_BOUND)):
+        limit, difference, our_error, stock_error = (getattr(one, measure) for one in (limits, between, ours, stock))
+        if our_error > limit and difference > apart and not our_error <= stock_error < math.inf:
+            return Verdict.FAILED
+    return Verdict.NOT_JUDGED
+
+
+def parity(
+    stock: Arm, ours: Arm, bound: float, error_of: Callable[[Arm], Drift | None],
+    rounding_error_of: Callable[[Arm], Drift | None] = lambda arm: None,
+) -> Check:  # fmt: skip
+    """`error_of` gives an arm's drift from transformers, or None if that is not to be had.
+
+    `rounding_error_of` gives that of transformers itself, on the arm's tokens, when it rounds as the server does.
+    """
+    if not all(trace.is_finite for trace in ours.traces):
+        too = "" if all(trace.is_finite for trace in stock.traces) else ", and so has stock: suspect the checkpoint"
+        return Check(DRIFT, Verdict.FAILED, f"ours has NaN or infinite log-probabilities{too}")
+    between = drift(ours.traces, stock.traces)
+    if (our_error := error_of(ours)) is None:
+        detail = f"From stock, ours is {between}, against bounds of {bound:g} and {TILT_BOUND:.1%}"
+        # Infinite where stock is not finite, or where the arms chose different first tokens and so share no decode.
+        is_unknown = between.prefill == math.inf or (between.decode == math.inf and between.prefill <= bound)
+        return Check(DRIFT, Verdict.NOT_JUDGED if is_unknown else _passed_if(between.within(bound)), detail)
+    limits = Drift(bound, bound, TILT_BOUND, our_error.compared)
+    if not our_error.within(bound) and (own := rounding_error_of(ours)) and math.isfinite(own.worst):
+        prefill, decode, tilt = (CALIBRATION_FACTOR * error for error in (own.prefill, own.decode, own.tilt))
+        limits = Drift(max(bound, prefill), max(bound, decode), max(TILT_BOUND, tilt), own.compared)
+    detail = f"From transformers, ours is {our_error}; the bounds are {limits}"
+    if our_error.prefill <= limits.prefill and our_error.decode <= limits.decode and our_error.tilt <= limits.tilt:
+        return Check(DRIFT, Verdict.PASSED, detail)
+    stock_error = error_of(stock) or between
+    verdict = _beyond(limits, between, bound, our_error, stock_error)
+    return Check(DRIFT, verdict, f"{detail}; stock is {stock_error}. The arms differ by {between}")
 
 
 def routes_ran(ours: Arm) -> Check:
@@ -79,7 +121,9 @@ def routes_ran(ours: Arm) -> Check:
     for rank in ours.ranks:
         ran = {route["op"] for route in rank["routes"] if route["route"] != "stock" and route["calls"]}
         # A report of an earlier release has no `due`.
-        due = set(rank.get("due", (op for op, routes in rank["planned"].items() if routes != ["stock"])))
+        due = set(
+            rank.get("due", (op for op, routes in rank["planned"].items() if op in _ALWAYS_DUE and routes != ["stock"]))
+        )
         if due - ran or not ran:
             return Check(
                 name, Verdict.FAILED, f"rank {rank['tp_rank']} never ran our {', '.join(sorted(due - ran)) or 'routes'}"

@@ -43,8 +43,11 @@ def _problem(line: str, where: str) -> Problem:
     shape = 'Each line must be one object like {"question": "...", "answer": "... #### 18"}.'
     try:
         row = json.loads(line)
+        json.dumps(row, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise UserError(f"{where} is not JSON ({error.msg}). {shape}") from error
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where} holds half of a \\u surrogate pair. Mend or remove it.") from error
     fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     for name in ("question", "answer"):
         if not isinstance(fields.get(name), str) or not fields[name].strip():

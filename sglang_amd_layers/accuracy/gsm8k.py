@@ -13,13 +13,14 @@ import msgspec
 from ..errors import UserError
 from ..settings import settings
 from . import Verdict, records
-from .client import Reply, generate_all, get_json
+from .client import Reply, generate_all, get_json, rank_reports
 from .dataset import Problem
 from .intervals import wilson
 from .records import Record
 from .scoring import classic_answer, strict_answer
 
 _STOPS = ["Question", "Assistant:", "<|separator|>"]
+_NEW_QUESTION_STOPS = ["\nQuestion:", *_STOPS[1:]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Protocol:
     temperature: float = 0.0
     parallel: int = 128
     timeout: float = 1800
+    stop_at_new_question: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ class Score:
     output_throughput: float
     records: str
     strictly_correct: list[int]
+    cut: int = 0
+    """Replies that the word "Question" ended before their answer."""
+
+    @property
+    def warning(self) -> str | None:
+        fix = "Pass --stop-at-new-question to let them finish; the score is then no longer the classic one."
+        return f'{self.cut} replies were cut short at the word "Question". {fix}' if self.cut else None
 
     def against(self, floor: float | None) -> Verdict:
         if self.errors:
@@ -69,13 +78,31 @@ def check_enough(problems: list[Problem], protocol: Protocol) -> None:
         )
 
 
+def _is_cut(text: str, finish: dict[str, Any]) -> bool:
+    """A finished reply is followed by the next question too, but it has given a number and ended its line."""
+    is_thinking = "<think>" in text and "</think>" not in text
+    has_answered = "####" in text or (text.endswith("\n") and strict_answer(text) is not None)
+    return finish.get("matched") == _STOPS[0] and (is_thinking or not has_answered)
+
+
+def _server_facts(url: str) -> dict[str, Any]:
+    """What tells this server's answers from another's. None where it does not say."""
+    model, info = get_json(url, "/model_info"), get_json(url, "/server_info")
+    hooks = next((rank["hooks"] for rank in rank_reports(info)), False)
+    facts = info | model | {"plugin": hooks if info else None}
+    return {"model": model.get("model_path")} | {name: facts.get(name) for name in records.SERVER_FACTS}
+
+
 def _records_path(given: Path | None, header: dict[str, Any], resume: bool) -> Path:
     folder = settings().cache / "gsm8k"
+    if resume and not header["model"]:
+        raise UserError("The server's /model_info names no model, so it may not be that of the records. Drop --resume.")
     if given:
         if given.exists() and given.stat().st_size and not resume:
             raise UserError(f"{given} exists. Pass --resume to go on with it, or name another file.")
         return given
-    earlier = sorted(path for path in folder.glob("run-*.jsonl") if resume and records.header_of(path) == header)
+    runs = folder.glob("run-*.jsonl") if resume else ()
+    earlier = sorted(path for path in runs if not records.differences(records.header_of(path), header))
     return earlier[-1] if earlier else folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
 
 
@@ -108,6 +135,7 @@ def _score(
         output_throughput=tokens / seconds,
         records=str(path),
         strictly_correct=strict,
+        cut=sum(record.cut for record in answered.values()),
     )
 
 
@@ -124,16 +152,18 @@ def run(
     sampling = {"temperature": protocol.temperature, "max_new_tokens": protocol.max_new_tokens}
     header = {
         "format": records.FORMAT,
-        "model": get_json(url, "/model_info").get("model_path"),
+        **_server_facts(url),
         "data": hashlib.sha256(msgspec.json.encode(problems)).hexdigest(),
         "num_shots": protocol.num_shots,
+        "stop_at_new_question": protocol.stop_at_new_question,
         **sampling,
     }
+    stops = _NEW_QUESTION_STOPS if protocol.stop_at_new_question else _STOPS
     path = _records_path(path, header, resume)
     got = records.read(path, header) if path.exists() and path.stat().st_size else {}
     asked, shots = problems[: protocol.num_questions], problems[: protocol.num_shots]
     bodies = {
-        index: {"text": prompt_for(shots, problem), "sampling_params": {**sampling, "stop": _STOPS}}
+        index: {"text": prompt_for(shots, problem), "sampling_params": {**sampling, "stop": stops}}
         for index, problem in enumerate(asked)
         if index not in got
     }
@@ -142,8 +172,9 @@ def run(
 
         def keep(index: int, reply: Reply) -> None:
             meta = reply.meta or {}
-            truncated = (meta.get("finish_reason") or {}).get("type") == "length"
-            got[index] = Record(index, reply.text, meta.get("completion_tokens", 0), truncated, reply.error)
+            finish, tokens = meta.get("finish_reason") or {}, meta.get("completion_tokens", 0)
+            truncated, cut = finish.get("type") == "length", _is_cut(reply.text, finish)
+            got[index] = Record(index, reply.text, tokens, truncated, reply.error, cut)
             append(got[index])
             on_progress(len(got))
 

@@ -2,14 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UserError
-from .client import Reply, generate_all
+from .client import Reply, generate_all, post_json
 
-# Mean absolute differences that two sound implementations stay under, by the server's dtype.
+# Mean absolute differences that always count as rounding, by the server's dtype. A model may be shown to need more.
 DRIFT_BOUNDS = {"float32": 0.001, "float16": 0.01, "bfloat16": 0.06}
 # A 1% error in the final norm tilts log-probabilities by 1%, which bfloat16's noise would hide from the mean.
 TILT_BOUND = 0.004
@@ -24,6 +24,11 @@ class Trace:
     prompt_length: int
     logprobs: list[dict[int, float]]
     """Entry i is for position i + 1: that token's log-probability, and for a generated one its nearest rivals'."""
+    cached_tokens: int = field(default=0, compare=False)
+
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(value) for entry in self.logprobs for value in entry.values())
 
 
 @dataclass(frozen=True)
@@ -45,28 +50,43 @@ class Drift:
         return f"{self.prefill:.2g} in prefill, {self.decode:.2g} in decode, tilt {self.tilt:.2%}"
 
 
-def _trace(reply: Reply) -> Trace:
-    if reply.meta is None:
-        raise UserError(f"A log-probability request failed: {reply.error}")
-    prompt, generated = reply.meta["input_token_logprobs"], reply.meta["output_token_logprobs"]
-    entries = [[entry] for entry in prompt[1:]] + reply.meta["output_top_logprobs"]
-    # JSON has no NaN, so the server sends null for one.
-    logprobs = [{token: math.nan if value is None else value for value, token, *_ in entry} for entry in entries]
-    return Trace([token for _, token, *_ in prompt + generated], len(prompt), logprobs)
+def _trace(meta: Mapping[str, Any], unscored: Sequence[int] = ()) -> Trace:
+    """`unscored` are the prompt's first tokens, which the server was not asked about."""
+    try:
+        prompt, generated = meta["input_token_logprobs"], meta["output_token_logprobs"]
+        entries = [[] for _ in unscored] + [[entry] for entry in prompt[1:]] + meta["output_top_logprobs"]
+        # JSON has no NaN, so the server sends null for one.
+        logprobs = [{token: math.nan if value is None else value for value, token, *_ in entry} for entry in entries]
+        tokens = [*unscored, *(token for _, token, *_ in prompt + generated)]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The server's reply holds no log-probabilities: {meta.get('finish_reason')}") from error
+    return Trace(tokens, len(unscored) + len(prompt), logprobs, meta.get("cached_tokens") or 0)
+
+
+def _options(new_tokens: int) -> dict[str, Any]:
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    return {"sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": _TOP}
 
 
 def collect(url: str, prompts: Sequence[str | list[int]], new_tokens: int = 24, timeout: float = 1800) -> list[Trace]:
-    options = {
-        "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
-        "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": _TOP,
-    }  # fmt: skip
     bodies = {
-        index: {"text" if isinstance(prompt, str) else "input_ids": prompt, **options}
+        index: {"text" if isinstance(prompt, str) else "input_ids": prompt, **_options(new_tokens)}
         for index, prompt in enumerate(prompts)
     }
     replies: dict[int, Reply] = {}
     generate_all(url, bodies, len(bodies), timeout, replies.__setitem__)
-    return [_trace(replies[index]) for index in bodies]
+    if error := next((reply.error for reply in replies.values() if reply.error), None):
+        raise UserError(f"A log-probability request failed: {error}")
+    return [_trace(replies[index].meta or {}) for index in bodies]
+
+
+def collect_together(
+    url: str, prompts: list[list[int]], scored_from: list[int], new_tokens: int, timeout: float
+) -> list[Trace]:
+    """In one request, so that the prompts share their batches."""
+    body = _options(new_tokens) | {"input_ids": prompts, "logprob_start_len": scored_from}
+    replies = zip(post_json(url, "/generate", body, timeout), prompts, scored_from, strict=True)
+    return [_trace(reply["meta_info"], prompt[:start]) for reply, prompt, start in replies]
 
 
 def _pairs(first: Trace, second: Trace) -> Iterator[tuple[bool, float, float]]:
@@ -100,26 +120,14 @@ def drift(first: Sequence[Trace], second: Sequence[Trace]) -> Drift:
 
 
 def load_reference(model: str, trust_remote_code: bool = False) -> Any:
-    """The model in transformers, in float32 on the CPU. Eager attention, as the fused kind skips logit caps."""
-    import torch
-    from transformers import AutoModelForCausalLM
+    """The model in transformers, in float32 on the CPU."""
+    from . import reference
 
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
-    return AutoModelForCausalLM.from_pretrained(model, **options)
+    return reference.load(model, trust_remote_code)
 
 
 def reference_traces(reference: Any, traces: Sequence[Trace]) -> list[Trace]:
     """What transformers gives for the same tokens."""
-    import torch
+    from .reference import traces_of
 
-    results = []
-    for trace in traces:
-        with torch.no_grad():
-            rows = (
-                reference(torch.tensor([trace.tokens], device=reference.device)).logits[0].float().log_softmax(-1).cpu()
-            )
-        logprobs = [
-            {token: row[token].item() for token in entry} for row, entry in zip(rows, trace.logprobs, strict=False)
-        ]
-        results.append(Trace(trace.tokens, trace.prompt_length, logprobs))
-    return results
+    return traces_of(reference, traces)

@@ -1,5 +1,6 @@
 """A validation's report, as JSON and as Markdown."""
 
+import html
 import re
 from dataclasses import asdict
 from typing import Any
@@ -27,6 +28,28 @@ def _without_secrets(flags: list[str]) -> list[str]:
     return shown
 
 
+def _hiding(flags: list[str], text: str) -> str:
+    """A server's log may quote its flags."""
+    for flag, shown in zip(flags, _without_secrets(flags), strict=True):
+        if flag != shown and (secret := flag if shown == "***" else flag.partition("=")[2]):
+            text = text.replace(secret, "***")
+    return text
+
+
+def _as_text(text: object) -> str:
+    """For Markdown, in which an underscore inside a word is no markup."""
+    marked = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
+    return html.escape(marked, quote=False)
+
+
+def _item(check: dict[str, str]) -> list[str]:
+    head, lines = f"- **{check['name']}**, {check['verdict']}:", check["detail"].splitlines()
+    if len(lines) == 1:
+        return [f"{head} {_as_text(lines[0])}"]
+    # A blank line and six spaces make a code block inside the item, which nothing in a log can end.
+    return [head, "", *(f"      {line}" for line in lines), ""]
+
+
 def routes_of(ranks: list[dict[str, Any]]) -> str:
     used = sorted({f"{route['op']}: {route['route']}" for rank in ranks for route in rank["routes"]})
     return ", ".join(used or ["SGLang's own"])
@@ -37,6 +60,7 @@ def _arm(arm: Arm) -> dict[str, Any]:
 
 
 def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) -> dict[str, Any]:
+    cuts = (f"In {name}, {arm.score.warning}" for name, arm in validation.arms.items() if arm.score and arm.score.cut)
     return {
         "format": FORMAT,
         "model": validation.model,
@@ -44,36 +68,34 @@ def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) 
         "verdict": validation.verdict.label,
         "hook_at_fault": validation.hook_at_fault,
         "checks": [
-            {"name": check.name, "verdict": check.verdict.label, "detail": check.detail} for check in validation.checks
+            {"name": check.name, "verdict": check.verdict.label, "detail": _hiding(validation.flags, check.detail)}
+            for check in validation.checks
         ],
         "protocol": asdict(validation.protocol),
         "arms": {name: _arm(arm) for name, arm in validation.arms.items()},
         "versions": versions,
-        "notes": notes,
+        "notes": [*notes, *validation.notes, *cuts],
     }
 
 
 def as_markdown(report: dict[str, Any]) -> str:
-    lines = [f"# {report['model']}: {report['verdict']}", ""]
+    lines = [f"# {_as_text(report['model'])}: {report['verdict']}", ""]
     if hook := report["hook_at_fault"]:
         lines += [f"The `{hook}` hook is at fault: the failure goes away with `{STOCK}={hook}`.", ""]
-    lines += [
-        f"- **{check['name']}**, {check['verdict']}: {check['detail']}".replace("\n", "\n      ")
-        for check in report["checks"]
-    ]
+    lines += [line for check in report["checks"] for line in _item(check)]
     lines += ["", "| Arm | Classic | Strict | Truncated | Errors | Routes |", "|---|---|---|---|---|---|"]
     for name, arm in report["arms"].items():
         score = arm["score"]
         strict = "none" if score["strict_accuracy"] is None else f"{score['strict_accuracy']:.3f}"
         cells = name, f"{score['accuracy']:.3f}", strict, score["truncated"], score["errors"], routes_of(arm["ranks"])
-        lines.append(f"| {' | '.join(map(str, cells))} |")
+        lines.append(f"| {' | '.join(map(_as_text, cells))} |")
     places = {
         f"Routed for {rank['target']} and run on {rank['device']}."
         for arm in report["arms"].values()
         for rank in arm["ranks"]
     }
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    return "\n".join([*lines, "", *sorted(places), f"Versions: {versions}.", *report["notes"], ""])
+    return "\n".join([*lines, "", *map(_as_text, [*sorted(places), f"Versions: {versions}.", *report["notes"]]), ""])
 
 
 def write(validation: Validation, report: dict[str, Any]) -> None:

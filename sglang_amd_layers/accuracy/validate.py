@@ -1,4 +1,4 @@
-"""Serves a model with every hook off and then with ours, and judges the difference."""
+"""Serves a model with every hook off and then with ours, and judges ours against stock and transformers."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -8,10 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..describe.flags import read_flags
+from ..errors import one_line
 from ..settings import HOOKS, STOCK, settings
-from . import Verdict, criteria, gsm8k, parity
+from . import Verdict, criteria, gsm8k, parity, probes, reference
 from .client import get_json, rank_reports
-from .criteria import Arm, Check
+from .criteria import DRIFT, Arm, Check
 from .dataset import Problem
 from .server import ServerFailed, launch_command, running
 
@@ -19,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 # Published for SGLang with AITER on an MI325X: 0.902. The floor is that less 1.96 standard errors at 1,319 questions.
 KNOWN_FLOORS = {"qwen3-8b": (0.886, "Qwen3-8B's published score is 0.902 on an MI325X; we have not reproduced it.")}
-_PROBES = 8
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
@@ -32,7 +33,8 @@ class Validation:
     protocol: gsm8k.Protocol
     min_accuracy: float
     margin: float
-    max_drift: float
+    max_drift: float | None
+    """None for that of the dtype that the model is served in."""
     use_transformers: bool
     folder: Path
     port: int
@@ -41,24 +43,22 @@ class Validation:
     arms: dict[str, Arm] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     hook_at_fault: str | None = None
+    notes: list[str] = field(default_factory=list)
+    limits: probes.Limits | None = None
+    """Those of the first server, so that every arm gets the same prompts."""
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {check.verdict for check in self.checks}
-        return Verdict.FAILED if Verdict.FAILED in verdicts else max(verdicts, default=Verdict.NOT_JUDGED)
-
-    def _probes(self) -> list[str]:
-        """Short prompts, on which one lost key weighs most, and a long one."""
-        starts = [gsm8k.prompt_for([], problem) + " " + problem.answer[:40] for problem in self.problems[: _PROBES - 1]]
-        return [*starts, gsm8k.prompt_for(self.problems[: self.protocol.num_shots], self.problems[-1])]
+        return criteria.worst_of(check.verdict for check in self.checks)
 
     def _serve(self, name: str, stock_hooks: Iterable[str], scored: bool = True) -> Arm:
         log, env = self.folder / f"{name}.log", {STOCK: ",".join(stock_hooks)}
         logger.info("Starting the server for: %s (log: %s)", name, log)
         with running(launch_command(self.model, self.flags), log, env, self.port, self.startup_timeout) as url:
-            arm = Arm(
-                parity.collect(url, self._probes(), min(24, self.protocol.max_new_tokens + 1), self.protocol.timeout)
-            )
+            self.limits = self.limits or probes.Limits.of(get_json(url, "/server_info"))
+            probed = probes.probe(url, self.problems, self.protocol, self.limits)
+            self.notes += [gap for gap in probed.gaps if gap not in self.notes]
+            arm = Arm([trace for traces in probed.traces.values() for trace in traces], probes=probed.traces)
             if scored:
                 with self.progress(f"GSM8K, {name}", min(len(self.problems), self.protocol.num_questions)) as advance:
                     arm.score = gsm8k.run(
@@ -71,21 +71,49 @@ class Validation:
 
     @cached_property
     def _reference(self) -> Any:
-        logger.info("Settling the drift against transformers, in float32 on the CPU.")
+        """The model in transformers, or why it cannot be had."""
+        logger.info("Running the probes in transformers, in float32 on the CPU.")
         try:
-            return parity.load_reference(self.model, "--trust-remote-code" in self.flags)
-        except Exception as error:  # Whatever keeps transformers from loading it, the drift simply stands.
-            logger.warning("transformers could not load the model: %s", error)
-            return None
+            return reference.load(self.model, "--trust-remote-code" in self.flags, read_flags(self.flags).revision)
+        except Exception as error:  # transformers raises its own errors, torch's and the Hub's.
+            return one_line(error)
 
-    def _error_of(self, arm: Arm) -> parity.Drift | None:
-        if not self.use_transformers or self._reference is None:
-            return None
-        return parity.drift(arm.traces, parity.reference_traces(self._reference, arm.traces))
+    def _parity(self, stock: Arm, ours: Arm) -> Check:
+        """For one kind of probe."""
+        assert self.limits
+        bound = parity.DRIFT_BOUNDS[self.limits.dtype] if self.max_drift is None else self.max_drift
+        if not self.use_transformers or isinstance(self._reference, str):
+            return criteria.parity(stock, ours, bound, lambda arm: None)
+        model, kv, dtype = self._reference, self.limits.fp8_kv, self.limits.dtype
+        fp8_activations = probes.has_fp8_activations(self.arms.get("ours", ours).ranks)
+        exact = reference.traces_of(model, ours.traces)
+
+        def error_of(arm: Arm) -> parity.Drift:
+            return parity.drift(arm.traces, exact if arm is ours else reference.traces_of(model, arm.traces))
+
+        def rounding_error_of(arm: Arm) -> parity.Drift:
+            with reference.rounding(model, dtype, kv, fp8_activations):
+                return parity.drift(reference.traces_of(model, arm.traces), exact)
+
+        return criteria.parity(stock, ours, bound, error_of, rounding_error_of)
+
+    def _drift(self, ours: Arm) -> Check:
+        """Each kind of probe is judged apart, or the many sound ones would hide the one that meets a fault."""
+        stock = self.arms["stock"]
+        checks = {kind: self._parity(Arm(stock.probes[kind]), Arm(traces)) for kind, traces in ours.probes.items()}
+        verdicts = [check.verdict for check in checks.values()]
+        lines = [f"With {kind}, {check.verdict.label}. {check.detail}." for kind, check in checks.items()]
+        if not self.use_transformers:
+            lines.append("transformers was not asked, so a fault that stock shares would pass.")
+        elif isinstance(self._reference, str):
+            verdicts.append(Verdict.NOT_JUDGED)
+            fix = "To judge against stock alone, pass --no-transformers."
+            lines.append(f"transformers cannot run this model: {self._reference}. {fix}")
+        return Check(DRIFT, criteria.worst_of(verdicts), "\n".join(lines))
 
     def _judge(self, ours: Arm) -> list[Check]:
         stock = self.arms["stock"]
-        checks = [criteria.parity(stock, ours, self.max_drift, self._error_of)]
+        checks = [self._drift(ours)]
         if stock.score and ours.score:
             checks[:0] = [
                 criteria.floor(stock.score, ours.score, self.min_accuracy),
@@ -98,10 +126,11 @@ class Validation:
         stock_score = self.arms["stock"].score
         if stock_score and stock_score.against(self.min_accuracy) == Verdict.FAILED:
             failed.discard("floor")
-        if not failed:
+        # No hook can be at fault for what goes wrong with all of them off.
+        if not failed or not all(trace.is_finite for trace in self.arms["stock"].traces):
             return None
         # The probes take seconds and GSM8K minutes, so they are the test wherever they show the fault.
-        scored = not failed & {"log-probability drift", "server"}
+        scored = not failed & {DRIFT, "server"}
         # Attention last: turning it off can change the backend, which takes the fused RoPE and KV write with it.
         for hook in sorted(HOOKS, key=lambda hook: hook == "attention"):
             if hook in already_off:

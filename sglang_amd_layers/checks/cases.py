@@ -10,6 +10,7 @@ import torch
 from ..examples import PREFILL_TOKENS, Arguments, Build, Tensors
 from ..machine import Machine
 from ..ops import all_ops
+from ..ops.fp8_linear import LEFT_TO_AITER
 from ..routing import Call, Decision, Op, call_of
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
 from .dense import as_model, kv_dtype_of
@@ -17,12 +18,16 @@ from .model import Model, ModelShapes
 from .sized import decode_arguments, extend_arguments, fp8_arguments, linear_arguments, norm_arguments, q_norm_arguments
 
 __all__ = [
-    "KNOWN_FAULT", "PREFILL_TOKENS", "Arguments", "Case", "Tensors", "all_cases", "decode_arguments",
+    "EVERY_OPTION", "KNOWN_FAULT", "PREFILL_TOKENS", "Arguments", "Case", "Tensors", "all_cases", "decode_arguments",
     "extend_arguments", "fault_cases", "fp8_arguments", "kv_dtype_of", "linear_arguments", "model_cases",
-    "norm_arguments", "q_norm_arguments", "routed_sites", "site_cases",
+    "norm_arguments", "option_sites", "q_norm_arguments", "routed_sites", "site_cases",
 ]  # fmt: skip
 
 KNOWN_FAULT = "known fault"
+EVERY_OPTION = "every option"
+_TRIAL = "long and crowded"
+# Few enough for the kernels that are for a few rows, and enough for every kind of row in an example.
+_OPTION_ROWS = 13
 # The interpreter runs one program at a time, in Python, so without a GPU the long examples are this much shorter.
 _CPU_SHRINK = 16
 
@@ -79,11 +84,15 @@ def routed_sites(model: Model) -> list[Site]:
     return list(distinct.values())
 
 
+def _shrink(machine: Machine) -> int:
+    return 1 if machine.hardware.is_gpu else _CPU_SHRINK
+
+
 def model_cases(
     shapes: Model | ModelShapes, machine: Machine, rows: Sequence[int] | None = (1, PREFILL_TOKENS)
 ) -> Iterator[Case]:
     """Every site that our ops run. `rows` is as for `site_cases`."""
-    model, shrink = as_model(shapes, machine), 1 if machine.hardware.is_gpu else _CPU_SHRINK
+    model, shrink = as_model(shapes, machine), _shrink(machine)
     for site in routed_sites(model):
         cases = site_cases(site, rows, shrink)
         yield from cases
@@ -91,16 +100,42 @@ def model_cases(
             yield from site_cases(site, rows, shrink, huge_pool=True)
 
 
-def fault_cases(shapes: Model | ModelShapes, machine: Machine) -> Iterator[Case]:
+def _one_site_of_each_op(model: Model) -> list[Site]:
     first_of_each: dict[str, Site] = {}
-    for site in routed_sites(as_model(shapes, machine)):
+    for site in routed_sites(model):
         first_of_each.setdefault(all_ops()[site.op].judged_as, site)
-    for site in first_of_each.values():
+    return list(first_of_each.values())
+
+
+def fault_cases(shapes: Model | ModelShapes, machine: Machine) -> Iterator[Case]:
+    for site in _one_site_of_each_op(as_model(shapes, machine)):
         op, (tensors, facts) = all_ops()[site.op], _inputs(site)
         for name, build in op.examples.faults(machine, facts):
             yield Case(name, KNOWN_FAULT, op.function, build, tensors)
 
 
+def option_sites(op: str, dtype: str) -> list[Site]:
+    """They use what a model may not, such as a bias or a window. A route that gets those wrong is not to be trusted."""
+    return [Site(op, op, {"dtype": dtype, **facts}) for facts in all_ops()[op].examples.options]
+
+
+def _trial_case(site: Site, phase: str, machine: Machine) -> Case:
+    op, (tensors, facts) = all_ops()[site.op], _inputs(site, context=Tensors.context // _shrink(machine))
+    build = op.examples.trial or partial(op.examples.build, rows=_OPTION_ROWS)
+    return Case(site.layer, phase, op.function, partial(build, **facts), tensors, site)
+
+
 def all_cases(shapes: Model | ModelShapes, machine: Machine) -> list[Case]:
-    """What `doctor` checks."""
-    return [*model_cases(shapes, machine, None), *fault_cases(shapes, machine)]
+    """What `doctor` checks. That takes in the FP8 layers that are left to AITER, for which ours stands ready."""
+    model = as_model(shapes, machine)
+    model = replace(
+        model, sites=[replace(one, stock=None) if one.stock == LEFT_TO_AITER else one for one in model.sites]
+    )
+    tried = [site for site in routed_sites(model) if all_ops()[site.op].examples.trial]
+    options = [site for one in _one_site_of_each_op(model) for site in option_sites(one.op, one.facts["dtype"])]
+    return [
+        *model_cases(model, machine, None),
+        *(_trial_case(site, _TRIAL, machine) for site in tried),
+        *(_trial_case(site, EVERY_OPTION, machine) for site in options),
+        *fault_cases(model, machine),
+    ]

@@ -1,4 +1,4 @@
-"""Holds a route's result against float64 torch."""
+"""Holds a route's result against its op's exact one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,11 @@ _RMS_LIMIT = 1.5
 _LARGEST_LIMIT = 5
 # Truncating where one should round gives 0.7, and the bias then grows along the residual stream.
 _BIAS_LIMIT = 0.25
+# In a shorter row every value may happen to cancel, so such a result is judged as one row.
+_NARROWEST_ROW = 32
+# A row is measured against no less than this share of the median row. Below it, float16 runs out of exponent.
+_FAINTEST_ROW = 2**-8
+_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _examples(function: Callable[..., Any]) -> Examples:
@@ -24,7 +29,17 @@ def outputs_of(function: Callable[..., Any], result: Any, arguments: Arguments) 
     examples = _examples(function)
     if examples.mutates:
         return [arguments[name] for name in examples.mutates if name in arguments]
-    return [examples.sample(output) for output in (result if isinstance(result, tuple) else [result])]
+    returned = result if isinstance(result, tuple) else [result]
+    return [examples.sample(output) for output in returned if output is not None]
+
+
+def input_checksums(function: Callable[..., Any], arguments: Arguments) -> dict[str, int]:
+    """Of the tensors that the op must leave as they are. Copies would double the memory of an LM head."""
+    return {
+        name: sum(int(part.sum()) for part in value.view(_WHOLE_NUMBERS[value.itemsize]).split(4096))
+        for name, value in arguments.items()
+        if isinstance(value, Tensor) and name not in _examples(function).mutates
+    }
 
 
 def _widened(value: Any) -> Any:
@@ -37,26 +52,45 @@ def _widened(value: Any) -> Any:
 def expected_of(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
     """Call this first: some ops change their arguments."""
     if exact := _examples(function).exact:
-        return [exact(arguments)]
+        result = exact(arguments)
+        return result if isinstance(result, list) else [result]
     wide = {name: _widened(value) for name, value in arguments.items()}
     return outputs_of(function, function(**wide, route="torch"), wide)
 
 
+def _floored(sizes: Tensor) -> Tensor:
+    return sizes.clamp(min=max(float(sizes.median()) * _FAINTEST_ROW, 1e-30))
+
+
+def _numeric_mismatch(actual: Tensor, exact: Tensor, unbiased: bool) -> str | None:
+    """Each row is measured against its own size, so that neither an outlier nor a large batch hides a wrong one."""
+    unit = max(torch.finfo(actual.dtype).eps / 2, 1e-5)
+    width = exact.shape[-1] if exact.shape[-1] >= _NARROWEST_ROW else exact.numel()
+    exact = exact.double().reshape(-1, width)
+    error = actual.double().reshape(exact.shape) - exact
+    if not error.isfinite().all():
+        return "NaN or infinity in the output"
+    norms = _floored(exact.norm(dim=1))
+    if (rms := (error.norm(dim=1) / norms).square().mean().sqrt()) > _RMS_LIMIT * unit:
+        return f"wrong numbers: {rms:.2%} RMS error"
+    if (largest := (error.abs().amax(1) / _floored(exact.abs().amax(1))).max()) > _LARGEST_LIMIT * unit:
+        return f"wrong numbers: an element is off by {largest:.2%} of the largest in its row"
+    if unbiased and exact.numel() >= 4096:
+        bias = ((error * exact.sign()).sum(1) / norms).sum() / (exact.abs().sum(1) / norms).sum()
+        if bias.abs() > _BIAS_LIMIT * unit:
+            return f"biased rounding: {bias:+.3%} on average"
+    return None
+
+
 def mismatch(function: Callable[..., Any], outputs: list[Tensor], expected: list[Tensor]) -> str | None:
+    if not outputs or not all(output.numel() for output in outputs):
+        return "nothing was compared: the op returned no result, and `mutates` names none of its arguments"
+    if len(outputs) != len(expected):
+        return f"{len(outputs)} results, where the exact answer has {len(expected)}"
     for actual, exact in zip(outputs, expected, strict=True):
         if not actual.is_floating_point():
             if not torch.equal(actual, exact):
                 return "wrong bytes"
-            continue
-        unit = max(torch.finfo(actual.dtype).eps / 2, 1e-5)
-        error = actual.double().view(exact.shape) - exact
-        if not error.isfinite().all():
-            return "NaN or infinity in the output"
-        if (rms := error.norm() / exact.norm()) > _RMS_LIMIT * unit:
-            return f"wrong numbers: {rms:.2%} RMS error"
-        if (largest := error.abs().max() / exact.abs().max()) > _LARGEST_LIMIT * unit:
-            return f"wrong numbers: an element is off by {largest:.2%} of the largest"
-        bias = (error * exact.sign()).sum() / exact.abs().sum()
-        if _examples(function).unbiased and exact.numel() >= 4096 and bias.abs() > _BIAS_LIMIT * unit:
-            return f"biased rounding: {bias:+.3%} on average"
+        elif problem := _numeric_mismatch(actual, exact, _examples(function).unbiased):
+            return problem
     return None

@@ -9,20 +9,29 @@ from torch import Tensor
 
 from ..examples import Arguments
 from ..kernels.softmax import Scoring
-from ..layers import stock_kernels
+from ..layers import stock_fp8, stock_kernels
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..ops.attention import ExtendCall
-from .cases import Case
+from ..ops.fp8_linear import BLOCK, Fp8LinearCall, block_of
+from ..ops.gates import no_aiter
+from .cases import EVERY_OPTION, Case
 
 Run = Callable[[], Any]
 _DECODE = ("q", "k_cache", "v_cache", "kv_indptr", "kv_indices")
 _EXTEND = ("q", "k", "v", "k_cache", "v_cache", "qo_indptr", "kv_indptr", "kv_indices")
 
 
+def _scoring(arguments: Arguments) -> Scoring:
+    options = {name: arguments[name] for name in ("logit_cap", "k_scale", "v_scale") if name in arguments}
+    return Scoring(arguments.get("scale") or arguments["q"].shape[-1] ** -0.5, **options)
+
+
 def whole_sequences(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """An extend call as libraries want it: (k_cache, v_cache, indptr, indices), with the new tokens in the cache."""
-    keys, values = (torch.cat([arguments[f"{name}_cache"], arguments[name]]) for name in "kv")
+    keys, values = (
+        torch.cat([arguments[f"{name}_cache"] * arguments.get(f"{name}_scale", 1), arguments[name]]) for name in "kv"
+    )
     prefixes = arguments["kv_indices"].split(arguments["kv_indptr"].diff().tolist())
     fresh = torch.arange(len(arguments["k_cache"]), len(keys), device=keys.device).split(
         arguments["qo_indptr"].diff().tolist()
@@ -33,8 +42,9 @@ def whole_sequences(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 def _aiter_decode(arguments: Arguments) -> Run:
     q, keys, values, indptr, indices = (arguments[name] for name in _DECODE)
-    scoring, out = Scoring(q.shape[-1] ** -0.5, logit_cap=arguments.get("logit_cap", 0.0)), torch.empty_like(q)
-    launch = aiter_attention.prepare_decode(q, keys, values, indptr, indices, scoring, out, int(indptr.diff().max()))
+    scoring, out, lengths = _scoring(arguments), torch.empty_like(q), indptr.diff().tolist()
+    # SGLang's backend has no empty requests, and its timing should not pay for them.
+    launch = aiter_attention.prepare_decode(q, keys, values, indptr, indices, scoring, out, max(lengths), 0 in lengths)
 
     def run() -> Tensor:
         launch()
@@ -46,25 +56,27 @@ def _aiter_decode(arguments: Arguments) -> Run:
 def _aiter_extend(arguments: Arguments) -> Run:
     import aiter
 
-    q, new = arguments["q"], arguments["qo_indptr"].int()
+    q, new, scoring = arguments["q"], arguments["qo_indptr"].int(), _scoring(arguments)
     keys, values, indptr, indices = whole_sequences(arguments)
     # As SGLang does: some releases read past the end of the index list.
     padded = torch.cat([indices, indices[:1].expand(256)])
     return partial(
         aiter.mha_batch_prefill_func, q, keys, values, new, indptr, padded,
         int(new.diff().max()), int(indptr.diff().max()),
-        softmax_scale=q.shape[-1] ** -0.5, causal=True, logits_soft_cap=arguments.get("logit_cap", 0.0),
+        softmax_scale=scoring.scale, causal=True, logits_soft_cap=scoring.logit_cap,
     )  # fmt: skip
+
+
+def _stock(prepare_kernel: Callable[..., Run], names: tuple[str, ...], arguments: Arguments) -> Run:
+    return prepare_kernel(*map(arguments.__getitem__, names), scoring=_scoring(arguments))
 
 
 _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
     ("decode_attention", "aiter"): _aiter_decode,
-    ("decode_attention", "stock"): lambda arguments: stock_kernels.prepare_decode(*map(arguments.__getitem__, _DECODE)),
-    ("decode_attention", "stock_lean"): lambda arguments: stock_kernels.prepare_lean_decode(
-        *map(arguments.__getitem__, _DECODE)
-    ),
+    ("decode_attention", "stock"): partial(_stock, stock_kernels.prepare_decode, _DECODE),
+    ("decode_attention", "stock_lean"): partial(_stock, stock_kernels.prepare_lean_decode, _DECODE),
     ("extend_attention", "aiter"): _aiter_extend,
-    ("extend_attention", "stock"): lambda arguments: stock_kernels.prepare_extend(*map(arguments.__getitem__, _EXTEND)),
+    ("extend_attention", "stock"): partial(_stock, stock_kernels.prepare_extend, _EXTEND),
 }
 
 
@@ -74,13 +86,15 @@ def backend_kernels(op: str) -> list[str]:
 
 def prepare(case: Case, route: str, arguments: Arguments) -> Run:
     """Does the planning that a server does once per step, and returns what it does in each layer."""
+    if (case.function.__name__, route) == ("fp8_linear", "aiter"):
+        return stock_fp8.prepare(**arguments)
     if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
         return backend_kernel(arguments)
     return partial(case.function, **arguments, route=route)
 
 
 def eligible(case: Case, machine: Machine) -> list[str]:
-    """The routes whose gates let this case through, with AITER's prefill kernel where its backend would run."""
+    """The routes whose gates let this case through, with those of AITER's kernels that SGLang calls itself."""
     op, call = case.call()
     routes = [name for name, route in op.routes.items() if not route.refusal(call, machine)]
     if isinstance(call, ExtendCall) and call.k_cache.dtype == call.q.dtype:
@@ -88,4 +102,7 @@ def eligible(case: Case, machine: Machine) -> list[str]:
         pools = call.k_cache, call.v_cache
         if not aiter_attention.contract_refusal(call.q, *pools, options.get("window", 0), "sinks" in options, machine):
             routes.insert(0, "aiter")
+    in_blocks = isinstance(call, Fp8LinearCall) and block_of(call.weight.shape, call.scale.shape) == (BLOCK, BLOCK)
+    if in_blocks and case.phase != EVERY_OPTION and machine.is_rocm and not no_aiter(machine):
+        routes.insert(0, "aiter")
     return routes

@@ -67,16 +67,18 @@ def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
     return aiter_attention.backend_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
 
 
+def _attention_facts(model: Model | None) -> list[dict[str, Any]]:
+    sites = model.sites if model and not _has_mla(model) else []
+    return [site.facts for site in sites if site.op == "extend_attention" and site.facts]
+
+
 def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
     """All that the sites can tell. The scheduler asks again once it knows the pool's size."""
     if why := _aiter_cannot_run(machine):
         return why
-    if model is None or _has_mla(model) or not machine.target.suits_aiter:
+    if not machine.target.suits_aiter:
         return None
-    refusals = (
-        _site_refusal(site.facts, machine) for site in model.sites if site.op == "extend_attention" and site.facts
-    )
-    return next(filter(None, refusals), None)
+    return next(filter(None, (_site_refusal(facts, machine) for facts in _attention_facts(model))), None)
 
 
 def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, asked: str | None = None) -> Attention:
@@ -103,6 +105,9 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
         return Attention("triton", why)
     if _has_mla(model):
         return Attention(None, "MLA stays on SGLang's own choice")
+    for facts in _attention_facts(model if ours else None):
+        if why := aiter_attention.backend_doubt(heads_of(facts).pool):
+            return Attention("triton", why)
     if ours and aiter_attention.lost_to_ours():
         return Attention("triton", "faster than AITER's when tuned here")
     return Attention("aiter", "the model is inside AITER's contract; the KV pool's size is checked at start-up")

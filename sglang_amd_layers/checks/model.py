@@ -13,7 +13,7 @@ _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 
 @dataclass(frozen=True)
 class ModelShapes:
-    """Stored in plans, whose file names hash these fields: they can be neither changed nor added to."""
+    """Stored in plans, so a field can be neither changed nor removed, and a new one needs a default."""
 
     hidden: int
     intermediate: int

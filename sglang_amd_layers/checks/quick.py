@@ -1,6 +1,5 @@
 """The check before serving, so that no kernel of ours runs unchecked on a GPU."""
 
-import copy
 import logging
 import time
 
@@ -8,20 +7,36 @@ from ..machine import Machine
 from ..routing import Findings
 from ..settings import SKIP_CHECK, settings
 from . import plan
+from .cases import option_sites, routed_sites
+from .dense import as_model
 from .model import Model, ModelShapes
 from .runner import Patience, Task, run_checks, tasks_for, verdicts
 from .worker import NOT_JUDGED
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = Patience(task=45, total=55)
+# With the wait for the plan's lock, it all stays under a minute.
+_PATIENCE = Patience(task=45, total=52)
+
+
+def _is_barred(task: Task, stored: plan.Plan) -> bool:
+    return task.subject[1] in stored.findings.barred.get(task.op, ())
 
 
 def _is_due(task: Task, stored: plan.Plan) -> bool:
     op, library = task.subject
-    if library != "triton" or task.site is None or library in stored.findings.barred.get(op, ()):
+    if library != "triton" or _is_barred(task, stored):
         return False
     return library not in stored.findings.passed.get(op, ()) or task.site not in stored.checked
+
+
+def due_tasks(model: Model, machine: Machine, stored: plan.Plan) -> tuple[list[Task], list[Task]]:
+    """Those at the model's own sites, without which a kernel does not serve, and those on its ops' other options."""
+    served = {site.digest for site in routed_sites(model)}
+    options = {other.digest for site in routed_sites(model) for other in option_sites(site.op, site.facts["dtype"])}
+    # One op at a time, so that running out of time still settles most of them.
+    due = sorted((task for task in tasks_for(model, machine) if _is_due(task, stored)), key=lambda task: task.op)
+    return [task for task in due if task.site in served], [task for task in due if task.site in options - served]
 
 
 def findings_for_serving(machine: Machine, shapes: Model | ModelShapes, gpu: int = 0) -> Findings:
@@ -29,22 +44,21 @@ def findings_for_serving(machine: Machine, shapes: Model | ModelShapes, gpu: int
 
     AITER is left to `doctor`: its first build takes minutes, and stopping one can leave its lock behind.
     """
+    stored = plan.load(machine, shapes)
     if settings().skip_check:
-        return plan.load(machine, shapes).findings
+        return stored.findings
+    needed, optional = due_tasks(as_model(shapes, machine), machine, stored)
+    if not needed and not optional:
+        return stored.findings
+    logger.info("Checking our kernels on %s, once for this model. %s=1 skips this.", machine.device_name, SKIP_CHECK)
+    started = time.monotonic()
+    outcomes = run_checks(shapes, needed + optional, _PATIENCE, gpu)
+    outcomes = [outcome for outcome in outcomes if outcome.status != NOT_JUDGED or outcome.task in needed]
     with plan.editing(machine, shapes) as stored:
-        known = stored.findings
-        tasks = [task for task in tasks_for(shapes, machine) if _is_due(task, stored)]
-        if not tasks:
-            return known
-        logger.info(
-            "Checking our kernels on %s, once for this model. %s=1 skips this.", machine.device_name, SKIP_CHECK
-        )
-        started = time.monotonic()
-        # One op at a time, so that running out of time still settles most of them.
-        outcomes = run_checks(shapes, sorted(tasks, key=lambda task: task.op), _PATIENCE, gpu)
-        stored.record(outcomes)
+        # `doctor` may have barred a kernel meanwhile, on a call that was not tried here.
+        stored.record([outcome for outcome in outcomes if not _is_barred(outcome.task, stored)])
     logger.info("Checked %d calls in %.0f s.", len(outcomes), time.monotonic() - started)
-    for_this_run = copy.deepcopy(known)
+    for_this_run = stored.findings
     for (op, library), outcome in verdicts(outcomes).items():
         if outcome.status == NOT_JUDGED:
             for_this_run.barred.setdefault(op, {})[library] = (

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -26,6 +26,7 @@ from .dense import as_model
 from .model import Model, ModelShapes
 from .worker import FAILED, NOT_JUDGED, PASSED, Job
 
+STILL_COMPILING = "still compiling"
 _COMPILERS = ("hipcc", "nvcc", "ninja", "clang", "amdclang", "cc1plus", "ptxas", "ld.lld", "make")
 
 
@@ -63,11 +64,12 @@ class Patience:
 def tasks_for(shapes: Model | ModelShapes, machine: Machine) -> list[Task]:
     tasks = []
     for index, case in enumerate(all_cases(shapes, machine)):
-        routes, digest = eligible(case, machine), case.site.digest if case.site else None
-        for route in routes:
+        (op, _), routes, digest = case.call(), eligible(case, machine), case.site.digest if case.site else None
+        for name in routes:
+            route = op.routes.get(name)
             # A route that copies or splits adds nothing to check where its plain form runs too.
-            if route == library_of(route) or library_of(route) not in routes:
-                tasks.append(Task(index, case.function.__name__, f"{case.layer} ({case.phase})", route, digest))
+            if not (route and (route.copies or route.splits) and route.library in routes):
+                tasks.append(Task(index, op.name, f"{case.layer} ({case.phase})", name, digest))
     return tasks
 
 
@@ -92,7 +94,7 @@ class _Child:
             if self._is_building():
                 quiet_since = now
                 if now - started > self.patience.build:
-                    return NOT_JUDGED, f"still compiling after {self.patience.build:.0f} s"
+                    return NOT_JUDGED, f"{STILL_COMPILING} after {self.patience.build:.0f} s"
             elif now - quiet_since > seconds:
                 return FAILED, f"hung for {seconds:.0f} s"
         if line := self.process.stdout.readline():
@@ -101,7 +103,7 @@ class _Child:
         self.log.seek(0)
         last_words = b"".join(self.log.read().strip().splitlines()[-1:]).decode(errors="replace")[:200]
         if code == -signal.SIGKILL:
-            return NOT_JUDGED, "killed from outside, as when the host runs out of memory"
+            return NOT_JUDGED, "the worker was killed from outside, as when the host runs out of memory"
         return (
             FAILED,
             f"aborted ({signal.Signals(-code).name if code < 0 else f'exit code {code}'}) {last_words}".strip(),
@@ -126,6 +128,30 @@ def _child(job: Job, patience: Patience, deadline: float) -> Iterator[_Child]:
             kill_tree(process.pid)
 
 
+def each_outcome(
+    shapes: Model | ModelShapes, tasks: list[Task], patience: Patience, gpu: int = 0
+) -> Generator[Outcome, None, None]:
+    """One for every task, as soon as it is known."""
+    deadline, why_left = time.monotonic() + patience.total, "out of time"
+    model, waiting = as_model(shapes, Machine.detect()), list(tasks)
+    while waiting and time.monotonic() < deadline:
+        with _child(Job(model, gpu, [(task.index, task.route) for task in waiting]), patience, deadline) as child:
+            if (greeting := child.reply(max(patience.task, Patience.task))) != "ready":
+                if greeting[0] == FAILED:
+                    raise UserError(f"The process that checks routes did not start: {greeting[1]}")
+                why_left = greeting[1]
+                break
+            # After anything but a pass the GPU's state is in doubt, so the rest get a new child.
+            status = PASSED
+            while waiting and status == PASSED:
+                status, detail = child.reply(patience.task)
+                yield Outcome(done := waiting.pop(0), status, detail)
+                if status == FAILED or detail.startswith(STILL_COMPILING):
+                    yield from (Outcome(task, NOT_JUDGED, detail) for task in waiting if task.subject == done.subject)
+                    waiting = [task for task in waiting if task.subject != done.subject]
+    yield from (Outcome(task, NOT_JUDGED, why_left) for task in waiting)
+
+
 def run_checks(
     shapes: Model | ModelShapes,
     tasks: list[Task],
@@ -133,34 +159,21 @@ def run_checks(
     gpu: int = 0,
     on_progress: Callable[[int], None] | None = None,
 ) -> list[Outcome]:
-    deadline = time.monotonic() + patience.total
     outcomes: list[Outcome] = []
-    model, waiting = as_model(shapes, Machine.detect()), list(tasks)
-    while waiting and time.monotonic() < deadline:
-        with _child(Job(model, gpu, [(task.index, task.route) for task in waiting]), patience, deadline) as child:
-            if (greeting := child.reply(max(patience.task, Patience.task))) != "ready":
-                if greeting[0] == FAILED:
-                    raise UserError(f"The process that checks routes did not start: {greeting[1]}")
-                break
-            # After anything but a pass the GPU's state is in doubt, so the rest get a new child.
-            status = PASSED
-            while waiting and status == PASSED:
-                status, detail = child.reply(patience.task)
-                outcomes.append(Outcome(waiting.pop(0), status, detail))
-                if status == FAILED or detail.startswith("still compiling"):
-                    waiting = [task for task in waiting if task.subject != outcomes[-1].task.subject]
-                if on_progress:
-                    on_progress(len(tasks) - len(waiting))
-    return outcomes + [Outcome(task, NOT_JUDGED, "out of time") for task in waiting]
+    for outcome in each_outcome(shapes, tasks, patience, gpu):
+        outcomes.append(outcome)
+        if on_progress:
+            on_progress(len(outcomes))
+    return outcomes
 
 
 def verdicts(outcomes: list[Outcome]) -> dict[tuple[str, str], Outcome]:
     """For each (op, library), the outcome that decides it: a failure, else one not judged, else a pass."""
-    severity = (PASSED, NOT_JUDGED, FAILED)
-    return {
-        outcome.task.subject: outcome
-        for outcome in sorted(outcomes, key=lambda outcome: severity.index(outcome.status))
-    }
+    severity = (FAILED, NOT_JUDGED, PASSED)
+    deciding: dict[tuple[str, str], Outcome] = {}
+    for outcome in sorted(outcomes, key=lambda outcome: severity.index(outcome.status)):
+        deciding.setdefault(outcome.task.subject, outcome)
+    return deciding
 
 
 def record(outcomes: list[Outcome], findings: Findings) -> None:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -29,14 +30,21 @@ def rotating_arguments(case: Case) -> list[Arguments]:
     return [first, *(case.arguments("cuda") for _ in range(min(_MAX_COPIES, _ROTATED_BYTES // size + 1) - 1))]
 
 
+@cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 def time_replays(runs: Sequence[Callable[[], Any]]) -> Timing:
-    for run in runs:
-        run()
     calls = [*runs] * -(-_CALLS_PER_GRAPH // len(runs))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _stream()
     torch.cuda.synchronize()
-    # Not `torch.cuda.graph`, which collects garbage each time and so takes longer than the timing.
     with torch.cuda.stream(stream):
+        # AITER and hipBLASLt set up a workspace for each stream, which they cannot do once it is being captured.
+        for run in runs:
+            run()
+        torch.cuda.synchronize()
+        # Not `torch.cuda.graph`, which collects garbage each time and so takes longer than the timing.
         graph.capture_begin()
         try:
             for run in calls:

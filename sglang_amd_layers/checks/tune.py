@@ -91,7 +91,7 @@ def _time(case: Case, contender: str, copies: list[Arguments], expected: list) -
 
 def _hold_contest(cases: list[Case], machine: Machine, findings: Findings) -> Contest:
     op, call = cases[0].call()
-    adopt(Findings(barred=findings.barred))
+    adopt(Findings(findings.passed, findings.barred))
     contenders = list(_contenders(cases[0], machine, findings.passed.get(op.name, [])))
     default = op.choose(call, machine).route
     if backend_kernels(op.name):

@@ -4,16 +4,22 @@ It reads a `Job` on standard input, and writes one JSON line when it is ready an
 """
 
 import json
+import os
 import sys
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..machine import Machine, default_device
 from ..processes import private_stdout
+from ..settings import ENABLE
 from .cases import Case, all_cases
-from .compare import expected_of, mismatch, outputs_of
+from .compare import expected_of, input_checksums, mismatch, outputs_of
 from .contenders import prepare
 from .model import Model
 
@@ -28,13 +34,35 @@ class Job:
     """(index into `all_cases`, route)"""
 
 
-def _judge(case: Case, route: str) -> tuple[str, str]:
-    torch.manual_seed(0)
+class _PoisonedMemory(TorchFunctionMode):
+    """Fills new tensors with NaN, so that a result or a scratch value that was never written cannot pass by luck."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.empty, torch.empty_like, torch.Tensor.new_empty) and result.is_floating_point():
+            # Wider than a byte, since the formats of 8 and 4 bits cannot all be filled.
+            return result.fill_(torch.nan) if result.itemsize > 1 else result
+        return result
+
+
+def _problem(case: Case, route: str) -> str | None:
+    # Each route has inputs of its own, or it could find the last one's right answer in memory that a library reuses.
+    torch.manual_seed(zlib.crc32(route.encode()))
+    arguments = case.arguments(default_device())
+    expected, before = expected_of(case.function, arguments), input_checksums(case.function, arguments)
+    run = prepare(case, route, arguments)
+    with _PoisonedMemory():
+        result = run()
+    if problem := mismatch(case.function, outputs_of(case.function, result, arguments), expected):
+        return problem
+    changed = [name for name, checksum in input_checksums(case.function, arguments).items() if checksum != before[name]]
+    return f"it changed its input {' and '.join(changed)}" if changed else None
+
+
+def judge(case: Case, route: str) -> tuple[str, str]:
+    """(status, detail)"""
     try:
-        arguments = case.arguments(default_device())
-        expected = expected_of(case.function, arguments)
-        result = prepare(case, route, arguments)()
-        problem = mismatch(case.function, outputs_of(case.function, result, arguments), expected)
+        problem = _problem(case, route)
     except torch.OutOfMemoryError:
         return NOT_JUDGED, "not enough free GPU memory"
     except Exception as error:
@@ -45,12 +73,14 @@ def _judge(case: Case, route: str) -> tuple[str, str]:
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     replies = private_stdout()
+    # A route that runs through SGLang must find it set up as in a server.
+    os.environ[ENABLE] = "1"
     if torch.cuda.is_available():
         torch.cuda.set_device(job.gpu)
     cases = all_cases(job.shapes, Machine.detect())
     print(json.dumps("ready"), file=replies)
     for index, route in job.tasks:
-        print(json.dumps(_judge(cases[index], route)), file=replies)
+        print(json.dumps(judge(cases[index], route)), file=replies)
 
 
 if __name__ == "__main__":

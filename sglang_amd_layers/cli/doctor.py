@@ -1,10 +1,11 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..errors import UserError
+from ..settings import STOCK
 from . import options
 from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
@@ -18,26 +19,35 @@ HangTimeout = Annotated[float, typer.Option(min=1, help="Seconds after which a s
 BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a route's first compilation.")]
 
 
-def _check(model: "Model", machine: "Machine", patience: "Patience") -> list["Outcome"]:
-    """Also stores what it finds in the model's plan."""
+def _check(model: "Model", machine: "Machine", patience: "Patience", losses: list[str]) -> list[dict[str, Any]]:
+    """A row for each op and library. What is found goes into the model's plan, or else `losses` says why not."""
     from ..checks import plan
-    from ..checks.runner import run_checks, tasks_for, verdicts
+    from ..checks.runner import tasks_for, verdicts
+    from ..describe.outlook import default_libraries
 
-    tasks = tasks_for(model, machine)
-    with plan.editing(machine, model) as stored, progress_bar("Checking routes", len(tasks)) as advance:
-        outcomes = run_checks(model, tasks, patience, on_progress=advance)
-        stored.record(outcomes)
-    return [outcome for _, outcome in sorted(verdicts(outcomes).items())]
+    tasks, defaults = tasks_for(model, machine), default_libraries(model, machine)
+    with progress_bar("Checking routes", len(tasks)) as advance:
+        outcomes = plan.check_and_keep(machine, model, tasks, patience, advance, losses.append)
+    return [_route_row(outcome, subject in defaults) for subject, outcome in sorted(verdicts(outcomes).items())]
 
 
-def _route_rows(outcomes: list["Outcome"]) -> list[dict[str, str]]:
-    def row(outcome: "Outcome") -> dict[str, str]:
-        op, library = outcome.task.subject
-        status = "barred" if outcome.status == "failed" and library != "torch" else outcome.status
-        detail = f"{outcome.detail}, on {outcome.task.case}" if outcome.detail else ""
-        return {"op": op, "library": library, "status": status, "detail": _anonymous(detail)}
+def _route_row(outcome: "Outcome", is_default: bool) -> dict[str, Any]:
+    op, library = outcome.task.subject
+    status = "barred" if outcome.status == "failed" and library != "torch" else outcome.status
+    detail = f"{outcome.detail}, on {outcome.task.case}" if outcome.detail else ""
+    return {"op": op, "library": library, "status": status, "detail": _anonymous(detail), "default": is_default}
 
-    return [row(outcome) for outcome in outcomes]
+
+def _why_not_judged(routes: list[dict[str, Any]], strict: bool) -> str | None:
+    """A slow first build leaves a route as it would be without `doctor`. Any other gap leaves the machine unjudged."""
+    from ..checks.runner import STILL_COMPILING
+
+    checked = {row["op"] for row in routes if row["status"] == "passed"}
+    for row in routes:
+        is_excused = not strict and row["op"] in checked and row["detail"].startswith(STILL_COMPILING)
+        if row["status"] == "not judged" and not is_excused:
+            return f"{row['op']} on {row['library']} was not checked: {row['detail']}. Run this again."
+    return None if routes else f"No route was checked, since every hook is off. Unset {STOCK}."
 
 
 def _anonymous(text: str) -> str:
@@ -51,8 +61,12 @@ def doctor(
     quantization: options.Quantization = None, timeout: HangTimeout = 120, build_timeout: BuildTimeout = 1200,
     json: options.Json = False, memory_gib: options.MemoryGib = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also exit 1 if a default route is barred.")] = False,
 ) -> None:  # fmt: skip
-    """Report on this machine and check every route on it. Exits 0 if it can serve, and can serve --model."""
+    """Report on this machine and check every route on it.
+
+    Exits 0 if it can serve, and can serve --model; 1 if not; and 2 if the checks could not be finished or kept.
+    """
     from ..checks import plan
     from ..checks.dense import as_model
     from ..checks.environment import survey, versions
@@ -72,9 +86,12 @@ def doctor(
         if description:
             print_verdict(description)
         print_table(["part", "found", "status", "fix"], (list(item.values()) for item in items))
-    routes = _route_rows(_check(checked, machine, Patience(timeout, build_timeout)))
+    losses: list[str] = []
+    routes = _check(checked, machine, Patience(timeout, build_timeout), losses)
     is_sound = not any(row["status"] in ("error", "failed") for row in items + routes)
-    can_serve = is_sound and (description is None or description.verdict.serves)
+    is_refused = not is_sound or (description is not None and not description.verdict.serves)
+    not_judged = None if is_refused else _why_not_judged(routes, strict)
+    can_serve = not is_refused and not not_judged
     if json:
         hardware = {"device": machine.device_name, "hardware": machine.hardware.name, "target": machine.target.name}
         print_json(
@@ -90,12 +107,21 @@ def doctor(
             }
         )
     else:
-        print_table(["op", "library", "status", "detail"], (list(row.values()) for row in routes))
-        outcome = "can serve" if can_serve else "cannot serve this model" if is_sound else "cannot serve"
+        columns = ["op", "library", "status", "detail"]
+        print_table(columns, ([row[column] for column in columns] for row in routes))
+        refusal = "cannot serve this model" if is_sound else "cannot serve"
+        outcome = refusal if is_refused else "could not be judged" if not_judged else "can serve"
         typer.echo(f"\nThis machine {outcome}. Plan: {plan.Plan.blank(machine, checked).path}")
         if not model:
             typer.echo("A server follows the plan for its own model's shapes, so pass --model to bar routes for it.")
-    raise typer.Exit(0 if can_serve else 1)
+    if problem := not_judged or next(iter(losses), None):
+        raise UserError(problem)
+    lost_defaults = [
+        f"{row['op']} on {row['library']}" for row in routes if row["default"] and row["status"] == "barred"
+    ]
+    if lost_defaults:
+        typer.echo(f"Barred, though a default here: {', '.join(lost_defaults)}.", err=True)
+    raise typer.Exit(1 if is_refused or (strict and lost_defaults) else 0)
 
 
 def tune(
@@ -116,10 +142,17 @@ def tune(
     description = options.description_of(model, flags, machine)
     if not description.verdict.starts or description.model is None:
         raise UserError(description.verdict.why[0])
-    routes = _route_rows(_check(description.model, machine, Patience(timeout, build_timeout)))
-    groups = tuning.groups_for(description.model, machine)
-    with plan.editing(machine, description.model) as stored, progress_bar("Timing routes", len(groups)) as advance:
-        contests = tuning.tune(groups, machine, stored.findings, advance)
+    model_here, losses = description.model, list[str]()
+    routes = _check(model_here, machine, Patience(timeout, build_timeout), losses)
+    if problem := _why_not_judged(routes, strict=False) or next(iter(losses), None):
+        raise UserError(problem)
+    groups = tuning.groups_for(model_here, machine)
+    with progress_bar("Timing routes", len(groups)) as advance:
+        contests = tuning.tune(groups, machine, plan.load(machine, model_here).findings, advance)
+    with plan.editing(machine, model_here, losses.append) as stored:
+        tuning.record_winners(contests, stored.findings)
+    if losses:
+        raise UserError(losses[0])
     timed = [
         (contest, {name: round(contest.microseconds(name), 1) for name in contest.timings}) for contest in contests
     ]

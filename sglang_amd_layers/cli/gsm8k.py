@@ -16,7 +16,7 @@ def gsm8k(
     min_accuracy: options.MinAccuracy = None, timeout: options.Timeout = 1800,
     records: Annotated[Path | None, typer.Option(help="The file of answers. By default, in the cache.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with --records, or with the last like run.")] = False,
-    json: options.Json = False,
+    json: options.Json = False, stop_at_new_question: options.StopAtNewQuestion = False,
 ) -> None:  # fmt: skip
     """Score a running server on GSM8K. Exits 0 if passed, 1 if under --min-accuracy, 2 if it could not be judged."""
     from ..accuracy.client import base_url, get_json
@@ -26,10 +26,12 @@ def gsm8k(
     url = base_url(host, port)
     problems = load_problems(data_path)
     get_json(url, "/model_info")  # So that a dead server gets one line, with no progress bar before it.
-    protocol = Protocol(num_questions, num_shots, max_new_tokens, temperature, parallel, timeout)
+    protocol = Protocol(num_questions, num_shots, max_new_tokens, temperature, parallel, timeout, stop_at_new_question)
     with progress_bar("GSM8K", min(num_questions, len(problems))) as advance:
         score = run(url, problems, protocol, records, resume, advance)
     verdict = score.against(min_accuracy)
+    if score.warning:
+        typer.echo(score.warning, err=True)
     if json:
         print_json({"format": 1, **asdict(score), "verdict": verdict.label})
         raise typer.Exit(verdict)
@@ -41,7 +43,8 @@ def gsm8k(
         low, high = score.strict_interval
         strict = f"{score.strict_accuracy:.3f} ({low:.3f} to {high:.3f})"
         typer.echo(f"Strict score: {strict}, over {score.strict_questions} that are not shots")
-    typer.echo(f"Truncated: {score.truncated}\nFailed requests: {score.errors}\nRecords: {score.records}")
+    typer.echo(f"Truncated: {score.truncated}\nCut short: {score.cut}")
+    typer.echo(f"Failed requests: {score.errors}\nRecords: {score.records}")
     if score.errors:
         typer.echo(f"Not judged, because requests failed ({score.first_error}). Ask them again with --resume.")
     elif min_accuracy is not None:

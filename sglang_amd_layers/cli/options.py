@@ -34,6 +34,9 @@ NumShots = Annotated[int, Option(min=0, help="How many of the first problems are
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Parallel = Annotated[int, Option(min=1, help="Requests in flight.")]
 Timeout = Annotated[float, Option(min=0.01, help="Seconds for one attempt at a request.")]
+StopAtNewQuestion = Annotated[
+    bool, Option("--stop-at-new-question", help='For reasoning models: do not end a reply at any word "Question".')
+]
 MinAccuracy = Annotated[float | None, Option(min=0, max=1, help="The floor for the classic score.")]
 
 

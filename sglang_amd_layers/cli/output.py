@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from ..errors import UserError
+from ..errors import UserError, one_line
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -28,6 +28,9 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             command(*args, **kwargs)
         except UserError as error:
             typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(2) from None
+        except OSError as error:
+            typer.echo(f"error: {one_line(error)}. Free some space, or name a folder that you can write to.", err=True)
             raise typer.Exit(2) from None
 
     return run

@@ -16,22 +16,12 @@ def _new_folder(given: Path | None) -> Path:
             Path("amd-validation").mkdir(exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="amd-validation"))
         given.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=given).close()
     except OSError as error:
-        raise UserError(f"Cannot make the report's folder: {error}. Pass another as --output.") from error
+        raise UserError(f"Cannot write to the report's folder: {error}. Pass another as --output.") from error
     if any(given.iterdir()):
         raise UserError(f"{given} is not empty. Pass a new folder as --output, so that no report is overwritten.")
     return given
-
-
-def _drift_bound(asked: options.SglangFlags) -> float:
-    from ..accuracy.parity import DRIFT_BOUNDS
-    from ..machine import Machine
-
-    try:
-        model = options.description_of(asked.model, asked.spelled_out, Machine.detect()).model
-    except UserError:  # The server will show its own error for these flags.
-        model = None
-    return DRIFT_BOUNDS[(model.shapes if model else asked.shapes()).dtype]
 
 
 def validate(
@@ -40,13 +30,13 @@ def validate(
     max_new_tokens: options.MaxNewTokens = 512, parallel: options.Parallel = 128, data_path: options.DataPath = None,
     min_accuracy: options.MinAccuracy = None,
     margin: Annotated[float, typer.Option(min=0, max=100, help="Points that ours may lie below stock.")] = 2,
-    max_drift: Annotated[float | None, typer.Option(min=0, help="Bound on log-probability drift.")] = None,
-    transformers: Annotated[bool, typer.Option(help="Settle a drift against transformers on the CPU.")] = True,
+    max_drift: Annotated[float | None, typer.Option(min=0, help="The drift that always passes.")] = None,
+    transformers: Annotated[bool, typer.Option(help="Judge against transformers, on the CPU.")] = True,
     output: Annotated[Path | None, typer.Option(help="A new folder for the reports, records and logs.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any free one.")] = 0,
     timeout: options.Timeout = 1800,
     startup_timeout: Annotated[float, typer.Option(min=1, help="Seconds for a server to become ready.")] = 1800,
-    json: options.Json = False,
+    json: options.Json = False, stop_at_new_question: options.StopAtNewQuestion = False,
 ) -> None:  # fmt: skip
     """Prove that the plugin has not hurt a model: sglang-amd validate MODEL (SGLang's flags).
 
@@ -63,15 +53,14 @@ def validate(
     if problem := shut_out_problem() or sglang_problem():
         raise UserError(problem)
     problems = load_problems(data_path)
-    protocol = Protocol(num_questions, num_shots, max_new_tokens, 0.0, parallel, timeout)
+    protocol = Protocol(num_questions, num_shots, max_new_tokens, 0.0, parallel, timeout, stop_at_new_question)
     check_enough(problems, protocol)
     known_floor, note = KNOWN_FLOORS.get(
         Path(asked.model).name.lower(), (0.0, "No floor was given, so any score meets it.")
     )
     validation = Validation(
         asked.model, asked.flags, problems, protocol, known_floor if min_accuracy is None else min_accuracy, margin,
-        _drift_bound(asked) if max_drift is None else max_drift,
-        transformers, _new_folder(output), port, startup_timeout, progress_bar,
+        max_drift, transformers, _new_folder(output), port, startup_timeout, progress_bar,
     )  # fmt: skip
     validation.run()
     result = report.as_dict(

@@ -13,6 +13,7 @@ from ..checks.model import Model, ModelShapes
 from ..machine import Machine
 from ..ops import aiter_attention, all_ops
 from ..ops.attention import IN_BACKEND
+from ..ops.fp8_linear import LEFT_TO_AITER
 from ..routing import findings, library_of
 from ..sites import PHASES, Site
 from ..targets import COMPILED_TARGETS
@@ -134,3 +135,12 @@ def outlook(
                     _in_backend(outcome, site, machine, backends[phase]) if is_attention else outcome
                 )
     return [layer for name, by_phase in named.items() for layer in _layers(name, *by_phase.values())]
+
+
+def default_libraries(model: Model, machine: Machine) -> set[tuple[str, str]]:
+    """The (op, library) pairs that serve the model in a process that has adopted no plan."""
+    pairs = {("fp8_linear", "aiter") for site in model.sites if site.stock == LEFT_TO_AITER}
+    for layer in outlook(model, machine):
+        for op in layer.routes.keys() & all_ops().keys():
+            pairs |= {(all_ops()[op].judged_as, library_of(route)) for route in layer.routes[op]}
+    return pairs

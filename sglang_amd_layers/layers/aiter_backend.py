@@ -25,16 +25,17 @@ def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
             yield layer, *router.read(layer.layer_id).kv()
 
 
-def _refusal(runner: Any) -> str | None:
+def _refusal(runner: Any, is_asked: bool) -> str | None:
     machine = Machine.detect()
     batch = get_exec().graph.cuda_graph_config.decode.max_bs or 1
     for layer, keys, values in layers_and_pools(runner):
         if keys.dim() != 3:
             continue  # The shuffled pool is opted into for other AITER kernels, and ours cannot read it.
         q = Layout(*dense_key((1, layer.tp_q_head_num, layer.qk_head_dim), runner.dtype, keys.device))
-        pools = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
+        k_cache, v_cache = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
         window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
-        why = aiter_attention.backend_refusal(q, next(pools), next(pools), window, sinks, machine)
+        why = aiter_attention.backend_refusal(q, k_cache, v_cache, window, sinks, machine)
+        why = why or (None if is_asked else aiter_attention.backend_doubt(k_cache))
         if why := why or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len):
             return why
     return None
@@ -45,11 +46,11 @@ def gate(resolved: Any, *, model_runner: Any) -> Any:
     names = {"prefill": resolved.prefill, "decode": resolved.decode}
     if "aiter" not in names.values() or model_runner.use_mla_backend or not Machine.detect().target.suits_aiter:
         return resolved
-    if (why := _refusal(model_runner)) is None:
+    flags = (f"{phase}attention_backend" for phase in ("", "prefill_", "decode_"))
+    is_asked = "aiter" in (getattr(model_runner.server_args, flag) for flag in flags)
+    if (why := _refusal(model_runner, is_asked)) is None:
         return resolved
-    if "aiter" in (
-        getattr(model_runner.server_args, f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")
-    ):
+    if is_asked:
         raise UserError(f"The aiter attention backend cannot serve this model: {why}. Leave the backend flag out.")
     logger.warning("Using this plugin's attention backend in place of AITER's: %s.", why)
     return msgspec.structs.replace(resolved, **{phase: "triton" for phase, name in names.items() if name == "aiter"})

@@ -6,17 +6,26 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..kernels.softmax import Scoring
+
 # What SGLang sets triton_attention_num_kv_splits to on ROCm.
 _MAX_SPLITS = 16
 
 
 def prepare_decode(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, indptr: Tensor, indices: Tensor, lean: bool = False
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    lean: bool = False,
+    scoring: Scoring | None = None,
 ) -> Callable[[], Tensor]:
     from sglang.kernels.ops.attention import decode_attention as stock
     from sglang.kernels.ops.attention.metadata import get_num_kv_splits_triton
 
     (batch, q_heads, head), kv_heads = q.shape, k_cache.shape[1]
+    scoring = scoring or Scoring(head**-0.5)
     if lean and not (stock._is_hip and stock._lean_head_dim_ok(head, head)):
         raise ValueError("SGLang's lean kernel runs on ROCm only, at head sizes up to 128")
     out, splits, uneven = q.new_empty(q.shape), indptr.new_empty(batch), indptr.new_zeros(1)
@@ -39,8 +48,8 @@ def prepare_decode(
 
     def run() -> Tensor:
         stock.decode_attention_fwd(
-            q, k_cache, v_cache, out, indptr, indices, *partials, splits, _MAX_SPLITS, head**-0.5, 1.0, 1.0,
-            enable_lean=lean, uneven_batch=uneven, **lean_buffers,
+            q, k_cache, v_cache, out, indptr, indices, *partials, splits, _MAX_SPLITS, scoring.scale, scoring.k_scale,
+            scoring.v_scale, enable_lean=lean, uneven_batch=uneven, **lean_buffers,
         )  # fmt: skip
         return out
 
@@ -59,15 +68,17 @@ def prepare_extend(
     qo_indptr: Tensor,
     kv_indptr: Tensor,
     indices: Tensor,
+    scoring: Scoring | None = None,
 ) -> Callable[[], Tensor]:
     from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 
     out, lengths = q.new_empty(q.shape), qo_indptr.diff().tolist()
+    scoring = scoring or Scoring(q.shape[-1] ** -0.5)
 
     def run() -> Tensor:
         extend_attention_fwd(
-            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, True, None, max(lengths), 1.0, 1.0,
-            q.shape[-1] ** -0.5, extend_seq_lens_cpu=lengths,
+            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, True, None, max(lengths),
+            scoring.k_scale, scoring.v_scale, scoring.scale, extend_seq_lens_cpu=lengths,
         )  # fmt: skip
         return out
 

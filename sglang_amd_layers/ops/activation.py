@@ -1,7 +1,9 @@
 """The gated activations of dense MLPs."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..examples import Arguments, Examples, Tensors
@@ -36,14 +38,29 @@ def _triton_refusal(call: ActivationCall, machine: Machine) -> str | None:
 
 
 def example(make: Tensors, rows: int, width: int, kind: str) -> Arguments:
-    return {"x": make.random(rows, 2 * width), "kind": kind, "out": make.random(rows, width)}
+    x = make.random(rows, 2 * width)
+    if make.has_values:
+        # Around -2.5 the two forms of GELU are 3% apart. At 100, an exponential overflows float32.
+        x[1::4, :width] = x[1::4, :width] / 16 - 2.5
+        x[2::4, :width] *= 64
+    return {"x": x, "kind": kind, "out": make.random(rows, width)}
 
 
+def _exact(arguments: Arguments) -> Tensor:
+    gate, up = arguments["x"].double().chunk(2, -1)
+    if arguments["kind"] == "silu":
+        return up * gate / (1 + (-gate).exp())
+    if arguments["kind"] == "gelu":
+        return up * gate * torch.erfc(-gate / math.sqrt(2)) / 2
+    return up * gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+
+
+_OPTIONS = tuple({"width": 2100, "kind": kind} for kind in KINDS)
 ACT_AND_MUL = Op(
     "act_and_mul",
     ActivationCall,
     [Route("triton", _triton_refusal, launch_act_and_mul), Route("torch", never, reference.act_and_mul)],
-    examples=Examples(example, decode_rows=(1, 13), mutates=("out",)),
+    examples=Examples(example, decode_rows=(1, 13), mutates=("out",), exact=_exact, options=_OPTIONS),
 )
 
 

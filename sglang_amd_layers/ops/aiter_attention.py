@@ -60,6 +60,18 @@ def backend_refusal(
     return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or failed
 
 
+def doubt(k_cache: Layout) -> str | None:
+    """In a torch model of it, that is an error of 5 to 9%."""
+    return (
+        "with an FP8 KV cache AITER's decode rounds queries and weights to FP8" if k_cache.dtype.itemsize == 1 else None
+    )
+
+
+def backend_doubt(k_cache: Layout) -> str | None:
+    """Why AITER's backend is not the default for this pool, though a user may ask for it."""
+    return None if "aiter" in findings().passed.get("decode_attention", ()) else doubt(k_cache)
+
+
 def lost_to_ours() -> bool:
     """Whether `tune` timed our backend ahead of AITER's for both decode and prefill."""
     return all("triton" in findings().fastest.get(op, {}).values() for op in _ATTENTION_OPS)
@@ -73,23 +85,35 @@ def workspace_refusal(batch: int, q: Layout, max_length: int) -> str | None:
 
 def prepare_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, indptr: Tensor, indices: Tensor, scoring: Scoring, out: Tensor,
-    max_length: int,
+    max_length: int, may_be_empty: bool = True,
 ) -> Callable[[], None]:  # fmt: skip
     import aiter
 
     batch, q_heads, head = q.shape
     partitions = max(1, -(-max_length // PARTITION))
     workspace = q.new_empty(batch * q_heads * partitions * (head * q.itemsize + 8), dtype=torch.uint8)
-    k_scale, v_scale = (q.new_full((1,), scale, dtype=torch.float32) for scale in (scoring.k_scale, scoring.v_scale))
+    # The kernel applies the scales to an FP8 pool only, so K's joins the softmax scale, and V's may follow the call.
+    is_fp8 = k_cache.itemsize == 1
+    k_scale, v_scale = (q.new_full((1,), scale, dtype=torch.float32) for scale in (1, scoring.v_scale if is_fp8 else 1))
     keys, values = (cache.view(-1).view(-1, 1, *cache.shape[1:]) for cache in (k_cache, v_cache))
-    # The kernel reads indices as 32-bit whatever their dtype, and may skip the row of a request with no keys.
+    # The kernel reads indices as 32-bit whatever their dtype.
     indptr, indices = indptr.int(), indices.int()
-    out.zero_()
-    return partial(
-        aiter.paged_attention_ragged, out, workspace, q.view(-1).view(q.shape), keys, values, scoring.scale,
-        indptr, indices, torch.ones_like(indptr[1:]), 1, partitions, None,
-        "fp8_e4m3" if k_cache.itemsize == 1 else "auto", "NHD", scoring.logit_cap, k_scale, v_scale,
+    launch = partial(
+        aiter.paged_attention_ragged, out, workspace, q.view(-1).view(q.shape), keys, values,
+        scoring.scale * scoring.k_scale, indptr, indices, torch.ones_like(indptr[1:]), 1, partitions, None,
+        "fp8_e4m3" if is_fp8 else "auto", "NHD", scoring.logit_cap, k_scale, v_scale,
     )  # fmt: skip
+    is_empty = (indptr.diff() == 0)[:, None, None]
+
+    def run() -> None:
+        launch()
+        if may_be_empty:
+            # For a request with no keys it writes zero times whatever its workspace held, which may be NaN.
+            out.masked_fill_(is_empty, 0)
+        if not is_fp8 and scoring.v_scale != 1:
+            out.mul_(scoring.v_scale)
+
+    return run
 
 
 def decode(

@@ -1,5 +1,6 @@
 """Paged attention: one token per request (decode), or new tokens over a cached prefix (extend)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from .compiling import custom_op
 from .gates import never, no_triton, no_triton_dot
 
 MAX_HEAD = 256
+# No request has this many keys, so a window of this size is none. The kernels count positions in 32 bits.
+_MAX_KEYS = 2**30
 # The conditions of a site that our backend serves.
 IN_BACKEND: dict[str, dict[str, Any]] = {
     "decode_attention": {"in_backend": True, "kv_indices": None},
@@ -115,7 +118,9 @@ DECODE = Op(
     "decode_attention",
     DecodeCall,
     [
-        Route("aiter", _aiter_refusal, aiter_attention.decode),
+        Route(
+            "aiter", _aiter_refusal, aiter_attention.decode, doubt=lambda call, _: aiter_attention.doubt(call.k_cache)
+        ),
         Route("triton", _triton_refusal, launch_decode, _decode_tiles),
         Route("stock", _stock_refusal, hand_over),
         Route("torch", never, reference.decode),
@@ -140,7 +145,7 @@ def _index(name: str, tensor: Tensor, like: Tensor, length: int | None = None) -
         raise ValueError(f"{name} must be a 1-D int32 or int64 tensor on {like.device}.")
     if length is not None and len(tensor) != length:
         raise ValueError(f"{name} has {len(tensor)} entries, but needs {length}: one per request, plus one.")
-    if len(tensor) >= 2**30:
+    if len(tensor) >= _MAX_KEYS:
         raise ValueError(f"{name} has 2^30 entries or more. Split the batch.")
     return tensor.contiguous()
 
@@ -156,14 +161,15 @@ def _scoring(
 ) -> Scoring:
     if window is not None and window < 1:
         raise ValueError(f"window is {window}, but counts the query's own position. Pass at least 1, or None.")
-    if logit_cap < 0:
+    if not 0 <= logit_cap < math.inf:
         raise ValueError(f"logit_cap is {logit_cap}. Pass a positive cap, or 0 for none.")
     if sinks is not None and (sinks.shape != q.shape[1:2] or sinks.device != q.device):
         raise ValueError(f"sinks must hold one logit per query head, {q.shape[1]} in all, on {q.device}.")
     if q.shape[-1] and scale is None:
         scale = q.shape[-1] ** -0.5
     sinks = None if sinks is None else sinks.contiguous()
-    return Scoring(float(scale or 0), window or 0, float(logit_cap), sinks, float(k_scale), float(v_scale))
+    window = window if window and window < _MAX_KEYS else 0
+    return Scoring(float(scale or 0), window, float(logit_cap), sinks, float(k_scale), float(v_scale))
 
 
 @custom_op("decode_attention", fake=lambda q, *_: q.new_empty(q.shape))

@@ -1,13 +1,17 @@
 """The calls that attention is checked and timed on."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from ..examples import Arguments, Build, Examples, Tensors
-from ..machine import Machine
+from ..examples import Arguments, Examples, Tensors
+from . import attention_exact
+
+# A longer window is not cut by any example, whose pool would take gigabytes.
+_LONGEST_WINDOW = 32768
 
 
 def _pool(make: Tensors, lengths: Sequence[int], kv_heads: int, head: int) -> Arguments:
@@ -36,25 +40,82 @@ def extend_at(
     return fresh | _pool(make, prefixes, kv_heads, head) | _options(make, q_heads, **options)
 
 
+def _edges(length: int, oldest_seen: int) -> set[int]:
+    """The cached keys that an error of one would lose or let in: the first, the last, and the window's edge."""
+    return {at for at in (0, length - 1, oldest_seen - 1, oldest_seen) if 0 <= at < length}
+
+
+def _telling(make: Tensors, arguments: Arguments) -> Arguments:
+    """Makes every option change the answer. Scores get a spread of 2, as in a trained model, and then reach a cap."""
+    q, head = arguments["q"], arguments["q"].shape[-1]
+    scale, k_scale = 2 * head**-0.5 * max(1, arguments.get("logit_cap", 0) / 50), 0.5
+    if make.has_values:
+        # With this, a key's first channel is added to its score. Each edge then weighs about as much as all the rest.
+        q[..., 0] = 1 / scale
+        bounds, window = arguments["kv_indptr"].tolist(), arguments.get("window", 0)
+        first_channel = arguments["k_cache"][..., 0].float()
+        for begin, end in pairwise(bounds):
+            # Decode's own key is in the cache, and extend's is not.
+            oldest_seen = end - begin - window + ("k" in arguments) if window else 0
+            slots = arguments["kv_indices"][[begin + at for at in _edges(end - begin, oldest_seen)]]
+            first_channel[slots] = (math.log(end - begin + 1) + 2) / k_scale
+        arguments["k_cache"][..., 0].copy_(first_channel)
+        if "sinks" in arguments:
+            arguments["sinks"] += 6
+    return arguments | {"scale": scale, "k_scale": k_scale, "v_scale": 4.0}
+
+
 def _decode(make: Tensors, rows: int, **facts: Any) -> Arguments:
     # Just under a quarter, so that no request is a whole number of tiles.
-    return decode_at(make, [make.context] + [make.context * 1000 // 4096] * (rows - 1), **facts)
+    return _telling(make, decode_at(make, [make.context] + [make.context * 1000 // 4096] * (rows - 1), **facts))
 
 
 def _extend(make: Tensors, rows: int, **facts: Any) -> Arguments:
-    return extend_at(make, [rows // 2, rows // 4, rows // 4], [0, 0, rows], **facts)
+    return _telling(make, extend_at(make, [rows // 2, rows // 4, rows // 4], [0, 0, rows], **facts))
 
 
-def _unwritten_slots(make: Tensors, facts: Mapping[str, Any]) -> Arguments:
-    arguments = decode_at(make, [17, 0, 3], **facts)
-    for cache in (arguments["k_cache"], arguments["v_cache"]):
-        cache[0].copy_(torch.full(cache.shape[1:], torch.nan))
+def _crowd(make: Tensors, window: int) -> list[int]:
+    """Cached lengths: many short requests, an empty one among them, and then one that is longer than the window.
+
+    Our kernels search 256 requests at a time and merge 128, and AITER's merges 16,384 keys at a time.
+    """
+    requests, longest = (44, 4200) if make.is_shrunk else (300, 17000)
+    return [(17 + 73 * index) % 90 for index in range(requests)] + [max(longest, min(window, _LONGEST_WINDOW) + 100)]
+
+
+def _with_a_loud_head(make: Tensors, arguments: Arguments) -> Arguments:
+    """Its scores pass 100, where an exponential overflows. Float32 results would show the rounding of such scores."""
+    if make.has_values and make.dtype.itemsize == 2:
+        arguments["q"][::2, -1, 1:] *= 32
     return arguments
 
 
-def _decode_faults(machine: Machine, facts: Mapping[str, Any]) -> Iterator[tuple[str, Build]]:
-    yield "NaN in slot 0, empty request", partial(_unwritten_slots, facts=facts)
+def _decode_trial(make: Tensors, **facts: Any) -> Arguments:
+    arguments = _telling(make, decode_at(make, _crowd(make, facts.get("window", 0)), **facts))
+    # Slot 0 takes the writes of padding, and may hold anything.
+    for cache in (arguments["k_cache"], arguments["v_cache"]) if make.has_values else ():
+        cache[0].copy_(torch.full(cache.shape[1:], torch.nan))
+    return _with_a_loud_head(make, arguments)
 
 
-DECODE_EXAMPLES = Examples(_decode, prefill_rows=(), timed=True, faults=_decode_faults)
-EXTEND_EXAMPLES = Examples(_extend, decode_rows=(), timed=True)
+def _extend_trial(make: Tensors, **facts: Any) -> Arguments:
+    window = facts.get("window", 0)
+    prefixes = _crowd(make, window)
+    new = [1 + index % 3 for index in range(len(prefixes))]
+    # The first request's new tokens outrun the window too, where that is not too long to work out.
+    new[0] = 200 + (window if window <= 2 * make.context else 0)
+    return _with_a_loud_head(make, _telling(make, extend_at(make, new, prefixes, **facts)))
+
+
+# AITER takes none of these head sizes, so they cost no builds of its kernels.
+_OPTIONS = (
+    {"q_heads": 3, "kv_heads": 1, "head": 160, "window": 50, "logit_cap": 50.0, "sinks": "float32"},
+    {"q_heads": 2, "kv_heads": 1, "head": 32, "kv_dtype": "float8_e4m3fnuz"},
+    {"q_heads": 2, "kv_heads": 2, "head": 32, "kv_dtype": "float8_e5m2"},
+)
+DECODE_EXAMPLES = Examples(
+    _decode, prefill_rows=(), timed=True, exact=attention_exact.decode, trial=_decode_trial, options=_OPTIONS
+)
+EXTEND_EXAMPLES = Examples(
+    _extend, decode_rows=(), timed=True, exact=attention_exact.extend, trial=_extend_trial, options=_OPTIONS
+)

@@ -14,13 +14,14 @@ from ..kernels.gemm import launch_dequantize, launch_skinny_gemm
 from ..kernels.tiles import GemmTiles, gemm_tiles, native_fp8
 from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
-from ..routing import Op, Route
+from ..routing import Op, Route, findings
 from .chunking import Chunks, chunks_for, in_chunks, over_limit
 from .compiling import custom_op
-from .gates import never, no_triton_dot
-from .gemm import GemmCall, exact_gemm, fake_gemm, sampled_rows, validate_gemm
+from .gates import never, no_aiter, no_triton_dot
+from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, validate_gemm
 
 BLOCK = 128
+LEFT_TO_AITER = "AITER multiplies in FP8 on this GPU's matrix units"
 # Our kernel converts the weight again for each tile of rows. Past this, one passing 16-bit copy is less work:
 # on an H100 the copy takes 1.3 to 1.8 times as long at 128 rows, but hardly grows, while the kernel's time doubles.
 FUSED_ROWS = 128
@@ -123,31 +124,49 @@ def _torch(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles:
 
 
 def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
-    row_bytes = call.x.width * call.x.dtype.itemsize
+    row_bytes = max(1, call.x.width) * call.x.dtype.itemsize
     columns = max(BLOCK, _COPY_BYTES // row_bytes // BLOCK * BLOCK)
     return Copying(
         replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns), native_fp8(machine.hardware)
     )
 
 
-def example(make: Tensors, rows: int, n: int, k: int, blocks: bool, bias: bool = False) -> Arguments:
-    return {
-        "x": make.random(rows, k),
-        "weight": make.random(n, k, dtype=torch.float8_e4m3fn),
-        "scale": make.random(*((-(-n // BLOCK), -(-k // BLOCK)) if blocks else (n, 1)), dtype=torch.float32),
-        "bias": make.random(n) if bias else None,
-    }
+def example(
+    make: Tensors, rows: int, n: int, k: int, blocks: bool, bias: bool = False, per_tensor: bool = False
+) -> Arguments:
+    grid = (-(-n // BLOCK), -(-k // BLOCK))
+    weight, scale = (
+        make.random(n, k),
+        make.random(*grid if blocks else (1 if per_tensor else n, 1), dtype=torch.float32),
+    )
+    arguments = gemm_inputs(make, rows, n, k, bias)
+    if make.has_values:
+        # The cube spreads the weights over all of FP8, from its subnormals to its largest value.
+        weight.pow_(3).mul_(16).clamp_(-448, 448)
+        scale.abs_().add_(0.5).div_(64)
+        if blocks:
+            # One size in each block of a row. AITER's 8-bit copy of such an input is exact, so no tolerance is wider.
+            sizes = make.random(rows, grid[1]).abs() + 0.25
+            arguments["x"] = sizes.repeat_interleave(BLOCK, 1)[:, :k].copysign(arguments["x"]).contiguous()
+    return arguments | {"weight": weight.to(torch.float8_e4m3fn), "scale": scale}
 
 
 def _exact(arguments: Arguments) -> Tensor:
-    weight, scale = arguments["weight"], arguments["scale"]
-    block = block_of(weight.shape, scale.shape)
-    return exact_gemm(
-        arguments,
-        lambda rows: reference.dequantize(weight[rows], scale[rows.start // block[0] :], block, torch.float64),
+    weight, scale = arguments["weight"], arguments["scale"].double()
+    # Along each side there is a scale for every element, one for all of them, or one for each 128.
+    of_row, of_column = (
+        torch.arange(size, device=scale.device) // (1 if count == size else size if count == 1 else 128)
+        for size, count in zip(weight.shape, scale.shape, strict=True)
     )
+    return exact_gemm(arguments, lambda rows: weight[rows].double() * scale[of_row[rows, None], of_column])
 
 
+_RAGGED = {"n": 200, "k": 328, "bias": True}
+_OPTIONS = (
+    {"n": 256, "k": 1024, "bias": True, "blocks": True},
+    _RAGGED | {"blocks": False},
+    _RAGGED | {"blocks": False, "per_tensor": True},
+)
 FP8_LINEAR = Op(
     "fp8_linear",
     Fp8LinearCall,
@@ -156,7 +175,9 @@ FP8_LINEAR = Op(
         Route("triton_dequantized", _triton_dequantized_refusal, _triton_dequantized, _copying, variant_of="triton"),
         Route("torch", never, _torch, _copying),
     ],
-    examples=Examples(example, decode_rows=(1, 13, 24, 40), timed=True, exact=_exact, sample=sampled_rows),
+    examples=Examples(
+        example, decode_rows=(1, 13, 24, 40, 100), timed=True, exact=_exact, sample=sampled_rows, options=_OPTIONS
+    ),
 )
 
 
@@ -164,9 +185,8 @@ def stock_fp8_reason(machine: Machine) -> str | None:
     """Why FP8 layers are better left to SGLang's own kernels on this machine, if they are."""
     if machine.target.family == "NVIDIA":
         return "SGLang has FP8 kernels for NVIDIA GPUs"
-    if machine.target.suits_aiter and not machine.lacks("aiter"):
-        return "AITER multiplies in FP8 on this GPU's matrix units"
-    return None
+    is_barred = machine.device_name and "aiter" in findings().barred.get(FP8_LINEAR.name, ())
+    return None if no_aiter(machine) or is_barred else LEFT_TO_AITER
 
 
 @custom_op("fp8_linear", fake=fake_gemm)
@@ -174,7 +194,9 @@ def routed_fp8_linear(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, batch_invariant: bool, route: str | None
 ) -> Tensor:
     key = layout_key(x), layout_key(weight), layout_key(scale), layout_key(bias), batch_invariant, route
-    return FP8_LINEAR.select(*key)(x, weight, scale, bias)
+    run = FP8_LINEAR.select(*key)
+    # An empty weight leaves nothing to convert, and the result is the bias, or has no columns.
+    return run(x, weight, scale, bias) if weight.numel() else F.linear(x, weight.to(x.dtype), bias)
 
 
 def fp8_linear(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..examples import Arguments
+from ..examples import Arguments, Tensors
 from ..layout import Layout
 from ..machine import Machine
 from ..routing import Call
@@ -35,6 +35,15 @@ def validate_gemm(x: Layout, weight: Layout, bias: Layout | None) -> None:
 
 def fake_gemm(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def gemm_inputs(make: Tensors, rows: int, n: int, k: int, bias: bool) -> Arguments:
+    """The first and last channels are outliers, and the bias is as large as the product, so that none can be lost."""
+    x, added = make.random(rows, k), make.random(n) if bias else None
+    if make.has_values:
+        x[:, :: max(1, k - 1)] *= k**0.5 / 2
+        added = None if added is None else added * k**0.5
+    return {"x": x, "bias": added}
 
 
 def sampled_rows(rows: Tensor) -> Tensor:

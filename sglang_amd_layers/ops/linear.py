@@ -18,7 +18,7 @@ from ..routing import Op, Route
 from .chunking import Chunks, chunks_for, in_chunks, over_limit
 from .compiling import custom_op
 from .gates import never, no_aiter, no_triton_dot, not_one_half_dtype
-from .gemm import GemmCall, exact_gemm, fake_gemm, sampled_rows, validate_gemm
+from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, validate_gemm
 
 MAX_TRITON_ROWS = 16
 
@@ -111,8 +111,7 @@ def _order(call: LinearCall, machine: Machine) -> tuple[str, ...]:
 
 
 def example(make: Tensors, rows: int, n: int, k: int, bias: bool = False, padding: int = 0) -> Arguments:
-    weight = make.random(n, k + padding)[:, :k]
-    return {"x": make.random(rows, k), "weight": weight, "bias": make.random(n) if bias else None}
+    return gemm_inputs(make, rows, n, k, bias) | {"weight": make.random(n, k + padding)[:, :k]}
 
 
 def _exact(arguments: Arguments) -> Tensor:
@@ -138,7 +137,9 @@ _ROUTES = [
     Route("torch", lambda call, machine: over_limit(call.x, call.weight, machine), F.linear),
     Route("torch_chunked", never, partial(_chunked, F.linear), _chunks, variant_of="torch", splits=True),
 ]
-_EXAMPLES = Examples(example, timed=True, exact=_exact, sample=sampled_rows, faults=_faults)
+# Whole tiles, and ragged ones.
+_OPTIONS = ({"n": 128, "k": 1024, "bias": True, "padding": 64}, {"n": 72, "k": 328, "bias": True})
+_EXAMPLES = Examples(example, timed=True, exact=_exact, sample=sampled_rows, faults=_faults, options=_OPTIONS)
 # Prefill computes logits for each request's last token only, unless the prompt's log-probabilities are asked for.
 _HEAD_EXAMPLES = replace(_EXAMPLES, prefill_rows=(256, 320))
 LINEAR = Op("linear", LinearCall, _ROUTES, _order, examples=_EXAMPLES)

@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ..examples import Arguments, Build, Examples, Tensors
+from ..examples import EPS, Arguments, Build, Examples, Tensors
 from ..kernels import reference
 from ..kernels.norm import launch_rms_norm
 from ..kernels.tiles import RowTiles, norm_tiles
@@ -73,6 +73,13 @@ def _aiter_copy_refusal(call: NormCall, machine: Machine) -> str | None:
 def _aiter_refusal(call: NormCall, machine: Machine) -> str | None:
     strided = None if all(x.is_dense for x in call.inputs) else "AITER would need a copy of this strided input"
     return _aiter_copy_refusal(call, machine) or strided
+
+
+def _aiter_doubt(call: NormCall, machine: Machine) -> str | None:
+    """CDNA4 converts in hardware. Before it, AITER's build drops the low bits (ROCm/aiter#5151)."""
+    if call.x.dtype == torch.bfloat16 and machine.target.family == "CDNA3":
+        return f"AITER's norm is built to truncate bfloat16 on {machine.target.name}"
+    return None
 
 
 def _aiter(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
@@ -148,10 +155,18 @@ def example(
     weight_dtype: str | None = None,
 ) -> Arguments:  # fmt: skip
     """Each token has `heads` rows, and then `beside` other values, as when q is cut from packed QKV."""
-    x = make.random(rows, heads * width + beside)[:, : heads * width]
+    x = make.activations(rows, heads * width + beside)[:, : heads * width]
     x = x.unflatten(1, (heads, width)) if heads > 1 else x
     weight = make.random(width, dtype=getattr(torch, weight_dtype) if weight_dtype else None)
-    return {"x": x, "weight": weight, "residual": make.random(*x.shape) if residual else None}
+    return {"x": x, "weight": weight, "eps": EPS, "residual": make.activations(*x.shape) if residual else None}
+
+
+def _exact(arguments: Arguments) -> list[Tensor]:
+    residual = arguments.get("residual")
+    total = arguments["x"].double() + (0 if residual is None else residual.double())
+    size = ((total * total).sum(-1, keepdim=True) / total.shape[-1] + arguments.get("eps", 1e-6)).sqrt()
+    normed = total / size * arguments["weight"].double()
+    return [normed] if residual is None else [normed, total]
 
 
 def _stray_stride(make: Tensors) -> Arguments:
@@ -164,19 +179,20 @@ def _faults(machine: Machine, facts: Mapping[str, Any]) -> Iterator[tuple[str, B
     yield "odd width", partial(example, rows=7, width=769)
 
 
+_OPTIONS = ({"width": 328, "residual": True}, {"width": 64, "heads": 3, "beside": 128})
 RMS_NORM = Op(
     "rms_norm",
     NormCall,
     [
-        Route("aiter", _aiter_refusal, _aiter),
-        Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True),
+        Route("aiter", _aiter_refusal, _aiter, doubt=_aiter_doubt),
+        Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True, doubt=_aiter_doubt),
         Route("flashinfer", _flashinfer_refusal, _flashinfer),
         Route("triton", _triton_refusal, _triton, _tiles),
         Route("triton_copy", _triton_copy_refusal, _triton_copy, _tiles, variant_of="triton", copies=True),
         Route("torch", never, reference.rms_norm),
     ],
     _order,
-    examples=Examples(example, timed=True, unbiased=True, faults=_faults),
+    examples=Examples(example, timed=True, exact=_exact, unbiased=True, faults=_faults, options=_OPTIONS),
 )
 
 

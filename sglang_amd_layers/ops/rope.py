@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..examples import Arguments, Examples, Tensors
 from ..kernels import reference
 from ..kernels.kv_store import launch_store_kv
 from ..kernels.rope import launch_qk_rope
@@ -14,6 +13,9 @@ from ..machine import Machine
 from ..routing import Call, Op, Route
 from .compiling import custom_op
 from .gates import never, no_aiter, no_triton
+from .rope_examples import ROPE_EXAMPLES, ROPE_MUTATES, STORE_EXAMPLES
+from .rope_examples import rope_example as rope_example
+from .rope_examples import store_example as store_example
 
 
 @dataclass(frozen=True)
@@ -38,26 +40,11 @@ def _rope_refusal(call: RopeCall, machine: Machine) -> str | None:
     return no_triton(machine, call.q, call.k, call.cos_sin, call.k_cache)
 
 
-def rope_example(
-    make: Tensors, rows: int, q_heads: int, kv_heads: int, head: int, rotated: int, table_dtype: str,
-    neox: bool = True, normed: bool = False, writes: bool = False,
-) -> Arguments:  # fmt: skip
-    q, k, v = make.packed_qkv(rows, q_heads, kv_heads, head)
-    cos_sin = make.random(rows + 1, rotated, dtype=getattr(torch, table_dtype))
-    arguments = {"q": q, "k": k, "cos_sin": cos_sin, "positions": make.slots(rows), "neox": neox}
-    if normed:
-        arguments |= {"q_weight": make.random(head), "k_weight": make.random(head)}
-    if writes:
-        arguments |= {"v": v, "slots": make.slots(rows), **make.caches(rows, kv_heads, head)}
-    return arguments
-
-
-_ROPE_MUTATES = ("q", "k", "k_cache", "v_cache")
 QK_ROPE = Op(
     "qk_rope",
     RopeCall,
     [Route("triton", _rope_refusal, launch_qk_rope), Route("torch", never, reference.qk_rope)],
-    examples=Examples(rope_example, decode_rows=(1, 13), mutates=_ROPE_MUTATES),
+    examples=ROPE_EXAMPLES,
 )
 
 
@@ -68,7 +55,7 @@ def stock_qk_rope_reason(machine: Machine) -> str | None:
     return None
 
 
-@custom_op("qk_rope", mutates=_ROPE_MUTATES)
+@custom_op("qk_rope", mutates=ROPE_MUTATES)
 def _qk_rope(
     q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, neox: bool, q_weight: Tensor | None,
     k_weight: Tensor | None, eps: float, v: Tensor | None, k_cache: Tensor | None, v_cache: Tensor | None,
@@ -126,20 +113,11 @@ def _pairs_up(tensor: Tensor) -> bool:
     return not any(size % 2 for size in sizes)
 
 
-def store_example(make: Tensors, rows: int, q_heads: int, kv_heads: int, head: int) -> Arguments:
-    _, k, v = make.packed_qkv(rows, q_heads, kv_heads, head)
-    moved = {"k": k.to(make.kv_dtype), "v": v.to(make.kv_dtype), **make.caches(rows, kv_heads, head)}
-    if make.kv_dtype.itemsize == 1:
-        # SGLang keeps an FP8 pool as bytes.
-        moved = {name: tensor.view(torch.uint8) for name, tensor in moved.items()}
-    return moved | {"slots": make.slots(rows)}
-
-
 STORE_KV = Op(
     "store_kv",
     StoreCall,
     [Route("triton", _store_refusal, _triton_store), Route("torch", never, reference.store_kv)],
-    examples=Examples(store_example, decode_rows=(1, 13), mutates=("k_cache", "v_cache")),
+    examples=STORE_EXAMPLES,
 )
 
 

@@ -1,5 +1,6 @@
 """A strict double of AITER: right inside the real kernels' contracts, and loud outside them.
 
+It is as inexact as their source: bfloat16 is truncated before gfx950, and decode on an FP8 pool works in FP8.
 AITER_DOUBLE_FAULT=<kernel>:<abort|hang|build|wrong> plants a fault. Nothing here syncs under graph capture.
 """
 
@@ -19,7 +20,8 @@ __version__ = "0.1.20"
 __getattr__ = _unused.attribute_of(__name__)
 calls = collections.Counter()
 HALF = (torch.float16, torch.bfloat16)
-FP8 = torch.float8_e4m3fn if os.environ.get("REHEARSE_ARCH") == "gfx950" else torch.float8_e4m3fnuz
+ARCH = os.environ.get("REHEARSE_ARCH") or os.environ.get("REHEARSE_ROUTES_ONLY") or os.environ.get("AITER_DOUBLE_ARCH")
+FP8 = torch.float8_e4m3fn if ARCH == "gfx950" else torch.float8_e4m3fnuz
 
 
 class ContractBroken(BaseException):
@@ -53,6 +55,17 @@ def finish(kernel, result):
     return result
 
 
+def _narrowed(values, dtype):
+    """The norm and prefill modules are built with the conversion that drops bits, which gfx950 does not need."""
+    if dtype == torch.bfloat16 and ARCH != "gfx950":
+        values = (values.view(torch.int32) & -0x10000).view(torch.float32)
+    return values.to(dtype)
+
+
+def _in_fp8(values):
+    return values.clamp(-torch.finfo(FP8).max, torch.finfo(FP8).max).to(FP8)
+
+
 def _norm(values, weight, epsilon):
     return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + epsilon) * weight.float()
 
@@ -66,14 +79,14 @@ def _require_norm_contract(weight, *rows):
 
 def rmsnorm2d_fwd(input, weight, epsilon):
     _require_norm_contract(weight, input)
-    return finish("rmsnorm", _norm(input.float(), weight, epsilon)).to(input.dtype)
+    return _narrowed(finish("rmsnorm", _norm(input.float(), weight, epsilon)), input.dtype)
 
 
 def rmsnorm2d_fwd_with_add(out, input, residual_in, residual_out, weight, epsilon):
     _require_norm_contract(weight, out, input, residual_in, residual_out)
     total = input.float() + residual_in.float()
-    residual_out.copy_(total)
-    out.copy_(finish("rmsnorm", _norm(total, weight, epsilon)))
+    residual_out.copy_(_narrowed(total, out.dtype))
+    out.copy_(_narrowed(finish("rmsnorm", _norm(total, weight, epsilon)), out.dtype))
 
 
 def _mm(inp, weights, bias=None, otype=None):
@@ -82,6 +95,38 @@ def _mm(inp, weights, bias=None, otype=None):
     (m, k), n = inp.shape, len(weights)
     require(max(m * k, n * k, m * n) * 2 < 2**31, f"an operand of 2^31 bytes or more at M={m}, N={n}, K={k}")
     return finish("gemm", F.linear(inp, weights, bias))
+
+
+def _shuffled_view(weight):
+    return weight.view(torch.uint8).view(len(weight) // 16, 16, -1, 16)
+
+
+def shuffle_weight(x, layout=(16, 16)):
+    """Some tiling of the bytes that keeps the shape, as the real one does. Only this double reads it back."""
+    require(layout == (16, 16) and len(x) % 16 == 0 and x.shape[1] % 32 == 0, "a weight of whole tiles")
+    return _shuffled_view(x).transpose(1, 3).reshape(x.shape).view(x.dtype)
+
+
+def per_group_quant_hip(x, quant_dtype=None, transpose_scale=False):
+    require_dense(x)
+    require(quant_dtype == FP8 and x.shape[1] % 128 == 0, "FP8 in groups of 128")
+    groups = x.float().unflatten(1, (-1, 128))
+    scale = groups.abs().amax(-1).clamp(min=1e-10) / torch.finfo(FP8).max
+    stored = scale.T.contiguous().view(scale.shape) if transpose_scale else scale
+    return _in_fp8(groups / scale[..., None]).flatten(1), stored
+
+
+def gemm_a8w8_blockscale(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16):
+    require_dense(XQ, WQ)
+    require(XQ.dtype == WQ.dtype == FP8 and dtype in HALF, "this GPU's FP8, into 16 bits")
+    x = XQ.float() * x_scale.repeat_interleave(128, 1)
+    weight = WQ.float() * w_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(WQ)]
+    return finish("fp8", x @ weight.T).to(dtype)
+
+
+def gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16):
+    require(x_scale.T.is_contiguous(), "scales in column-major order")
+    return gemm_a8w8_blockscale(XQ, shuffle_weight(WQ), x_scale, w_scale, dtype)
 
 
 def _require_attention_contract(q, k, v, *indices):
@@ -108,9 +153,11 @@ def _rows(cache, slots):
     return cache.view(torch.uint8)[slots].view(cache.dtype).float()
 
 
-def _softmax(scores, visible, cap):
-    scores = torch.tanh(scores / cap) * cap if cap else scores
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
+def _weights(scores, visible, cap, narrow):
+    """They are narrowed for the matrix unit after their sum has been taken."""
+    scores = (torch.tanh(scores / cap) * cap if cap else scores).masked_fill(~visible, -torch.inf)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return narrow(weights).float() / weights.sum(-1, keepdim=True)
 
 
 def paged_attention_ragged(
@@ -126,20 +173,29 @@ def paged_attention_ragged(
     pieces = batch * heads * max_num_partitions
     require(pieces * head < 2**31, "workspace offsets")
     require(workspace_buffer.nbytes >= pieces * (head * query.itemsize + 8), "workspace size")
-    begin, end = kv_indptr[:batch, None], kv_indptr[1 : batch + 1, None]
-    covered = max_num_partitions * partition_size
-    if not _capturing(query):
-        longest = int((end - begin).max())
-        require(longest <= covered, "context beyond the partitions")
-        covered = max(1, longest)
-    at = begin + torch.arange(covered, device=query.device)
-    visible = at < end
-    slots = kv_page_indices[torch.where(visible, at, 0)].long()
-    keys = _rows(key_cache[:, 0], slots) * k_scale
-    values = torch.where(visible[..., None, None], _rows(value_cache[:, 0], slots) * v_scale, 0)
-    grouped = query.float().unflatten(1, (keys.shape[2], -1))
-    weights = _softmax(torch.einsum("bhgd,bkhd->bhgk", grouped, keys) * scale, visible[:, None, None], logits_soft_cap)
-    out.copy_(finish("decode", torch.einsum("bhgk,bkhd->bhgd", weights, values).flatten(1, 2)))
+    is_fp8 = key_cache.itemsize == 1
+    narrow = _in_fp8 if is_fp8 else lambda values: values.to(query.dtype)
+
+    def attend(rows):
+        begin, end = kv_indptr[:batch, None][rows], kv_indptr[1 : batch + 1, None][rows]
+        covered = max_num_partitions * partition_size
+        if not _capturing(query):
+            longest = int((end - begin).max())
+            require(longest <= covered, "context beyond the partitions")
+            covered = max(1, longest)
+        at = begin + torch.arange(covered, device=query.device)
+        visible = at < end
+        slots = kv_page_indices[torch.where(visible, at, 0)].long()
+        # The scales are read for an FP8 pool only.
+        keys = _rows(key_cache[:, 0], slots) * (k_scale if is_fp8 else 1)
+        values = torch.where(visible[..., None, None], _rows(value_cache[:, 0], slots) * (v_scale if is_fp8 else 1), 0)
+        grouped = narrow(query[rows].float()).float().unflatten(1, (keys.shape[2], -1))
+        scores = torch.einsum("bhgd,bkhd->bhgk", grouped, keys) * scale
+        # A request with no keys gets NaN, which the real kernel gives whenever its workspace held one.
+        weights = _weights(scores, visible[:, None, None], logits_soft_cap, narrow)
+        return torch.einsum("bhgk,bkhd->bhgd", weights, values).flatten(1, 2)
+
+    out.copy_(finish("decode", torch.cat([attend(slice(first, first + 16)) for first in range(0, batch, 16)])))
 
 
 def mha_batch_prefill_func(
@@ -157,9 +213,10 @@ def mha_batch_prefill_func(
         require(len(grouped) <= max_seqlen_q and len(grouped) <= len(slots) <= max_seqlen_k, "sequence bounds")
         at = torch.arange(len(slots), device=q.device)
         scores = torch.einsum("qhgd,khd->hgqk", grouped, _rows(k, slots)) * softmax_scale
-        weights = _softmax(scores, at <= at[len(slots) - len(grouped) :, None], logits_soft_cap)
+        visible = at <= at[len(slots) - len(grouped) :, None]
+        weights = _weights(scores, visible, logits_soft_cap, lambda values: _narrowed(values, q.dtype))
         result = torch.einsum("hgqk,khd->qhgd", weights, _rows(v, slots)).flatten(1, 2)
-        out[tokens[i] : tokens[i + 1]] = finish("prefill", result)
+        out[tokens[i] : tokens[i + 1]] = _narrowed(finish("prefill", result), q.dtype)
     return out
 
 
@@ -190,12 +247,14 @@ def greedy_sample(out, logits):
 
 def get_hip_quant(kind):
     """SGLang calls this at import."""
-    return _unused.Unused("aiter quantization")
+    return per_group_quant_hip if kind.__name__.endswith("per_1x128") else _unused.Unused("aiter quantization")
 
 
 sys.meta_path.append(_unused.Finder())
 tuned_gemm = _unused.module("aiter.tuned_gemm", tgemm=types.SimpleNamespace(mm=_mm))
 dtypes = _unused.module("aiter.dtypes", fp8=FP8, bf16=torch.bfloat16, fp16=torch.float16, fp32=torch.float32)
+_unused.module("aiter.ops.shuffle", shuffle_weight=shuffle_weight)
+_unused.module("aiter.ops.triton.gemm_a8w8_blockscale", gemm_a8w8_blockscale=gemm_a8w8_blockscale)
 _unused.module("aiter.ops.triton.utils.types", e4m3_dtype=FP8)
 _unused.module("aiter.ops.triton.utils._triton.kernel_repr", make_kernel_repr=lambda *names: None)
-_unused.module("aiter.jit.utils.chip_info", get_cu_num=lambda: 304, get_gfx=lambda: os.environ["REHEARSE_ARCH"])
+_unused.module("aiter.jit.utils.chip_info", get_cu_num=lambda: 304, get_gfx=lambda: ARCH)
