@@ -7,13 +7,16 @@ stamp=$(cat pyproject.toml scripts/constraints.txt scripts/setup.sh | sha256sum)
 [[ -f .venv/.set-up && $(<.venv/.set-up) == "$stamp" ]] && exit 0
 
 python=${PYTHON:-python3}
-if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "SGLang needs Python 3.11 or newer. Name one, as in: PYTHON=python3.12 $0" >&2
-    exit 1
-fi
+"$python" -m sglang_amd_layers.prerequisites python
+is_rocm='import sys, torch; sys.exit(not torch.version.hip)'
+for host in .venv/bin/python "$python"; do
+    if "$host" -c "$is_rocm" 2>/dev/null; then
+        "$host" -m sglang_amd_layers.prerequisites torch
+        break
+    fi
+done
 [[ -x .venv/bin/python ]] || "$python" -m venv .venv
 
-is_rocm='import sys, torch; sys.exit(not torch.version.hip)'
 if "$python" -c "$is_rocm" 2>/dev/null && ! .venv/bin/python -c "$is_rocm" 2>/dev/null; then
     # Not --system-site-packages, which misses a torch that lives in another virtual environment.
     "$python" -c 'import site, sys
@@ -29,6 +32,8 @@ if .venv/bin/python -c "$is_rocm" 2>/dev/null; then
     # No pins: the versions that the host's SGLang came with stay. Nothing in these extras depends on torch.
     install --editable '.[runtime,dev]'
 else
+    echo "$python has no ROCm torch, so this sets up for the CPU. For an AMD GPU, install one from pytorch.org," \
+        "delete .venv and run this again."
     install --constraint scripts/constraints.txt torch torchvision --editable '.[runtime,dev]'
 fi
 for pin in sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0; do

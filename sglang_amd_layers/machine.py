@@ -11,6 +11,9 @@ from .libraries import NOT_INSTALLED, probe
 from .settings import USE_AITER, switch
 from .targets import CPU, Target, target_named
 
+# Not for users: it tells a server's processes which GPU to ask about while they import SGLang.
+GPU_IN_USE = "SGLANG_AMD_LAYERS_GPU"
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -81,6 +84,17 @@ def assume(machine: Machine) -> None:
 
 def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def missing_gpu(index: int) -> str | None:
+    if 0 <= index < (count := torch.cuda.device_count()):
+        return None
+    return f"--base-gpu-id {index} names no GPU: {count} can be seen here, counted from 0. Check HIP_VISIBLE_DEVICES."
+
+
+def detect_anew() -> None:
+    """For after a change to AITER's switch."""
+    _detect.cache_clear()
 
 
 def interpreter_is_on() -> bool:

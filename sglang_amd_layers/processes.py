@@ -3,8 +3,11 @@
 import ctypes
 import os
 import signal
-from contextlib import suppress
-from typing import TextIO
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 import psutil
 
@@ -25,8 +28,50 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+def _kill_session(leader: int) -> None:
+    """A session keeps orphans, and compilers that ninja gives groups of their own. Sessions started in it go too."""
+    sessions, killed = {leader}, set[int]()
+    while True:
+        before = len(sessions), len(killed)
+        for pid in set(psutil.pids()) - killed:
+            with suppress(psutil.Error, OSError):
+                if os.getsid(pid) in sessions:
+                    for child in psutil.Process(pid).children(recursive=True):
+                        with suppress(OSError):
+                            sessions.add(os.getsid(child.pid))
+                    os.kill(pid, signal.SIGKILL)
+                    killed.add(pid)
+        if before == (len(sessions), len(killed)):
+            return
+
+
+@contextmanager
+def tethered(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Starts a child that dies with all its descendants when the block ends, or when this process is killed outright.
+
+    For the second, a watcher reads the child's id from a pipe, and acts when the pipe closes.
+    """
+    watch = [sys.executable, "-P", __file__]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watcher:
+        assert watcher.stdin
+        pipe = watcher.stdin.fileno()
+        # The child names itself, so that it is never unwatched.
+        with subprocess.Popen(
+            command, start_new_session=True, preexec_fn=lambda: os.write(pipe, b"%d" % os.getpid()), **options
+        ) as process:
+            try:
+                yield process
+            finally:
+                _kill_session(process.pid)
+                watcher.kill()
+
+
 def private_stdout() -> TextIO:
     """For a child's replies. Libraries print as they please, so from here on all else goes to standard error."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     return replies
+
+
+if __name__ == "__main__" and (watched := sys.stdin.read()):
+    _kill_session(int(watched))

@@ -46,6 +46,12 @@ AMD_TARGETS = {
         Target("gfx942", "CDNA3", 304, 64, 64 * KIB, "mfma", "e4m3fnuz"),
         Target("gfx950", "CDNA4", 256, 64, 160 * KIB, "mfma", "e4m3fn"),
         Target("gfx1030", "RDNA2", 80, 32, 64 * KIB),
+        Target("gfx1031", "RDNA2", 40, 32, 64 * KIB),
+        Target("gfx1032", "RDNA2", 32, 32, 64 * KIB),
+        Target("gfx1033", "RDNA2", 8, 32, 64 * KIB),
+        Target("gfx1034", "RDNA2", 16, 32, 64 * KIB),
+        Target("gfx1035", "RDNA2", 12, 32, 64 * KIB),
+        Target("gfx1036", "RDNA2", 2, 32, 64 * KIB),
         Target("gfx1100", "RDNA3", 96, 32, 64 * KIB, "wmma"),
         Target("gfx1101", "RDNA3", 60, 32, 64 * KIB, "wmma"),
         Target("gfx1102", "RDNA3", 32, 32, 64 * KIB, "wmma"),
@@ -63,37 +69,64 @@ AMD_TARGETS = {
 COMPILED_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1201")
 
 # Real targets that have no entry above. Listing them tells them from typos.
-_PORTABLE_TARGETS = ("gfx900", "gfx906", "gfx908", "gfx1010", "gfx1031", "gfx1032", "gfx1035", "gfx1036", "gfx1250")
+_PORTABLE_TARGETS = ("gfx900", "gfx906", "gfx908", "gfx90c", "gfx1010", "gfx1011", "gfx1012", "gfx1250")
 
 # Each card's memory in GiB. None where it is sold in several sizes, or shares the host's.
 _CARDS: dict[str, dict[str, int | None]] = {
+    "gfx906": {"MI50": None, "MI60": 32, "Radeon VII": 16},
+    "gfx908": {"MI100": 32},
     # An MI250 is two GPUs of 64 GiB each.
     "gfx90a": {"MI200": 64, "MI210": 64, "MI250": 64, "MI250X": 64},
-    "gfx942": {"MI300": None, "MI300A": None, "MI300X": 192, "MI308X": 192, "MI325X": 256},
-    "gfx950": {"MI350X": 288, "MI355X": 288},
-    "gfx1030": {"RX 6800": 16, "RX 6800 XT": 16, "RX 6900 XT": 16, "RX 6950 XT": 16, "W6800": 32},
-    "gfx1100": {"RX 7900 XTX": 24, "RX 7900 XT": 20, "RX 7900 GRE": 16, "W7800": 32, "W7900": 48},
-    "gfx1101": {"RX 7800 XT": 16, "RX 7700 XT": 12, "W7700": 16},
-    "gfx1102": {"RX 7600": 8, "RX 7600 XT": 16},
-    "gfx1103": {"780M": None},
-    "gfx1150": {"890M": None, "Strix Point": None},
-    "gfx1151": {"8060S": None, "Strix Halo": None},
+    "gfx942": {"MI300": None, "MI300A": None, "MI300X": 192, "MI308": 192, "MI308X": 192, "MI325": 256, "MI325X": 256},
+    "gfx950": {"MI350": 288, "MI350X": 288, "MI355": 288, "MI355X": 288},
+    "gfx1010": {"RX 5700": 8, "RX 5700 XT": 8},
+    "gfx1030": {"RX 6800": 16, "RX 6800 XT": 16, "RX 6900 XT": 16, "RX 6950 XT": 16, "W6800": 32, "V620": 32},
+    "gfx1031": {"RX 6700": 10, "RX 6700 XT": 12, "RX 6750 XT": 12, "RX 6800M": 12},
+    "gfx1032": {"RX 6600": 8, "RX 6600 XT": 8, "RX 6650 XT": 8, "W6600": 8},
+    "gfx1034": {"RX 6400": 4, "RX 6500 XT": None},
+    "gfx1035": dict.fromkeys(("660M", "680M")),
+    "gfx1100": {
+        "RX 7900": None, "RX 7900 XTX": 24, "RX 7900 XT": 20, "RX 7900 GRE": 16, "RX 7900M": 16, "W7800": 32,
+        "W7900": 48,
+    },
+    "gfx1101": {"RX 7800 XT": 16, "RX 7700 XT": 12, "W7700": 16, "V710": 28},
+    "gfx1102": {"RX 7600": 8, "RX 7600 XT": 16, "RX 7700S": 8, "W7500": 8, "W7600": 8},
+    "gfx1103": dict.fromkeys(("740M", "760M", "780M")),
+    "gfx1150": dict.fromkeys(("880M", "890M", "Strix Point", "Ryzen AI 9 365", "Ryzen AI 9 HX 370")),
+    "gfx1151": dict.fromkeys((
+        "8040S", "8050S", "8060S", "Strix Halo", "Ryzen AI Max", "Ryzen AI Max 385", "Ryzen AI Max 390",
+        "Ryzen AI Max+ 395",
+    )),
+    "gfx1152": dict.fromkeys(("840M", "860M", "Krackan Point")),
     "gfx1200": {"RX 9060": 8, "RX 9060 XT": None},
-    "gfx1201": {"RX 9070": 16, "RX 9070 XT": 16, "R9700": 32},
+    "gfx1201": {"RX 9070": 16, "RX 9070 XT": 16, "RX 9070 GRE": 12, "R9700": 32},
     "sm90": {"H100": 80},
-}
+}  # fmt: skip
+_SIZE = r"\b([1-9]\d*) ?gi?b?\b"
+_FILLER = r"\((tm|r)\)|\b(amd|radeon|instinct|nvidia|ryzen|ai|pro|graphics|series|oam|vf|pcie|hbm\w*|dual slot)\b"
+
+
+def _cards_in(name: str) -> list[tuple[str, int | None]]:
+    """(target, GiB). Drivers name several at once: "MI250X/MI250", "RYZEN AI MAX+ 395 w/ Radeon 8060S"."""
+    known = {_normalised(card): (arch, gib) for arch, cards in _CARDS.items() for card, gib in cards.items()}
+    # lspci gives the chip, and then the cards in brackets.
+    parts = re.split(r"\bw/|\bwith\b|/", name.lower().rpartition("[")[2].partition("]")[0])
+    return [known[part] for part in map(_normalised, parts) if part in known]
 
 
 def card_memory_gib(name: str) -> int | None:
     """None for a gfx name, which many cards share."""
-    sizes = {_normalised(card): gib for cards in _CARDS.values() for card, gib in cards.items()}
-    return sizes.get(_normalised(name))
+    sizes = {gib for _, gib in _cards_in(name)}
+    # "MI250 128GB" is still two GPUs of 64.
+    if (stated := re.search(_SIZE, name.lower())) and sizes and not re.search("mi ?250", name.lower()):
+        return int(stated[1])
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def target_named(name: str) -> Target:
     """The target for a gfx name or a card's name. A gfx name that is not listed gets the portable path."""
-    key = _normalised(name)
-    key = next((arch for arch, cards in _CARDS.items() if key in map(_normalised, cards)), key)
+    archs = {arch for arch, _ in _cards_in(name)}
+    key = archs.pop() if len(archs) == 1 else _normalised(name)
     if target := {**AMD_TARGETS, CPU.name: CPU, H100.name: H100}.get(key):
         return target
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", key):
@@ -111,7 +144,7 @@ def target_typed(name: str) -> Target:
 
 def _normalised(name: str) -> str:
     without_features = name.lower().partition(":")[0]
-    return re.sub(r"\b(amd|radeon|instinct|nvidia|ai|pro)\b|^rx|\brx|[\s_-]", "", without_features)
+    return re.sub(rf"{_FILLER}|{_SIZE}|\brx|[\s+™®-]", "", without_features.replace("_", " "))
 
 
 def _unknown(name: str) -> UserError:

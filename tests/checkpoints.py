@@ -82,7 +82,7 @@ def _quantize(weight, scheme):
     return (weight.float() / each).to(torch.float8_e4m3fn), scale.flatten()[0] if scheme == "tensor" else scale, each
 
 
-def seeded_fp8(folder, scheme, dtype=torch.float16, **sizes):
+def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
     """Returns an FP8 Qwen3, and a float32 one that holds the same weights dequantized."""
     quantized, plain = (folder / name for name in ("fp8", "dequantized"))
     for path in (quantized, plain):
@@ -93,6 +93,8 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, **sizes):
         scale_name = name + ("_scale_inv" if scheme == "block" else "_scale")
         stored[name], stored[scale_name], each = _quantize(stored[name], scheme)
         exact[name] = stored[name].float() * each
+        for part, scale in zip("kv", kv_scales if name.endswith("o_proj.weight") else (), strict=False):
+            stored[name.replace("o_proj.weight", f"{part}_scale")] = torch.tensor(scale)
     save_file(stored, quantized / "model.safetensors", {"format": "pt"})
     save_file(exact, plain / "model.safetensors", {"format": "pt"})
     method = {"quant_method": "fp8", "activation_scheme": "dynamic"} | (

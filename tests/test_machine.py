@@ -10,7 +10,7 @@ from sglang_amd_layers import Machine, machine
 from sglang_amd_layers.checks.environment import survey
 from sglang_amd_layers.errors import UserError
 from sglang_amd_layers.settings import settings
-from sglang_amd_layers.targets import target_named, target_typed
+from sglang_amd_layers.targets import card_memory_gib, target_named, target_typed
 from tests.servers import ON_THE_CPU
 
 
@@ -30,6 +30,54 @@ from tests.servers import ON_THE_CPU
 )
 def test_d1_names_match_exactly(name, arch, family):
     assert (target_typed(name).name, target_typed(name).family) == (arch, family)
+
+
+@pytest.mark.parametrize(
+    "name, arch, gib",
+    [
+        ("AMD Radeon(TM) 8060S Graphics", "gfx1151", None),
+        ("Ryzen AI Max+ 395", "gfx1151", None),
+        ("AMD RYZEN AI MAX+ PRO 395 w/ Radeon 8060S", "gfx1151", None),
+        ("AMD Radeon™ 780M Graphics", "gfx1103", None),
+        ("MI355", "gfx950", 288),
+        ("AMD Instinct MI300X VF", "gfx942", 192),
+        ("AMD Instinct MI250X / MI250", "gfx90a", 64),
+        ("MI250 128GB", "gfx90a", 64),
+        ("MI50", "gfx906", None),
+        ("MI50 32GB", "gfx906", 32),
+        ("RX 6700 XT", "gfx1031", 12),
+        ("rx6800m", "gfx1031", 12),
+        ("9060 XT 16 GB", "gfx1200", 16),
+        ("AMD Radeon AI PRO R9700", "gfx1201", 32),
+        ("AMD Radeon PRO W7900 Dual Slot", "gfx1100", 48),
+        ("Navi 31 [Radeon RX 7900 XT/7900 XTX/7900M]", "gfx1100", None),
+        ("NVIDIA H100 80GB HBM3", "sm90", 80),
+    ],
+)
+def test_cards_go_by_the_names_that_drivers_and_owners_give_them(name, arch, gib):
+    assert (target_typed(name).name, card_memory_gib(name)) == (arch, gib)
+
+
+def test_every_gfx103x_is_rdna2():
+    assert {target_typed(f"gfx103{last}").family for last in range(7)} == {"RDNA2"}
+
+
+@pytest.mark.parametrize("name", ["AMD Radeon Graphics", "RX 7600 XTX", "MI300X/MI355X", "16GB", ""])
+def test_a_name_that_fits_no_one_target_is_not_guessed_at(name):
+    with pytest.raises(UserError, match="Unknown GPU"):
+        target_typed(name)
+
+
+@pytest.mark.parametrize(
+    "arch, gpus, protocol, advised",
+    [("gfx1201", 2, "", True), ("gfx1201", 1, "", False), ("gfx1201", 2, "Simple", False), ("gfx1100", 2, "", False)],
+)
+def test_doctor_advises_rccls_simple_protocol_between_rdna4_cards(monkeypatch, arch, gpus, protocol, advised):
+    monkeypatch.setattr(machine, "_identify", lambda device: (target_named(arch), target_named(arch), "Radeon"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setenv("NCCL_PROTO", protocol)
+    assert any("NCCL_PROTO=Simple" in item.fix for item in survey(Machine.detect("cuda:0"))) == advised
 
 
 @pytest.mark.parametrize("typo, meant", [("gfx9422", "gfx942"), ("gxf1100", "gfx1100"), ("mi30x", "MI300X")])

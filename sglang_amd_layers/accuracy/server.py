@@ -1,17 +1,16 @@
 """Starts an SGLang server with the plugin, and stops every process of it whatever happens."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import UserError
-from ..processes import die_with_parent, kill_tree
+from ..processes import tethered
 from ..settings import FLAG
 from .client import is_ready
 
@@ -67,20 +66,13 @@ def running(
     """Yields the URL of the server that `command` starts, on loopback."""
     port = free_port(port)
     url = f"http://127.0.0.1:{port}"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)], env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, preexec_fn=die_with_parent,
-        )  # fmt: skip
-    try:
+    command, env = [*command, "--host", "127.0.0.1", "--port", str(port)], {**os.environ, **(env or {})}
+    with (
+        log.open("wb") as output,
+        tethered(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
+    ):
         _wait_until_ready(process, url, log, startup_timeout)
         try:
             yield url
         except UserError as error:
             raise ServerFailed(str(error).rstrip("."), log) from error
-    finally:
-        kill_tree(process.pid)
-        # The group also holds workers whose launcher has already died.
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
@@ -11,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from ..libraries import HOW_TO_INSTALL, installed_version, probe
 from ..machine import Machine
+from ..prerequisites import python_problem, torch_problem, triton_problem
 from ..settings import FLAG
 from ..targets import COMPILED_TARGETS
 
@@ -21,6 +24,7 @@ NO_DEVICE = (
     "This is a ROCm build of torch, but it sees no GPU. Check that you may open /dev/kfd and /dev/dri (groups render "
     "and video), and that HIP_VISIBLE_DEVICES does not hide the card."
 )
+GET_NINJA = "Run `pip install ninja`."
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,21 @@ def find_hipcc() -> Path | None:
     return path if path.exists() else None
 
 
+def find_ninja() -> str | None:
+    """Also where pip puts it, which is not on PATH unless the environment is activated."""
+    return shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+
+
+def rccl_advice(machine: Machine, gpus: int) -> str | None:
+    if gpus > 1 and machine.target.family == "RDNA4" and not os.environ.get("NCCL_PROTO"):
+        return f"RCCL is reported to hang between {machine.target.name} cards. To avoid that, set NCCL_PROTO=Simple."
+    return None
+
+
 def sglang_problem() -> str | None:
     version = installed_version("sglang")
     if version is None:
-        return f"SGLang is not installed. Run `{INSTALL_SGLANG}`."
+        return python_problem() or f"SGLang is not installed. Run `{INSTALL_SGLANG}`."
     if not SpecifierSet(SUPPORTED_SGLANG).contains(version, prereleases=True):
         return f"SGLang {version} is not supported; this plugin needs 1.0.x. Run `{INSTALL_SGLANG}`."
     return None
@@ -90,10 +105,12 @@ def _rocm(machine: Machine) -> list[Item]:
             "Kernels are built for the target that this names, not for the real one. Unset it unless the GPU needs it."
         )
         items.append(Item("HSA_OVERRIDE_GFX_VERSION", override, "warning", fix))
-    targets = {Machine.detect(f"cuda:{index}").target.name for index in range(torch.cuda.device_count())}
-    if len(targets) > 1:
-        fix = "SGLang and AITER assume one kind of GPU. Pick the cards with HIP_VISIBLE_DEVICES."
-        items.append(Item("Mixed GPUs", ", ".join(sorted(targets)), "warning", fix))
+    targets = [Machine.detect(f"cuda:{index}").target.name for index in range(torch.cuda.device_count())]
+    if len(set(targets)) > 1:
+        fix = "This report is of the first, and a server uses one kind. Pick the cards with HIP_VISIBLE_DEVICES."
+        items.append(Item("Mixed GPUs", ", ".join(sorted(set(targets))), "warning", fix))
+    if advice := rccl_advice(machine, targets.count(machine.target.name)):
+        items.append(Item("NCCL_PROTO", "not set", "warning", advice))
     if problem := probe("sgl_kernel").problem:
         items.append(
             Item(
@@ -107,6 +124,8 @@ def _rocm(machine: Machine) -> list[Item]:
         items.append(
             Item("hipcc", "not found", "warning", "Dense models serve without it. For more, install the ROCm SDK.")
         )
+    if not find_ninja():
+        items.append(Item("ninja", "not found", "warning", f"N-gram speculation needs it. {GET_NINJA}"))
     return items
 
 
@@ -120,16 +139,20 @@ def _library(label: str, name: str, machine: Machine, useful: bool) -> Item:
     )
 
 
+def _judged(name: str, value: str, problem: str | None, status: str = "error") -> Item:
+    return Item(name, value, status, problem) if problem else Item(name, value)
+
+
 def survey(machine: Machine) -> list[Item]:
     found = versions(machine)
+    triton = found.get("triton")
     items = [
         _gpu(machine),
         *(_rocm(machine) if torch.version.hip else [Item("ROCm", "none")]),
-        Item("torch", found["torch"]),
+        _judged("torch", found["torch"], torch_problem(found["torch"])),
+        _judged("Triton", triton or "unknown", triton and triton_problem(triton), "warning"),
+        _judged("SGLang", found.get("sglang", "not installed"), sglang_problem()),
     ]
-    items.append(Item("Triton", found.get("triton", "unknown")))
-    problem = sglang_problem()
-    items.append(Item("SGLang", found.get("sglang", "not installed"), "error" if problem else "ok", problem or ""))
     fixes = {
         "torchvision": "Install it from the index that your torch came from.",
         "transformers": "Install this package's `runtime` extra.",

@@ -18,7 +18,7 @@ import psutil
 
 from ..errors import UserError
 from ..machine import Machine
-from ..processes import die_with_parent, kill_tree
+from ..processes import tethered
 from ..routing import Findings, library_of
 from .cases import all_cases
 from .contenders import eligible
@@ -115,17 +115,12 @@ def _child(job: Job, patience: Patience, deadline: float) -> Iterator[_Child]:
     command = [sys.executable, "-m", f"{__package__}.worker"]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0, preexec_fn=die_with_parent
-        ) as process,
+        tethered(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0) as process,
     ):
         assert process.stdin
-        try:
-            process.stdin.write(msgspec.json.encode(job))
-            process.stdin.close()
-            yield _Child(process, log, patience, deadline)
-        finally:
-            kill_tree(process.pid)
+        process.stdin.write(msgspec.json.encode(job))
+        process.stdin.close()
+        yield _Child(process, log, patience, deadline)
 
 
 def each_outcome(

@@ -1,7 +1,14 @@
 """The `sglang-amd` command."""
 
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
 import typer
 
+from ..errors import UserError, one_line
+from ..prerequisites import GET_TORCH, python_problem
 from .doctor import doctor, tune
 from .explain import explain
 from .gsm8k import gsm8k
@@ -18,5 +25,26 @@ app = typer.Typer(
 )
 _PASSING_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
+
+def _needing_torch(command: Callable[..., None]) -> Callable[..., None]:
+    """Commands import torch and Triton as they go, and pip installs neither with this package."""
+
+    @wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except (ImportError, OSError) as error:
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            importing = {frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"}
+            for name in ("torch", "triton"):
+                if name in (*importing, getattr(error, "name", None)):
+                    cause = f"cannot be imported ({one_line(error)})" if name in importing else "is not installed"
+                    raise UserError(f"{name} {cause}. {GET_TORCH} {python_problem() or ''}".strip()) from error
+            raise
+
+    return run
+
+
 for command in (serve, explain, doctor, tune, routes, gsm8k, validate):
-    app.command(context_settings=_PASSING_FLAGS_ON if command in (serve, validate) else None)(reporting_errors(command))
+    context = _PASSING_FLAGS_ON if command in (serve, validate) else None
+    app.command(context_settings=context)(reporting_errors(_needing_torch(command)))

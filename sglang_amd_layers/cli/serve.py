@@ -11,6 +11,17 @@ from . import options
 from .explain import describe, layers_of, print_layers, print_verdict
 
 
+def _use_gpu(index: int) -> None:
+    import torch
+
+    from ..machine import missing_gpu
+
+    if index and torch.cuda.is_available():
+        if why := missing_gpu(index):
+            raise UserError(why)
+        torch.cuda.set_device(index)
+
+
 def serve(
     context: typer.Context,
     dry_run: Annotated[
@@ -33,6 +44,8 @@ def serve(
 
     if problem := shut_out_problem() or (None if dry_run else sglang_problem()):
         raise UserError(problem)
+    if not arch:
+        _use_gpu(asked.read.base_gpu_id)
     machine = options.machine_for(arch, aiter)
     try:
         description = options.description_of(asked.model, asked.spelled_out, machine, arch, memory_gib)

@@ -14,7 +14,8 @@ import torch
 
 from ..checks.environment import sglang_problem
 from ..errors import UserError
-from ..processes import die_with_parent
+from ..machine import GPU_IN_USE
+from ..processes import tethered
 from ..settings import DESCRIBING, ENABLE
 from .description import Description, Request, refused
 from .estimate import estimate
@@ -40,6 +41,8 @@ def gguf_files(model: str) -> list[Path] | None:
 
 def child_environment(request: Request) -> dict[str, str]:
     variables = {**os.environ, ENABLE: "1", DESCRIBING: "1"}
+    if request.machine.device_name and request.machine.hardware.is_gpu:
+        variables[GPU_IN_USE] = str(torch.cuda.current_device())
     # With no GPU in sight SGLang builds the same model on every host.
     hidden = {} if request.machine.device_name else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     return variables | hidden
@@ -47,11 +50,10 @@ def child_environment(request: Request) -> dict[str, str]:
 
 def _run_child(request: Request) -> tuple[bytes, str]:
     """Its reply and its log. The request goes by pipe, since flags may hold secrets."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", _CHILD], input=pickle.dumps(request), env=child_environment(request),
-        capture_output=True, preexec_fn=die_with_parent,
-    )  # fmt: skip
-    return child.stdout, child.stderr.decode(errors="replace").strip() or f"exit code {child.returncode}"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with tethered([sys.executable, "-P", "-m", _CHILD], env=child_environment(request), **pipes) as child:
+        reply, log = child.communicate(pickle.dumps(request))
+    return reply, log.decode(errors="replace").strip() or f"exit code {child.returncode}"
 
 
 def _with_estimated_routes(refusal: Description, request: Request) -> Description:
@@ -63,6 +65,15 @@ def _with_estimated_routes(refusal: Description, request: Request) -> Descriptio
     why = [*refusal.verdict.why, "Its weights and routes are estimated from the config's sizes."]
     verdict = replace(refusal.verdict, weights_gib=estimated.verdict.weights_gib, why=why)
     return replace(refusal, verdict=verdict, model=estimated.model, estimated=True)
+
+
+def _larger_gpus(gib: float) -> list[str]:
+    sizes = (torch.cuda.get_device_properties(gpu).total_memory / GIB for gpu in range(torch.cuda.device_count()))
+    return [
+        f"GPU {gpu} has {size:.0f} GiB: use it with --base-gpu-id {gpu}, or pick it with HIP_VISIBLE_DEVICES."
+        for gpu, size in enumerate(sizes)
+        if size > gib + 1
+    ]
 
 
 def describe(request: Request) -> Description:
@@ -82,4 +93,6 @@ def describe(request: Request) -> Description:
     answer = msgspec.json.decode(reply, type=Description | str)
     if isinstance(answer, str):
         raise UserError(answer)
+    if request.measures_memory and request.memory_gib and answer.verdict.fits is False:
+        answer.verdict.why.extend(_larger_gpus(request.memory_gib)[:1])
     return answer if answer.model or request.fields else _with_estimated_routes(answer, request)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +12,17 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from ..checks import defaults, plan, quick
-from ..checks.environment import NO_DEVICE
+from ..checks.environment import GET_NINJA, NO_DEVICE, find_ninja, rccl_advice
 from ..checks.model import FALLBACK_SHAPES, Model
 from ..describe.ask import GGUF, describe
 from ..describe.description import Description, Request, refused
 from ..describe.memory import as_flags
 from ..errors import UserError
 from ..libraries import how_to_get
-from ..machine import Machine
+from ..machine import GPU_IN_USE, Machine
 from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, settings
-from . import stop_on_failure
+from . import cpu, early, gpus, stop_on_failure
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,10 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
     if machine.needs_stand_ins and args.enable_hierarchical_cache:
         fix = how_to_get("sgl_kernel", machine.target)
         yield f"--enable-hierarchical-cache needs sgl_kernel, which is missing here. {fix}"
+    if machine.device_name and (args.speculative_algorithm or "").upper() == "NGRAM" and not find_ninja():
+        yield f"SGLang builds its n-gram matcher with ninja, which is missing here. {GET_NINJA}"
+    if machine.device_name and torch.cuda.is_available() and (why := gpus.refusal(args)):
+        yield why
     if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
         yield GGUF
     try:
@@ -58,6 +63,8 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
     if args.attention_backend is None:
         chosen["attention_backend"] = defaults.attention_backend(machine, model).backend
     if not machine.hardware.is_gpu:
+        if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):
+            chosen["attention_backend"] = "torch_native"
         # An idle scheduler otherwise spins on one of the cores that the model needs.
         chosen |= {
             "device": "cpu",
@@ -78,6 +85,8 @@ def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
     args = resolving_view(server_args)
     if why := next(refusals(args, machine), None):
         raise UserError(why)
+    if advice := rccl_advice(machine, args.tp_size * args.pp_size):
+        logger.warning("%s", advice)
     logger.info("Reading the model's layers, before its weights.")
     try:
         description = describe(Request(args.model_path, machine, fields=server_args._raw_input))
@@ -98,10 +107,25 @@ def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
     return description
 
 
+@contextmanager
+def _on_the_first_gpu(args: Any) -> Iterator[None]:
+    """`sglang.Engine` and a config file name the GPU only now. The caller's own current device is left as it was."""
+    gpus.in_use[:] = gpus.of_ranks(args) if torch.cuda.is_available() else []
+    if not gpus.in_use:
+        yield
+        return
+    os.environ[GPU_IN_USE] = str(gpus.in_use[0])
+    with torch.cuda.device(gpus.in_use[0]):
+        if torch.version.hip:
+            early.decide_on_aiter()
+        yield
+
+
 def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     """Runs before the first step of SGLang's that may download weights."""
-    with stop_on_failure():
-        args, machine = resolving_view(server_args), Machine.detect()
+    args = resolving_view(server_args)
+    with stop_on_failure(), _on_the_first_gpu(args):
+        machine = Machine.detect()
         description = _describe_or_refuse(server_args, machine)
         model, found = description.model, Findings()
         if machine.target.is_gpu and settings().hooks:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
-from ..layers.override import REPLACE, Hook
+from ..checks.model import Model
+from ..layers.override import AFTER, REPLACE, Hook
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -48,7 +50,33 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     return awq_dequantize_decomposition(qweight, scales, qzeros)
 
 
+def murmur_hash32(seed: Tensor, positions: Tensor, col_indices: Tensor) -> Tensor:
+    """The hash behind seeded sampling, from the torch steps that SGLang has for its watermark."""
+    from sglang.srt.sampling.watermarking.gumbel.algorithm import _fmix32, _murmur3_mix
+
+    seed = seed.long()[:, None]
+    state = torch.zeros_like(seed)
+    for word in (seed, seed >> 32, positions.long()[:, None], col_indices.long()):
+        state = _murmur3_mix(state, word & 0xFFFFFFFF)
+    return _fmix32(state ^ 16).to(torch.uint32)
+
+
+def compile_only_if_asked(result: None, runner: Any) -> None:
+    """SGLang compiles seeded sampling and penalties at their first request, which on a CPU takes a C++ compiler."""
+    from sglang.srt.runtime_context import get_exec
+
+    if not get_exec().graph.enable_torch_compile:
+        torch.compiler.set_stance("force_eager")
+
+
+def needs_sglangs_attention(model: Model) -> bool:
+    """Whether our backend would hand a call over to SGLang's Triton kernels, which have no torch form."""
+    return any(site.stock for site in model.sites if site.op in ("decode_attention", "extend_attention"))
+
+
 HOOKS = [
+    Hook("sglang.kernels.ops.sampling.murmur_hash.murmur_hash32", REPLACE, murmur_hash32),
+    Hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", AFTER, compile_only_if_asked),
     Hook("sglang.srt.mem_cache.kv.alloc.runner_ids.RunnerIds.pack_read_stream", REPLACE, pack_read_stream),
     Hook("sglang.srt.hardware_backend.gpu.quantization.awq_kernels.awq_dequantize", REPLACE, awq_dequantize),
 ]

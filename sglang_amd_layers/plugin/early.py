@@ -2,16 +2,33 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from ..checks.defaults import use_aiter
-from ..checks.environment import sglang_problem
+from ..checks.environment import find_ninja, sglang_problem
 from ..errors import UserError
 from ..libraries import probe
-from ..machine import Machine
+from ..machine import Machine, detect_anew
 from ..settings import USE_AITER, settings, switch
-from . import stand_ins
+from . import gpus, stand_ins
+
+# SGLang's default is AITER's all-reduce wherever it imports, even with AITER off.
+_AITER_SWITCHES = (USE_AITER, "SGLANG_USE_AITER_AR")
+_ours: dict[str, str] = {}
+
+
+def decide_on_aiter() -> None:
+    """For the current GPU. What was decided for another is forgotten, and what the user set stays."""
+    if _ours:
+        for name, _ in _ours.items() & os.environ.items():
+            del os.environ[name]
+        _ours.clear()
+        detect_anew()
+    decision = str(int(use_aiter(Machine.detect())))
+    _ours.update({name: decision for name in _AITER_SWITCHES if switch(name) is None})
+    os.environ.update(_ours | {USE_AITER: decision})
 
 
 @cache
@@ -20,12 +37,15 @@ def prepare_process() -> str | None:
     settings()
     if problem := sglang_problem():
         raise UserError(problem)
+    if (ninja := find_ninja()) and (folder := str(Path(ninja).parent)) not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
     if not torch.cuda.is_available():
         if Machine.detect().hardware.is_gpu:
             return f"{__package__}.absent_gpu:AbsentGpuPlatform"
         return None if switch("SGLANG_USE_CPU_ENGINE") else f"{__package__}.cpu:CpuPlatform"
+    gpus.enter_first()
     if torch.version.hip:
-        os.environ[USE_AITER] = str(int(use_aiter(Machine.detect())))
+        decide_on_aiter()
         for library in ("aiter", "sgl_kernel"):
             if problem := probe(library).problem:
                 stand_ins.install(library, problem)

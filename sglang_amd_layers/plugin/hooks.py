@@ -3,7 +3,6 @@
 import json
 import os
 import pkgutil
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +12,12 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..checks import plan
-from ..checks.environment import find_hipcc
 from ..errors import UserError
 from ..layers.override import AFTER, AROUND, REPLACE, Hook
 from ..machine import Machine
 from ..routing import adopt
 from ..settings import DESCRIBING, settings
-from . import arguments, cpu, repairs, toolchain
+from . import arguments, cpu, gpus, repairs, toolchain
 
 _TREE = "sglang.kernels.ops.speculative.tree"
 
@@ -31,21 +29,23 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
-    if machine.is_rocm and not find_hipcc():
+    if machine.is_rocm and toolchain.no_jit(machine):
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
+    from ..layers import kv_cache
     from . import report
 
     yield from model_hooks(machine)
     yield from repairs.HOOKS
+    yield from kv_cache.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, report.refuse_before_loading)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.get_internal_state", AFTER, report.add_routes)
     if not machine.hardware.is_gpu:
         yield from cpu.HOOKS
-    elif machine.target.is_amd and not find_hipcc():
+    elif machine.target.is_amd and toolchain.no_jit(machine):
         yield Hook("sglang.kernels.fused_op.BaseFusedOp._auto_backend_candidates", AFTER, toolchain.without_jit)
         yield Hook(f"{_TREE}.build_tree_kernel_efficient", REPLACE, toolchain.build_tree)
         yield Hook(f"{_TREE}.verify_tree_greedy", REPLACE, toolchain.verify_tree_greedy)
@@ -76,10 +76,12 @@ def install() -> None:
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
-    if machine.target.is_amd and not shutil.which("rocminfo"):
-        hooks.append(Hook("sglang.srt.utils.device.get_amdgpu_memory_capacity", REPLACE, toolchain.memory_capacity_mib))
+    if machine.target.is_amd:
+        hooks.append(Hook("sglang.srt.utils.device.get_amdgpu_memory_capacity", REPLACE, gpus.capacity_mib))
+        hooks.append(Hook("sglang.srt.utils.device.get_available_gpu_memory", AROUND, gpus.available_gib))
     # A process that has not imported the scheduler by now loads no model, and is spared importing the layers.
     if "sglang.srt.managers.scheduler" in sys.modules:
         adopt(plan.handed_down())
+        repairs.keep_norms_off_vllm()
         hooks += _scheduler_hooks(machine)
     apply(hooks)

@@ -13,6 +13,14 @@ def _run_every_layer(result: None, model: Any, *args: Any, **kwargs: Any) -> Non
         model.start_layer, model.end_layer = 0, len(model.layers)
 
 
+def keep_norms_off_vllm() -> None:
+    """Wherever vLLM imports, SGLang's norms call its kernel on ROCm, with arguments that it does not take."""
+    from sglang.srt.layers import layernorm
+
+    if not layernorm._use_aiter:
+        layernorm._has_vllm_rms_norm = False
+
+
 HOOKS = [
     Hook(f"sglang.srt.models.{model}.__init__", AFTER, _run_every_layer)
     for model in ("starcoder2.Starcoder2Model", "phi.PhiModel")

@@ -17,6 +17,7 @@ from ..layers.meta import pool_tokens
 from ..layers.override import Built
 from ..layers.weights import weights_of
 from ..sites import Site
+from . import gpus
 
 # Each of these, unless at the value given, puts weights or KV where the estimate does not look.
 _UNCOUNTED = {
@@ -80,7 +81,8 @@ def fit(
         return memory.UNKNOWN._replace(why=[f"Memory is not estimated with --{flag.replace('_', '-')}."])
     free = request.memory_gib * memory.GIB
     if request.measures_memory and torch.cuda.is_available():
-        free = get_available_gpu_memory("cuda", given.base_gpu_id) * memory.GIB
+        in_use = gpus.of_ranks(given) or [given.base_gpu_id]
+        free = min(get_available_gpu_memory("cuda", gpu) for gpu in in_use) * memory.GIB
 
     def tokens_under(budget: dict[str, Any]) -> int:
         return pool_tokens(built, resolved_under(budget), free, needs.weight_bytes)

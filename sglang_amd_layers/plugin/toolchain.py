@@ -1,24 +1,37 @@
-"""What lets SGLang run on ROCm torch from pip, which brings neither hipcc nor rocminfo."""
+"""What lets SGLang run on ROCm torch from pip, where its kernels are neither built nor to be built."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..checks.environment import GET_NINJA, find_hipcc, find_ninja
+from ..libraries import how_to_get
+from ..machine import Machine
+from . import gpus
+
+memory_capacity_mib = gpus.capacity_mib
+
+
+def no_jit(machine: Machine) -> str | None:
+    """Why SGLang's just-in-time kernels are not built here."""
+    if not find_hipcc():
+        return "is built with hipcc. Install the ROCm SDK, or set ROCM_HOME."
+    # They are written for the GPUs that sgl_kernel is, and nothing checks their numbers on others.
+    if machine.needs_stand_ins:
+        return f"is built only beside sgl_kernel. {how_to_get('sgl_kernel', machine.target)}"
+    return None if find_ninja() else f"is built with ninja. {GET_NINJA}"
+
 
 def load_jit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Fails at once where a build is certain to. For a dense model's kernels, SGLang then falls back by itself."""
+    """Fails at once where `no_jit` has a reason. For a dense model's kernels, SGLang then falls back by itself."""
     if kwargs.get("cuda_files"):
-        raise RuntimeError(f"SGLang's `{args[0]}` kernel is built with hipcc. Install the ROCm SDK, or set ROCM_HOME.")
+        raise RuntimeError(f"SGLang's `{args[0]}` kernel {no_jit(Machine.detect())}")
     return stock(*args, **kwargs)
 
 
 def without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
     return tuple(backend for backend in candidates if backend.name != "JIT")
-
-
-def memory_capacity_mib() -> float:
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 2**20
 
 
 # SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only.

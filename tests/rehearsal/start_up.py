@@ -10,8 +10,10 @@ import subprocess
 import sys
 import traceback
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
+import psutil
 import torch
 import transformers.modeling_utils  # noqa: F401
 import triton
@@ -34,14 +36,26 @@ def as_a_launcher(flags):
     }
 
 
+def probe(name):
+    """One that fails spoils none of the others."""
+    try:
+        return getattr(import_module("tests.rehearsal.probes"), name)()
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+
+
 def start(scenario, describing):
     os.environ.update(scenario["env"])
     sys.path[:0] = scenario["path"]
-    sys.argv[1:] = scenario["flags"]
+    sys.argv[1:] = scenario["argv"]
     import rocm_identity
 
     rocm_identity.patch_torch(torch)
     rocm_identity.patch_triton(triton)
+    rocm_identity.patch_psutil(psutil)
+    if "REHEARSE_PCI_DEVICES" in os.environ:
+        rocm_identity.move_sysfs(import_module("sglang_amd_layers.plugin.gpus"))
     # The order of a spawned scheduler, or of sglang.Engine: the import comes before any general plugin.
     import sglang.srt.managers.scheduler
     from sglang.srt.plugins import load_plugins
@@ -59,6 +73,7 @@ def start(scenario, describing):
     import sglang.srt.models.qwen3
     from sglang.srt.utils.aiter import use_aiter
 
+    result |= {name: probe(name) for name in scenario["probes"]}
     return result | {
         "use_aiter": bool(use_aiter()),
         "norm": sglang.srt.models.qwen3.RMSNorm.__module__,

@@ -1,46 +1,17 @@
 """The real SGLang imports its scheduler and resolves its arguments on each simulated AMD target."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
 from sglang_amd_layers.accuracy.server import launch_command
 from tests import configs
-from tests.support import DEVICE, DOUBLES, ROOT, slow
+from tests.rehearsal.hosts import QWEN3_8B
+from tests.support import DEVICE, slow
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process that has seen a GPU cannot")
-QWEN3_8B = str(ROOT / "benchmark" / "qwen3-8b")
 CDNA = ["gfx90a", "gfx942", "gfx950"]
 TARGETS = [*CDNA, "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
 HOSTS = [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)]
 IN_CI = {"gfx942", "gfx1100"}
-
-
-@pytest.fixture(scope="module")
-def start():
-    env = os.environ | {"TRITON_INTERPRET": "0", "SGLANG_AMD_LAYERS_SKIP_CHECK": "1"}
-    with subprocess.Popen(
-        [sys.executable, ROOT / "tests/rehearsal/start_up.py"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=env,
-    ) as forker:
-
-        def run(arch, aiter=None, *flags, plugin=("--amd-layers",), **variables):
-            path = [str(ROOT / "tests/rehearsal/site"), *([str(DOUBLES / aiter)] if aiter else [])]
-            scenario = {
-                "env": {"REHEARSE_ARCH": arch, **variables},
-                "path": path,
-                "flags": [*plugin, "--model-path", QWEN3_8B, *flags],
-            }
-            print(json.dumps(scenario), file=forker.stdin, flush=True)
-            return json.loads(forker.stdout.readline())
-
-        yield run
 
 
 @pytest.mark.parametrize("arch, aiter", [host if host[0] in IN_CI else slow(*host) for host in HOSTS])

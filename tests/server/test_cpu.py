@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from huggingface_hub import snapshot_download
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
@@ -26,6 +28,7 @@ from tests.servers import (
 )
 
 pytestmark = ON_THE_CPU
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
 
 
@@ -68,6 +71,31 @@ class TestSmolLM:
             ["rms_norm", "torch"],
             ["linear", "torch"],
         ]
+
+    def test_a_seed_decides_the_sample(self, server):
+        def sample(seed):
+            chat = {"model": "default", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+            reply = server.post("/v1/chat/completions", **chat, temperature=5, seed=seed)
+            return reply.json()["choices"][0]["message"]["content"]
+
+        assert sample(1) == sample(1) != sample(2)
+
+    @pytest.mark.parametrize(
+        "sampling",
+        [
+            {"top_k": 5, "top_p": 0.9, "sampling_seed": 2**40},
+            {"min_p": 0.1, "n": 2},
+            {"repetition_penalty": 1.5, "frequency_penalty": 1, "presence_penalty": 1, "min_new_tokens": 2},
+            {"logit_bias": {"5": 3.0}, "regex": "[a-z]+"},
+        ],
+        ids=lambda sampling: next(iter(sampling)),
+    )
+    def test_no_sampling_option_needs_what_a_cpu_lacks(self, server, sampling):
+        logprobs = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5], "logprob_start_len": 0}
+        reply = server.post(
+            "/generate", text="One", sampling_params=sampling | {"max_new_tokens": 2}, **logprobs
+        ).json()
+        assert all(one["output_ids"] for one in (reply if "n" in sampling else [reply]))
 
     def test_the_classic_score_is_that_of_sglangs_script(self, server, tmp_path):
         flags = ["--data-path", PROBLEMS, "--num-shots", 3, "--num-questions", 12]
@@ -159,6 +187,41 @@ def test_fp8_checkpoints_match_their_dequantized_weights(tmp_path, scheme):
     with serve(model, log=tmp_path / f"fp8-{scheme}.log", env=STRICT) as server:
         assert server.error(parity.load_reference(dequantized), token_prompts(5, 20), 4).within(DRIFT_BOUNDS["float16"])
         assert "triton" in server.routes()["fp8_linear"]
+
+
+@pytest.mark.full
+def test_kv_scales_leave_a_16_bit_pool_alone_and_so_does_a_weight_update(tmp_path):
+    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    reference, prompts = parity.load_reference(dequantized), token_prompts(5, 40)
+    with serve(model, "--chunked-prefill-size", "16", log=tmp_path / "scales.log", env=NO_INTERPRETER) as server:
+        assert server.error(reference, prompts, 4).within(DRIFT_BOUNDS["float16"])
+        server.post("/update_weights_from_disk", model_path=model)
+        assert server.error(reference, prompts, 4).within(DRIFT_BOUNDS["float16"])
+
+
+@pytest.mark.full
+def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
+    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=NO_INTERPRETER) as server:
+        error = server.error(parity.load_reference(dequantized), token_prompts(5, 40))
+    # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.
+    assert error.prefill < DRIFT_BOUNDS["float16"] and error.prefill < error.decode < 128 * error.prefill
+
+
+@pytest.mark.full
+def test_an_encoders_embeddings_are_those_of_transformers(tmp_path):
+    model = snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors", "*.txt"])
+    texts = ["A GPU", "Radeon cards serve language models too."]
+    with serve(model, "--is-embedding", "--dtype", "float32", log=tmp_path / "bert.log", env=NO_INTERPRETER) as server:
+        served = server.post("/v1/embeddings", model="default", input=texts).json()["data"]
+    tokenizer, reference = (
+        kind.from_pretrained(model) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    for text, row in zip(texts, served, strict=True):
+        states = reference(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].detach()
+        # SGLang takes a BERT's first token, whatever pooling the checkpoint asks for.
+        expected = torch.nn.functional.normalize(states[0], dim=0)
+        torch.testing.assert_close(torch.tensor(row["embedding"]), expected)
 
 
 @pytest.mark.full
