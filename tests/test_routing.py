@@ -23,7 +23,7 @@ WITH_AITER = ["aiter", "triton", "aiter", "aiter_copy", "aiter_chunked", "aiter"
 @pytest.mark.parametrize(
     "arch, libraries, routes",
     [
-        ("gfx942", {"aiter"}, WITH_AITER),
+        ("gfx942", {"aiter"}, ["triton", *WITH_AITER[1:]]),
         ("gfx950", {"aiter", "flashinfer"}, WITH_AITER),
         ("gfx942", set(), PORTABLE),
         *(

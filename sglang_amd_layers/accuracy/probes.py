@@ -38,7 +38,7 @@ class Limits:
         sites = [site for rank in rank_reports(server_info)[:1] for site in rank.get("sites", ())]
         facts = [site["facts"] for site in sites if site["facts"]]
         dtypes = (*(one["dtype"] for one in facts if "kv_dtype" in one), server_info.get("dtype"), "bfloat16")
-        state = next(iter(server_info.get("internal_states", ())), {})
+        state: dict[str, Any] = next(iter(server_info.get("internal_states", ())), {})
         return cls(
             dtype=next(dtype for dtype in dtypes if dtype in parity.DRIFT_BOUNDS),
             chunk=max(0, server_info.get("chunked_prefill_size") or 0),

@@ -133,9 +133,9 @@ def _quantization(config: dict[str, Any]) -> tuple[str | None, list[int] | None]
     """The method, which is "fp8" for whatever our FP8 layers take, and the block that one scale covers."""
     method, block = config.get("quant_method"), config.get("weight_block_size")
     if method == "compressed-tensors" and config.get("format") == "float-quantized":
-        group: dict[str, Any] = next(iter((config.get("config_groups") or {}).values()), {})
+        group: dict[str, Any] = next(filter(None, (config.get("config_groups") or {}).values()), {})
         if group.get("input_activations"):
-            method, block = "fp8", group.get("weights", {}).get("block_structure")
+            method, block = "fp8", (group.get("weights") or {}).get("block_structure")
     return f"{method} in {block} blocks" if block not in (None, [128, 128]) else method, block
 
 

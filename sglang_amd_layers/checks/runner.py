@@ -118,8 +118,9 @@ def _child(job: Job, patience: Patience, deadline: float) -> Iterator[_Child]:
         tethered(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0) as process,
     ):
         assert process.stdin
-        process.stdin.write(msgspec.json.encode(job))
-        process.stdin.close()
+        # If it has died already, its first reply says how.
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(msgspec.json.encode(job))
         yield _Child(process, log, patience, deadline)
 
 

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -31,6 +32,12 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(2) from None
         except OSError as error:
             typer.echo(f"error: {one_line(error)}. Free some space, or name a folder that you can write to.", err=True)
+            raise typer.Exit(2) from None
+        except (typer.Exit, typer.Abort):
+            raise
+        except Exception:
+            # Python would exit 1, which here means that a check failed.
+            traceback.print_exc()
             raise typer.Exit(2) from None
 
     return run

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.softmax import Scoring
 from ..layout import FP8_DTYPES, dtype_name, layout_key
-from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over
+from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over, kernel_window
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
 from . import aiter_backend
 from .override import AFTER, LAYERS, REPLACE, Built, Hook, Override
@@ -92,7 +92,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             return self._stock_extend(*args, **options)
         if len(q):
             # SGLang's window counts the keys before the query, and is -1 when there is none.
-            window = options["sliding_window_size"] + 1
+            window = kernel_window(options["sliding_window_size"] + 1)
             scoring = Scoring(scale, window, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale)
             run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scoring, out)
 

@@ -150,6 +150,11 @@ def _index(name: str, tensor: Tensor, like: Tensor, length: int | None = None) -
     return tensor.contiguous()
 
 
+def kernel_window(window: int | None) -> int:
+    """0 stands for none."""
+    return window if window and window < _MAX_KEYS else 0
+
+
 def _scoring(
     q: Tensor,
     scale: float | None,
@@ -168,8 +173,7 @@ def _scoring(
     if q.shape[-1] and scale is None:
         scale = q.shape[-1] ** -0.5
     sinks = None if sinks is None else sinks.contiguous()
-    window = window if window and window < _MAX_KEYS else 0
-    return Scoring(float(scale or 0), window, float(logit_cap), sinks, float(k_scale), float(v_scale))
+    return Scoring(float(scale or 0), kernel_window(window), float(logit_cap), sinks, float(k_scale), float(v_scale))
 
 
 @custom_op("decode_attention", fake=lambda q, *_: q.new_empty(q.shape))

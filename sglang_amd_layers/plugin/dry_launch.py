@@ -120,8 +120,6 @@ def _failed(doing: str, error: Exception) -> Description:
 
 def _judge(request: Request, given: Any, built: Built, model: Model) -> Description:
     machine = request.machine
-    if machine.device_name:
-        arguments.follow(plan.load(machine, model).findings, given)
     needs = sizing.needs_of(built, model, given.tp_size)
     weights_gib = memory.gib(needs.weight_bytes)
     if why := next(arguments.refusals(given, machine, model), None):
@@ -144,7 +142,10 @@ def describe(request: Request, scratch: Path) -> Description:
         resolved = _resolved(given, machine, None, {})
     except Exception as error:  # SGLang checks arguments and configs with assertions as well as errors.
         return _failed("refuses this model or these flags", error)
-    shapes = _shapes(request.model, resolved)
+    model = Model(_shapes(request.model, resolved), [], bare_shapes=_bare_shapes(request.model, given))
+    if machine.device_name:
+        # Before the layers are built, since an FP8 layer takes its route then.
+        arguments.follow(plan.load(machine, model).findings, given)
     try:
         built = build(resolved, machine)
     except UserError as error:
@@ -152,5 +153,4 @@ def describe(request: Request, scratch: Path) -> Description:
     except Exception as error:
         return _failed("cannot build this model", error)
 
-    model = Model(shapes, sites_of(built), bare_shapes=_bare_shapes(request.model, given))
-    return _judge(request, given, built, model)
+    return _judge(request, given, built, replace(model, sites=sites_of(built)))

@@ -3,11 +3,13 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from markdown_it import MarkdownIt
 
 from sglang_amd_layers.accuracy import Verdict, criteria
 from sglang_amd_layers.accuracy.criteria import Arm
 from sglang_amd_layers.accuracy.parity import Trace, drift
-from sglang_amd_layers.accuracy.report import _without_secrets
+from sglang_amd_layers.accuracy.report import _without_secrets, as_markdown
+from tests.released.stored import released
 
 
 def score(correct, total, errors=0):
@@ -16,10 +18,15 @@ def score(correct, total, errors=0):
     )
 
 
-def arm(scale=1.0, noise=0.0, seed=1):
+def arm(scale=1.0, noise=0.0, seed=1, prefill=0.0, decode=0.0):
+    """`prefill` and `decode` are errors in that phase alone."""
     truth, draw = random.Random(0), random.Random(seed)
-    logprobs = [{7: -truth.uniform(0, 10) * scale + draw.gauss(0, noise)} for _ in range(999)]
-    return Arm([Trace([7] * 1000, 500, logprobs)])
+    errors = [draw.gauss(0, noise) + (prefill if at < 500 else decode) for at in range(999)]
+    return Arm([Trace([7] * 1000, 500, [{7: -truth.uniform(0, 10) * scale + error} for error in errors])])
+
+
+def from_the_truth(one):
+    return drift(one.traces, arm().traces)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +61,37 @@ def test_transformers_settles_whose_drift_it_is(faulty, verdict):
         criteria.parity(arms["stock"], arms["ours"], 0.01, lambda one: drift(one.traces, arm().traces)).verdict
         == verdict
     )
+
+
+@pytest.mark.parametrize(
+    "stock, ours, verdict",
+    [
+        (arm(math.nan), arm(math.nan), Verdict.FAILED),
+        (arm(), arm(decode=-math.inf), Verdict.FAILED),
+        (arm(math.nan), arm(prefill=4, decode=4), Verdict.FAILED),
+        (arm(decode=1), arm(prefill=0.5), Verdict.FAILED),
+        (arm(prefill=4, decode=4), arm(prefill=1, decode=1), Verdict.NOT_JUDGED),
+        (arm(prefill=1, decode=1), arm(prefill=1, decode=1), Verdict.NOT_JUDGED),
+    ],
+    ids=["both NaN", "ours infinite", "stock NaN", "each in another phase", "nearer but far", "both equally wrong"],
+)
+def test_a_broken_stock_excuses_nothing(stock, ours, verdict):
+    assert criteria.parity(stock, ours, 0.01, from_the_truth).verdict == verdict
+
+
+@pytest.mark.parametrize("prefill, decode, verdict", [(0.05, 0.09, Verdict.PASSED), (0.09, 0.05, Verdict.FAILED)])
+def test_each_phases_bound_follows_transformers_own_rounding(prefill, decode, verdict):
+    own, ours = from_the_truth(arm(prefill=0.03, decode=0.05)), arm(prefill=prefill, decode=decode)
+    assert criteria.parity(arm(), ours, 0.06, from_the_truth, lambda one: own).verdict == verdict
+
+
+@pytest.mark.parametrize("detail", ["<h1>x</h1> in __init__", "it died:\n<h1>x</h1>\n```\n# in __init__\n[a](b)"])
+def test_a_servers_words_stay_text_in_the_report(detail):
+    report = released("validate") | {"model": "<i>a</i>_b_", "notes": ["*c*"]}
+    report["checks"] = [{"name": "server", "verdict": "failed", "detail": detail}]
+    page = MarkdownIt().render(as_markdown(report))
+    assert "&lt;h1&gt;x&lt;/h1&gt;" in page and "__init__" in page and "&lt;i&gt;a&lt;/i&gt;_b_" in page
+    assert page.count("<h1>") == 1 and "<em>" not in page and "<a " not in page
 
 
 def test_every_rank_must_have_run_our_routes():

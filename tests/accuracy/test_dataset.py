@@ -27,6 +27,7 @@ def test_files_as_people_save_them(tmp_path, saved):
         (b"[1]", "has no text under `question`"),
         (b'{"question": "Q", "answer": "none"}', "has no number"),
         (b"caf\xe9", "is not UTF-8"),
+        (rb'{"question": "\ud800", "answer": "1"}', "holds half of"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):

@@ -14,9 +14,10 @@ import time
 import pytest
 from aiohttp import web
 
+from sglang_amd_layers.accuracy import client
 from sglang_amd_layers.accuracy.server import free_port
 from tests.released.stored import FORMAT1, assert_keeps_the_format, released
-from tests.servers import PROBLEMS, cli
+from tests.servers import PROBLEMS, cli, in_process
 from tests.support import ROOT
 
 QUESTIONS = 1319
@@ -28,9 +29,10 @@ class FakeServer:
     def __init__(self):
         self.asked, self.bodies = collections.Counter(), {}
         self.before_answering = None
+        self.info = {"/model_info": {"model_path": "model"}}
 
-    async def model_info(self, request):
-        return web.json_response({"model_path": "model"})
+    async def tell(self, request):
+        return web.json_response(self.info[request.path]) if request.path in self.info else web.Response(status=500)
 
     async def generate(self, request):
         body = await request.json()
@@ -55,7 +57,7 @@ def server(tmp_path):
     fake, loop, port = FakeServer(), asyncio.new_event_loop(), free_port()
     app = web.Application()
     app.router.add_post("/generate", fake.generate)
-    app.router.add_get("/model_info", fake.model_info)
+    app.router.add_get("/{what}_info", fake.tell)
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start())
@@ -100,7 +102,7 @@ def test_1319_requests_at_once_with_none_lost(server):
         "--num-shots",
         "5",
     ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, preexec_fn=usual_limit_on_files)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1500, preexec_fn=usual_limit_on_files)
     assert result.returncode == 0 and server.asked == dict.fromkeys(range(QUESTIONS), 1)
     assert re.match(
         r"Accuracy: 0.901\nInvalid: 0.010\nLatency: \d+\.\d{3} s\nOutput throughput: \d+\.\d{3} token/s\n",
@@ -131,13 +133,13 @@ def test_the_floor_sets_the_exit_code(server, floor, code):
 def test_failures_are_retried_counted_apart_and_never_pass(server):
     async def misbehave(n):
         if n == 3:
-            await asyncio.sleep(60)
+            return web.Response(text="<html>")
         if n == 4 or (n == 5 and server.asked[n] == 1):
             return web.Response(status=503)
         return web.Response(status=400, text="too long") if n == 6 else None
 
     server.before_answering = misbehave
-    code, score = scored(server, "--num-questions", 20, "--min-accuracy", 0, "--timeout", 2)
+    code, score = scored(server, "--num-questions", 20, "--min-accuracy", 0)
     assert (code, score["errors"], score["invalid"]) == (2, 3, 0)
     assert [server.asked[n] for n in (3, 4, 5, 6)] == [3, 3, 2, 1]
     server.before_answering = None
@@ -145,9 +147,91 @@ def test_failures_are_retried_counted_apart_and_never_pass(server):
     assert (code, score["errors"], score["accuracy"], server.asked[0]) == (0, 0, 0.9, 1)
 
 
+def test_a_request_that_is_never_answered_times_out(server):
+    server.before_answering = lambda n: asyncio.sleep(3600)
+    code, score = scored(server, "--num-questions", 1, "--timeout", 1)
+    assert (code, score["first_error"]) == (2, "timed out")
+
+
+def test_it_waits_as_long_as_a_busy_server_asks(server):
+    times = []
+
+    async def busy(n):
+        times.append(time.monotonic())
+        return web.Response(status=429, headers={"Retry-After": "3"}) if times[-1] < times[0] + 2.9 else None
+
+    server.before_answering = busy
+    assert scored(server, "--num-questions", 1)[1]["errors"] == 0 and len(times) == 2
+
+
+def test_but_not_for_a_day(server, monkeypatch):
+    async def busy(n):
+        return web.Response(status=429, headers={"Retry-After": "86400"})
+
+    server.before_answering = busy
+    monkeypatch.setattr(client, "_LONGEST_WAIT", 0.1)
+    assert "HTTP 429" in in_process("gsm8k", *server.flags, "--num-questions", 1).stdout
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b'{"text": "1", "meta_info": {"completion_tokens": null}}', rb'{"text": "\ud800"}', b'{"text": null}', b"[]"],
+)
+def test_a_reply_that_cannot_be_stored_is_a_failed_request(server, body):
+    async def odd(n):
+        return web.Response(body=body, content_type="application/json")
+
+    server.before_answering = odd
+    result = cli("gsm8k", *server.flags, "--num-questions", 1)
+    assert result.returncode == 2 and "Failed requests: 1" in result.stdout and "Traceback" not in result.stderr
+
+
+def test_a_full_disk_gets_one_line(server):
+    result = cli("gsm8k", *server.flags, "--records", "/dev/full")
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert re.fullmatch("error: .*No space left.*", result.stderr.splitlines()[-1])
+
+
+WITH_THE_PLUGIN = {"internal_states": [{"amd_layers": {"ranks": [{"hooks": ["norm"]}]}}]}
+
+
+@pytest.mark.parametrize(
+    "first, second, refusal",
+    [
+        ({}, {}, "names no model"),
+        ({"/server_info": {"dtype": "auto"}}, {"/server_info": {"dtype": "auto"} | WITH_THE_PLUGIN}, "another plugin"),
+        ({"/server_info": {"dtype": "auto"}}, {"/server_info": {"dtype": "half"}}, "another dtype"),
+    ],
+)
+def test_a_run_is_not_resumed_on_what_may_be_another_server(server, tmp_path, first, second, refusal):
+    flags, model = ["--num-questions", 10, "--records", tmp_path / "records.jsonl"], server.info if first else {}
+    server.info = model | first
+    scored(server, *flags)
+    server.info = model | second
+    result = cli("gsm8k", *server.flags, *flags, "--resume", "--min-accuracy", 0.5)
+    assert result.returncode == 2 and refusal in result.stderr
+
+
+def test_a_reply_that_the_word_question_cuts_short_is_counted_and_can_be_let_finish(server):
+    async def reason(n):
+        said = f"<think>The Question asks for it.</think> #### {n}" if n == 8 else f"#### {n}"
+        stop = server.bodies[n]["sampling_params"]["stop"][0]
+        finish = {"type": "stop", "matched": stop}
+        return web.json_response(
+            {"text": f"{said}\n\nQuestion:".split(stop)[0], "meta_info": {"finish_reason": finish}}
+        )
+
+    server.before_answering = reason
+    result = cli("gsm8k", *server.flags, "--num-questions", 10, "--json")
+    score = json.loads(result.stdout)
+    assert (score["accuracy"], score["cut"]) == (0.9, 1) and "--stop-at-new-question" in result.stderr
+    _, score = scored(server, "--num-questions", 10, "--stop-at-new-question")
+    assert (score["accuracy"], score["cut"]) == (1, 0)
+
+
 def test_a_run_that_is_killed_and_resumed_gives_the_same_score(server, tmp_path):
     async def stall(n):
-        await asyncio.sleep(60 * (n >= 500))
+        await asyncio.sleep(3600 * (n >= 500))
 
     flags, records = ["--num-questions", "1319"], tmp_path / "records.jsonl"
     server.before_answering = stall

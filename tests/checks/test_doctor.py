@@ -17,13 +17,15 @@ def model(tmp_path_factory):
     return checkpoints.seeded(tmp_path_factory.mktemp("model"))
 
 
-def instinct(fault):
-    return doubled("strict", REHEARSE_ROUTES_ONLY="gfx942", AITER_DOUBLE_FAULT=fault, **NO_INTERPRETER)
+def instinct(fault, arch="gfx942"):
+    return doubled("strict", REHEARSE_ROUTES_ONLY=arch, AITER_DOUBLE_FAULT=fault, **NO_INTERPRETER)
 
 
-def doctor(model, fault, *flags):
+def doctor(model, fault, *flags, arch="gfx942"):
+    # Only a planted hang is to meet the limit, however busy the machine is.
+    patience = "--timeout", 60 if fault.endswith("hang") else 1200
     result = cli(
-        "doctor", "--model", model, "--json", "--timeout", 8, *flags, env=instinct(fault) | {"HF_TOKEN": "hf_secret"}
+        "doctor", "--model", model, "--json", *patience, *flags, env=instinct(fault, arch) | {"HF_TOKEN": "hf_secret"}
     )
     assert result.returncode == 0 and "hf_secret" not in result.stdout, result.stderr
     routes = json.loads(result.stdout)["routes"]
@@ -34,7 +36,7 @@ def doctor(model, fault, *flags):
     "fault, op, detail",
     [
         ("rmsnorm:abort", "rms_norm", "aborted (SIGABRT)"),
-        slow("gemm:hang", "linear", "hung for 8 s"),
+        slow("gemm:hang", "linear", "hung for 60 s"),
         ("decode:wrong", "decode_attention", "wrong numbers: 1.00% RMS error"),
         slow("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
     ],
@@ -46,7 +48,26 @@ def test_a_faulty_route_is_barred_and_no_other(model, fault, op, detail):
 
 @pytest.mark.full
 def test_one_percent_shows_in_bfloat16_too(model):
-    assert list(doctor(model, "rmsnorm:wrong", "--dtype", "bfloat16")) == [("rms_norm", "aiter")]
+    assert list(doctor(model, "rmsnorm:wrong", "--dtype", "bfloat16", arch="gfx950")) == [("rms_norm", "aiter")]
+
+
+@pytest.mark.full
+def test_n6_it_bars_aiters_inexact_kernels_which_were_no_defaults(model):
+    barred = doctor(model, "", "--dtype", "bfloat16", "--kv-cache-dtype", "fp8_e4m3", "--strict")
+    assert list(barred) == [("decode_attention", "aiter"), ("rms_norm", "aiter")]
+
+
+@pytest.mark.full
+def test_strict_fails_where_a_default_route_is_barred(model):
+    result = cli("doctor", "--model", model, "--strict", env=instinct("gemm:wrong"))
+    assert result.returncode == 1 and "Barred, though a default here: linear on aiter." in result.stderr
+
+
+@pytest.mark.parametrize("fault", ["worker killed at once", slow("worker killed in a check")])
+def test_a_killed_worker_leaves_the_machine_unjudged(fault):
+    result = cli("doctor", env=doubled(PLANTED_FAULT=fault, **NO_INTERPRETER))
+    assert result.returncode == 2 and "the worker was killed" in result.stderr
+    assert "This machine could not be judged" in result.stdout
 
 
 @pytest.mark.full

@@ -15,3 +15,5 @@ def test_tune_times_the_sites_of_a_model_with_windows(tmp_path):
     # Gemma's norms are SGLang's, so there is none to time.
     assert {row["op"] for row in report["timings"]} == {"linear", "decode_attention", "extend_attention"}
     assert all(row["default"] in row["microseconds"] for row in report["timings"])
+    # A contender is timed only once it has passed, so this also holds SGLang's kernels to the checks.
+    assert all("stock" in row["microseconds"] for row in report["timings"] if row["op"] == "decode_attention")

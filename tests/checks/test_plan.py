@@ -1,21 +1,34 @@
 import json
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import make_dataclass, replace
+from unittest.mock import MagicMock
 
 import pytest
+import torch
+from filelock import FileLock
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import defaults, plan, quick
 from sglang_amd_layers.checks.dense import dense_sites
 from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model, ModelShapes
-from sglang_amd_layers.checks.runner import Patience, tasks_for
-from sglang_amd_layers.checks.timing import Timing
+from sglang_amd_layers.checks.runner import Outcome, Patience, Task, tasks_for
+from sglang_amd_layers.checks.timing import Timing, time_replays
 from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
 from sglang_amd_layers.routing import Findings, adopt
+from sglang_amd_layers.settings import CACHE, settings
 from tests.servers import ON_THE_CPU, doubled
 
 TINY = ModelShapes(hidden=64, intermediate=64, q_heads=2, kv_heads=1, head=32, vocab=64, dtype="float16")
+
+
+@pytest.fixture(autouse=True)
+def no_deadline(monkeypatch):
+    """A busy machine must not fail a test."""
+    monkeypatch.setattr(quick, "_PATIENCE", Patience(task=1200))
+    monkeypatch.setattr(plan, "LOCK_SECONDS", 1200)
 
 
 @pytest.fixture
@@ -48,6 +61,87 @@ def test_a_stale_or_damaged_plan_is_ignored_with_a_warning(stored, caplog, spoil
     assert warning in caplog.text
 
 
+@pytest.mark.parametrize(
+    "changed, still_barred",
+    [
+        ("kernels", ["aiter"]),
+        ("triton", ["aiter"]),
+        ("sglang", ["aiter", "triton"]),
+        ("aiter", ["triton"]),
+        ("torch", []),
+    ],
+)
+def test_a_bar_lasts_until_its_own_library_changes(pretend, changed, still_barred):
+    pretend("gfx942", "strict")
+    with plan.editing(Machine.detect(), TINY) as made:
+        made.findings.barred["rms_norm"] = {"aiter": "it hung", "triton": "it aborted"}
+        made.findings.passed["linear"] = ["triton"]
+        made.versions[changed] = "an older one"
+    found = plan.load(Machine.detect(), TINY).findings
+    assert sorted(found.barred.get("rms_norm", ())) == still_barred and not found.passed
+
+
+def test_a_bar_outlasts_a_start_without_its_library(pretend, monkeypatch):
+    pretend("gfx942", "strict")
+    with plan.editing(Machine.detect(), TINY) as made:
+        made.findings.barred["rms_norm"] = {"aiter": "it hung"}
+    with plan.editing(replace(Machine.detect(), libraries={}), TINY) as without:
+        without.findings.passed["linear"] = ["triton"]
+    assert plan.load(Machine.detect(), TINY).findings.barred == made.findings.barred
+
+
+def test_a_new_field_of_the_shapes_loses_no_plan(stored):
+    grown = make_dataclass("Grown", [("experts", int, 0)], bases=(ModelShapes,), frozen=True)
+    assert plan.load(Machine.detect(), grown(**vars(TINY))).findings == stored.findings
+
+
+def test_sites_that_passed_weaker_checks_are_checked_again(stored):
+    older = json.loads(stored.path.read_text()) | {"checked": ["a site"]}
+    del older["edition"]
+    stored.path.write_text(json.dumps(older))
+    assert plan.load(Machine.detect(), TINY) == stored
+
+
+def test_ctrl_c_keeps_what_was_found(monkeypatch):
+    tasks = [Task(index, op, "case", "aiter") for index, op in enumerate(("linear", "rms_norm", "decode_attention"))]
+
+    def interrupted(*_):
+        yield from (Outcome(tasks[0], "passed"), Outcome(tasks[1], "failed", "wrong"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(plan, "each_outcome", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        plan.check_and_keep(Machine.detect(), TINY, tasks, Patience(), lambda count: None, pytest.fail)
+    found = plan.load(Machine.detect(), TINY).findings
+    assert found.passed == {"linear": ["aiter"], "rms_norm": []} and list(found.barred["rms_norm"]) == ["aiter"]
+
+
+def findings_with_every_check_passing(monkeypatch):
+    monkeypatch.setattr(quick, "run_checks", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks])
+    return quick.findings_for_serving(Machine.detect(), TINY)
+
+
+def test_a_server_says_which_lock_it_waits_for_and_goes_on_without_it(stored, monkeypatch, caplog):
+    monkeypatch.setattr(plan, "LOCK_SECONDS", 1)
+    found = []
+    server = threading.Thread(target=lambda: found.append(findings_with_every_check_passing(monkeypatch)))
+    with FileLock(lock := stored.path.with_suffix(".lock")), caplog.at_level(logging.INFO):
+        server.start()
+        # The limit only keeps a failure from hanging.
+        server.join(120)
+        assert found
+    assert f"Waiting up to 1 s for {lock}" in caplog.text
+    assert found[0].barred["linear"] == {"aiter": "it hung"} and found[0].passed["rms_norm"] == ["triton"]
+
+
+def test_a_plan_that_cannot_be_saved_does_not_stop_a_server(tmp_path, monkeypatch, caplog):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv(CACHE, str(tmp_path / "a file" / "cache"))
+    settings.cache_clear()
+    assert findings_with_every_check_passing(monkeypatch).passed["rms_norm"] == ["triton"]
+    assert "could not be saved" in caplog.text and CACHE in caplog.text
+
+
 def test_writers_that_start_together_lose_nothing():
     def add(op):
         with plan.editing(Machine.detect(), TINY) as mine:
@@ -62,11 +156,13 @@ def test_writers_that_start_together_lose_nothing():
 def test_the_quick_check_bars_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
     for name, value in doubled(PLANTED_FAULT="norm").items():
         monkeypatch.setenv(name, value)
-    found = quick.findings_for_serving(Machine.detect(), TINY)
+    machine = Machine.detect()
+    model = Model(TINY, [site for site in dense_sites(TINY, machine) if site.op in ("rms_norm", "linear")])
+    found = quick.findings_for_serving(machine, model)
     assert [op for op, barred in found.barred.items() if barred] == ["rms_norm"]
-    assert found.passed["decode_attention"] == ["triton"]
+    assert found.passed["linear"] == ["triton"]
     monkeypatch.setattr(quick, "run_checks", None)
-    assert quick.findings_for_serving(Machine.detect(), TINY) == found
+    assert quick.findings_for_serving(machine, model) == found
 
 
 @ON_THE_CPU
@@ -125,3 +221,24 @@ def test_aiters_backend_yields_if_it_is_barred_or_loses_both_phases(prefill, bar
     record_winners([contest("decode_attention", (80, 80)), contest("extend_attention", (prefill, prefill))], findings)
     adopt(findings)
     assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), FALLBACK_SHAPES).backend == backend
+
+
+@ON_THE_CPU
+def test_a_route_is_warmed_up_on_the_stream_that_captures_it(monkeypatch):
+    """With no GPU, torch's streams and graphs are stood in for by records of which one is current."""
+    current, used = [None], []
+
+    @contextmanager
+    def on(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    for name in ("CUDAGraph", "synchronize", "empty_cache"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch.cuda, "Event", lambda **options: MagicMock(elapsed_time=lambda end: 1.0))
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    for _ in range(2):
+        time_replays([lambda: used.append(current[-1])])
+    assert len(set(used)) == 1

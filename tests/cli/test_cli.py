@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import sys
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from tests import configs
+from tests.servers import PROBLEMS
 from tests.servers import in_process as run
 from tests.support import ROOT
 
@@ -75,12 +77,19 @@ def test_serve_prints_the_plan_and_the_exact_command():
 @pytest.mark.parametrize(
     "flags, env, norm, attention",
     [
-        ([], {}, "aiter", "aiter"),
-        (["--attention-backend", "triton"], {}, "aiter", "triton"),
-        (["--attention-backend", "triton", "--enable-deterministic-inference"], {}, "triton", "stock"),
-        (["--decode-attention-backend", "triton"], {}, "aiter", "triton"),
+        ([], {}, "triton", "aiter"),
+        (["--dtype", "float16"], {}, "aiter", "aiter"),
+        (["--kv-cache-dtype", "fp8_e4m3"], {}, "triton", "triton"),
+        (["--attention-backend", "triton"], {}, "triton", "triton"),
+        (
+            ["--dtype", "float16", "--attention-backend", "triton", "--enable-deterministic-inference"],
+            {},
+            "triton",
+            "stock",
+        ),
+        (["--decode-attention-backend", "triton"], {}, "triton", "triton"),
         (["--dtype", "float16", "--kv-cache-dtype", "bfloat16"], {}, "aiter", "stock"),
-        ([], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
+        (["--dtype", "float16"], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
         ([], {"SGLANG_AMD_LAYERS_STOCK": "norm"}, "stock", "aiter"),
     ],
 )
@@ -121,3 +130,25 @@ DRY_RUN = ["serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"]
 def test_mistakes_get_one_line_with_the_fix(words, env, message):
     result = run(*words, **env)
     assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_an_output_folder_that_takes_no_files_gets_one_line(tmp_path):
+    """Root may write to a read-only folder, but nobody to one that was removed while it is open."""
+    folder = os.open(tmp_path, os.O_RDONLY)
+    tmp_path.rmdir()
+    result = run("validate", QWEN3_8B, "--data-path", PROBLEMS, "--output", f"/proc/self/fd/{folder}")
+    os.close(folder)
+    assert result.exit_code == 2 and re.fullmatch("error: Cannot write.*--output.\n", result.stderr)
+
+
+@pytest.mark.parametrize("groups", [None, {"all": None}, {"all": {"input_activations": {"a": 1}, "weights": None}}])
+def test_nulls_in_a_quantization_config_get_an_answer(tmp_path, groups):
+    method = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    result = run("serve", variant(tmp_path, quantization_config=method), *DRY_RUN[2:])
+    assert result.exit_code == 2 and re.fullmatch("error: .*\n", result.stderr), result.output
+
+
+def test_a_fault_of_our_own_does_not_exit_as_a_failed_check(monkeypatch):
+    monkeypatch.setattr("sglang_amd_layers.accuracy.dataset.load_problems", None)
+    result = run("gsm8k")
+    assert result.exit_code == 2 and "TypeError" in result.stderr

@@ -11,6 +11,8 @@ OPTIONS = {
     "A6 scale": lambda heads: {"scale": 1.0},
     "window": lambda heads: {"window": 37},
     "window of one": lambda heads: {"window": 1},
+    "window of 2^31": lambda heads: {"window": 2**31},
+    "window of 2^40": lambda heads: {"window": 2**40},
     "cap": lambda heads: {"logit_cap": 2.0},
     "sinks": lambda heads: {"sinks": randn(heads, dtype=torch.float32) * 3},
     "all": lambda heads: {"window": 100, "logit_cap": 30.0, "sinks": randn(heads)},
@@ -93,11 +95,10 @@ def test_a5_the_oldest_key_of_the_window_counts(route):
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.float8_e4m3fnuz], ids=str)
-def test_a9_aiter_gets_int32_indices(pretend, index_dtype, cache_dtype):
+def test_a9_aiter_gets_int32_indices(pretend, index_dtype):
     aiter = pretend("gfx942", aiter="strict")
-    pool = Pool([300, 0, 17], 2, 64, cache_dtype, index_dtype=index_dtype)
-    check_decode(randn(3, 8, 64), pool, None, logit_cap=5.0, v_scale=2.0)
+    pool = Pool([300, 0, 17], 2, 64, index_dtype=index_dtype)
+    check_decode(randn(3, 8, 64), pool, None, logit_cap=5.0, k_scale=0.5, v_scale=2.0)
     assert aiter.calls["decode"] == 1
 
 

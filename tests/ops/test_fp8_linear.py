@@ -50,3 +50,11 @@ def test_scales_of_another_shape_are_refused():
     weight, _, _ = quantized("block", FP8[0])
     with pytest.raises(ValueError, match="one scale per 128 x 128 block"):
         fp8_linear(randn(1, K), weight, torch.ones(9, 20, device=DEVICE))
+
+
+@pytest.mark.parametrize("route", [None, "triton_dequantized", "torch"])
+@pytest.mark.parametrize("n, k", [(0, 128), (128, 0)])
+def test_an_empty_weight_gives_the_bias(route, n, k):
+    weight, bias = randn(n, k, dtype=FP8[0]), randn(n)
+    result = fp8_linear(randn(3, k), weight, torch.ones(1, 1, device=DEVICE), bias, route=route)
+    assert torch.equal(result, bias.expand(3, n))

@@ -43,7 +43,7 @@ def check(x, weight, residual=None, route=None):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("fused", [False, True])
 def test_every_route_is_right_or_refuses_with_its_reason(pretend, layout, dtype, fused):
-    pretend("gfx942", aiter="strict")
+    pretend("gfx950", aiter="strict")
     x = LAYOUTS[layout](dtype)
     residual = LAYOUTS[layout](dtype) if fused else None
     weight = randn(x.shape[-1], dtype=dtype)

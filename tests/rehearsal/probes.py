@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -82,3 +83,20 @@ def fp8_writes():
             if not torch.equal(buffer[1].double(), exact.to(dtype).double()):
                 wrong[f"{name} in {dtype}"] = str(buffer[1].double().tolist())
     return wrong
+
+
+def block_fp8():
+    """What `doctor` says of SGLang's own block-FP8 layer, and whose that layer then is."""
+    from sglang_amd_layers import Machine
+    from sglang_amd_layers.checks import cases, runner, worker
+    from sglang_amd_layers.checks.model import FALLBACK_SHAPES
+    from sglang_amd_layers.ops.fp8_linear import stock_fp8_reason
+    from sglang_amd_layers.routing import Findings, adopt
+
+    machine, shapes = Machine.detect(), replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True)
+    task = next(task for task in runner.tasks_for(shapes, machine) if task.subject == ("fp8_linear", "aiter"))
+    worker.default_device = lambda: "cpu"
+    outcome = runner.Outcome(task, *worker.judge(cases.all_cases(shapes, machine)[task.index], task.route))
+    runner.record([outcome], found := Findings())
+    adopt(found)
+    return {"status": outcome.status, "detail": outcome.detail, "ours": not stock_fp8_reason(machine)}

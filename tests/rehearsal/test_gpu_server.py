@@ -13,6 +13,7 @@ from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
 from tests.servers import PROBLEMS, rehearsal, serve, token_prompts
 from tests.support import ROOT
+from tests.within import answer
 
 pytestmark = [
     pytest.mark.gpu,
@@ -96,9 +97,30 @@ def test_instinct_keeps_aiter_inside_its_contract(tmp_path, arch, head, backend)
         assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
         assert server.ranks()[0]["attention_backend"] == backend
         routes = server.routes()
-    assert routes["rms_norm"] == routes["linear"] == {"aiter"}
+    assert (routes["rms_norm"], routes["linear"]) == ({"aiter" if arch == "gfx950" else "triton"}, {"aiter"})
     assert routes.get("decode_attention") == ({"triton"} if backend == "triton" else None)
     assert "contract broken" not in server.log.read_text()
+
+
+def test_an_fp8_pool_gets_our_backend_on_an_instinct(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model", head_dim=128)
+    env = rehearsal("gfx950", "strict", **STRICT)
+    with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=env) as server:
+        assert server.error(parity.load_reference(model), PROMPTS).prefill < DRIFT_BOUNDS["float16"]
+        assert server.routes()["decode_attention"] == {"triton"}
+
+
+@pytest.mark.parametrize("fault, status, route", [("", "passed", "stock"), ("fp8:wrong", "barred", "triton")])
+def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fault, status, route):
+    model, dequantized = checkpoints.seeded_fp8(tmp_path, "block", torch.bfloat16, head_dim=96)
+    env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault, **STRICT)
+    found = {(row["op"], row["library"]): row["status"] for row in answer("doctor", model, env=env)["routes"]}
+    assert found.pop(("fp8_linear", "aiter")) == status and set(found.values()) == {"passed"}
+    with serve(model, log=tmp_path / "fp8.log", env=env) as server:
+        error = server.error(parity.load_reference(dequantized), PROMPTS)
+        assert route in server.routes()["fp8_linear"] and ("stock" in server.routes()["fp8_linear"]) == (not fault)
+    # SGLang's layer rounds its input to FP8, and ours does not.
+    assert error.within(BF16) == bool(fault)
 
 
 def test_a1_a_pool_too_large_for_aiter_gets_our_backend(tmp_path):

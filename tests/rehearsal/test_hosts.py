@@ -8,6 +8,7 @@ from tests import configs
 from tests.rehearsal import hosts
 from tests.rehearsal.hosts import QWEN3_8B
 from tests.servers import ON_THE_CPU, cli, rehearsal
+from tests.support import slow
 
 pytestmark = ON_THE_CPU
 CARD = {"REHEARSE_MEMORY_GIB": "24"}
@@ -108,3 +109,10 @@ def test_a_dry_run_follows_the_gpu_that_is_named_and_points_to_it():
     assert "use it with --base-gpu-id 1" in cli("serve", QWEN3_8B, "--dry-run", env=env).stdout
     result = cli("serve", QWEN3_8B, "--dry-run", "--base-gpu-id", "1", env=env)
     assert "on gfx1100 (RDNA3)" in result.stdout and "fits in 24 GiB" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("fault, status", [slow("", "passed"), ("fp8:wrong", "failed")])
+def test_doctor_checks_sglangs_block_fp8_call_to_aiter(start, fault, status):
+    found = start("gfx950", "strict", probes=["block_fp8"], AITER_DOUBLE_FAULT=fault)["block_fp8"]
+    assert (found["status"], found["ours"]) == (status, bool(fault)), found
+    assert found["detail"].startswith("wrong numbers") == bool(fault)

@@ -9,13 +9,15 @@ import time
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests import checkpoints
 from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
 
 pytestmark = [ON_THE_CPU, pytest.mark.full]
-SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50]
+SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50, "--chunked-prefill-size", 512]
 
 
 def validate(model, folder, *flags, **variables):
@@ -39,15 +41,40 @@ def test_smollm_passes(tmp_path):
     assert "rms_norm: torch" in (tmp_path / "report.md").read_text()
 
 
-@pytest.mark.parametrize("hook, dtype", [("norm", "bfloat16"), ("attention", "float16"), ("qk_rope", "float16")])
-def test_a_planted_fault_fails_and_is_named(tmp_path, hook, dtype):
+@pytest.mark.parametrize(
+    "fault, hook, dtype",
+    [
+        ("norm", "norm", "bfloat16"),
+        ("attention", "attention", "float16"),
+        ("prefix", "attention", "float16"),
+        ("qk_rope", "qk_rope", "float16"),
+    ],
+)
+def test_a_planted_fault_fails_and_is_named(tmp_path, fault, hook, dtype):
     model = checkpoints.seeded(tmp_path / "model")
     # These three hooks only, which saves starting a server to clear each of the others.
     others = {"SGLANG_AMD_LAYERS_STOCK": "linear,lm_head,fp8,stand_ins"}
     flags = "--dtype", dtype, "--max-new-tokens", 12
-    code, report, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT=hook, **others)
+    code, report, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT=fault, **others)
     assert (code, verdicts["log-probability drift"], report["hook_at_fault"]) == (1, "failed", hook)
     assert "From transformers" in report["checks"][2]["detail"]
+
+
+def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model")
+    weights = load_file(f"{model}/model.safetensors")
+    weights["model.norm.weight"][3] = torch.nan
+    save_file(weights, f"{model}/model.safetensors", {"format": "pt"})
+    code, report, verdicts = validate(model, tmp_path / "out", "--max-new-tokens", 4)
+    assert (code, verdicts["log-probability drift"], report["hook_at_fault"]) == (1, "failed", None)
+    assert "suspect the checkpoint" in report["checks"][2]["detail"]
+
+
+def test_an_fp8_checkpoint_is_held_to_its_own_weights(tmp_path):
+    model, _ = checkpoints.seeded_fp8(tmp_path, "block")
+    flags = "--max-new-tokens", 8
+    code, report, _ = validate(model, tmp_path / "out", *flags, SGLANG_AMD_LAYERS_STOCK="")
+    assert code == 0 and "From transformers" in report["checks"][2]["detail"]
 
 
 def test_a_plugin_that_did_not_load_fails(tmp_path):

@@ -1,5 +1,8 @@
 """Small faults to plant in the package, so that a validation has something to find."""
 
+import os
+import signal
+import sys
 from dataclasses import replace
 
 
@@ -11,8 +14,7 @@ def wrap_routes(op, wrap):
 
 def norm_one_percent_off(module):
     def with_a_larger_gain(run):
-        # Float64 calls are the oracle's.
-        return lambda x, weight, *rest, **tiles: run(x, weight * (1 if x.itemsize == 8 else 1.01), *rest, **tiles)
+        return lambda x, weight, *rest, **tiles: run(x, weight * 1.01, *rest, **tiles)
 
     wrap_routes(module.RMS_NORM, with_a_larger_gain)
 
@@ -28,6 +30,16 @@ def attention_drops_a_key(module):
         return decode
 
     wrap_routes(module.DECODE, without_the_first_key)
+
+
+def extend_forgets_the_prefix(module):
+    def without_it(run):
+        def extend(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, *rest, **tiles):
+            return run(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr * 0, *rest, **tiles)
+
+        return extend
+
+    wrap_routes(module.EXTEND, without_it)
 
 
 def rope_one_position_late(module):
@@ -49,7 +61,17 @@ def describer_crashes(module):
     module.describe = None
 
 
+def kill_the_worker(*args):
+    if sys.orig_argv[-1].endswith(".worker"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 FAULTS = {
+    "worker killed at once": {"sglang_amd_layers": kill_the_worker},
+    "worker killed in a check": {
+        "sglang_amd_layers.ops.rope": lambda module: wrap_routes(module.STORE_KV, lambda run: kill_the_worker)
+    },
+    "prefix": {"sglang_amd_layers.ops.attention": extend_forgets_the_prefix},
     "no description": {"sglang_amd_layers.plugin.dry_launch": describer_crashes},
     "norm": {"sglang_amd_layers.ops.norm": norm_one_percent_off},
     "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},

@@ -1,0 +1,66 @@
+"""The model that `validate` holds a server to."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from sglang_amd_layers.accuracy import parity, reference
+from sglang_amd_layers.accuracy.parity import Trace
+from sglang_amd_layers.errors import UserError
+from tests import checkpoints
+from tests.servers import token_prompts
+
+
+def trace_of(length):
+    (tokens,) = token_prompts(length)
+    return Trace(tokens, length - 20, [{token: 0.0} for token in tokens[1:]])
+
+
+@pytest.mark.parametrize("scheme", ["block", "tensor", "channel", "awq"])
+def test_a_quantized_checkpoint_gives_its_dequantized_weights(tmp_path, scheme):
+    made = (
+        checkpoints.seeded_awq(tmp_path)
+        if scheme == "awq"
+        else checkpoints.seeded_fp8(tmp_path, scheme, kv_scales=(2, 3))
+    )
+    read, exact = (parity.load_reference(model).state_dict() for model in made)
+    torch.testing.assert_close(read, exact, rtol=0, atol=0)
+
+
+def test_weights_that_cannot_be_read_are_named(tmp_path):
+    config = Path(checkpoints.seeded(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
+    with pytest.raises(UserError, match="gptq weights cannot be read"):
+        parity.load_reference(str(tmp_path))
+
+
+def test_a_missing_weight_is_not_made_up(tmp_path):
+    path = Path(checkpoints.seeded(tmp_path), "model.safetensors")
+    save_file({name: one for name, one in load_file(path).items() if name != "lm_head.weight"}, path, {"format": "pt"})
+    with pytest.raises(UserError, match=r"has no lm_head\.weight"):
+        parity.load_reference(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5"])
+def test_a_long_prompt_in_parts_is_the_prompt_whole(tmp_path, family):
+    model, trace = parity.load_reference(checkpoints.seeded(tmp_path, family)), trace_of(600)
+    whole = model(torch.tensor([trace.tokens])).logits[0, :-1].log_softmax(-1)[range(599), trace.tokens[1:]]
+    (in_parts,) = parity.reference_traces(model, [trace])
+    torch.testing.assert_close(
+        torch.tensor([[*one.values()] for one in in_parts.logprobs])[:, 0], whole, rtol=0, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rounding_in_float32_errs_as_much_as_running_in_that_dtype(tmp_path, dtype):
+    model, traces = parity.load_reference(checkpoints.seeded(tmp_path)), [trace_of(300)]
+    exact = parity.reference_traces(model, traces)
+    with reference.rounding(model, dtype):
+        rounded = parity.drift(parity.reference_traces(model, traces), exact)
+    assert parity.reference_traces(model, traces) == exact
+    narrow = type(model).from_pretrained(tmp_path, dtype=dtype, attn_implementation="eager")
+    real = parity.drift(parity.reference_traces(narrow, traces), exact)
+    assert 0.6 < rounded.prefill / real.prefill < 1.1
