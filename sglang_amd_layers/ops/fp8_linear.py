@@ -165,7 +165,7 @@ _RAGGED = {"n": 200, "k": 328, "bias": True}
 _OPTIONS = (
     {"n": 256, "k": 1024, "bias": True, "blocks": True},
     _RAGGED | {"blocks": False},
-    _RAGGED | {"blocks": False, "per_tensor": True},
+    _RAGGED | {"blocks": False, "per_tensor": True, "bias": False},
 )
 FP8_LINEAR = Op(
     "fp8_linear",

@@ -7,8 +7,9 @@ import torch
 
 
 def _with_one_entry_moved(tensor, at, step):
+    """It stays an index of the same pool."""
     moved = tensor.clone()
-    moved[at] = (moved[at] + step).clamp(max=tensor.max())
+    moved[at] += step if 0 <= moved[at] + step <= tensor.max() else -step
     return moved
 
 
@@ -20,8 +21,8 @@ def _without_the_last_column(tensor):
 
 def _tensor_faults(tensor):
     if tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1:
-        yield "first entry one higher", partial(_with_one_entry_moved, at=0, step=1)
-        yield "last entry one lower", partial(_with_one_entry_moved, at=-1, step=-1)
+        yield "first entry off by one", partial(_with_one_entry_moved, at=0, step=1)
+        yield "last entry off by one", partial(_with_one_entry_moved, at=-1, step=-1)
         return
     yield "last column lost", _without_the_last_column
     if len(tensor) > 1:

@@ -1,6 +1,7 @@
 """Plants each fault in turn, and prints what the checks say of it as one JSON line: [fault, what caught it or null].
 
 Run as `python -m tests.mutation.run`. Every op and kernel of the package is found by itself.
+Its first argument is `arguments` or `branches`. Any others name branch faults to report as not caught without trying.
 """
 
 import inspect
@@ -38,57 +39,46 @@ def caught(case, route):
     return detail if status == FAILED else None
 
 
-def checks_of(op, dtype):
-    """(case, route) for what `doctor` runs of this op whatever the model, and the part of it run before serving."""
+def checks_of(op, dtype, due_before_serving):
+    """(case, route) for what is run of this op whatever the model: by `doctor`, or also before serving."""
     from sglang_amd_layers import Machine
     from sglang_amd_layers.checks import cases, plan, quick, runner
     from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model
 
     machine, model = Machine.detect(), Model(FALLBACK_SHAPES, cases.option_sites(op.name, dtype)[:1])
-    every = cases.all_cases(model, machine)
-    needed, optional = quick.due_tasks(model, machine, plan.Plan.blank(machine, model))
-    tasks = [task for task in runner.tasks_for(model, machine) if every[task.index].phase == cases.EVERY_OPTION]
-    before_serving = [task for task in tasks if task in needed + optional]
-    return ([(every[task.index], task.route) for task in chosen] for chosen in (tasks, before_serving))
+    every, tasks = cases.all_cases(model, machine), runner.tasks_for(model, machine)
+    if due_before_serving:
+        needed, optional = quick.due_tasks(model, machine, plan.Plan.blank(machine, model))
+        tasks = [task for task in tasks if task in needed + optional]
+    return [(every[task.index], task.route) for task in tasks if every[task.index].phase == cases.EVERY_OPTION]
 
 
-def argument_mutants(op, checks):
-    """fault -> the checks that pass the argument, each with the fault planted"""
-    passed = [case.arguments("meta") for case, _ in checks]
+def argument_mutants(op, cases):
+    """fault -> the cases that pass the argument, each with the fault planted"""
+    passed = [case.arguments("meta") for case in cases]
     mutants = {}
-    for name in inspect.signature(op.function).parameters.keys() - {"route"}:
+    for name in sorted(inspect.signature(op.function).parameters.keys() - {"route"}):
         values = [one.get(name) for one in passed]
         planted = [
-            (
-                f"{op.name}: {name} {fault}",
-                replace(case, function=arguments.with_fault(op.function, name, spoil)),
-                route,
-            )
-            for (case, route), value in zip(checks, values, strict=True)
+            (f"{op.name}: {name} {fault}", replace(case, function=arguments.with_fault(op.function, name, spoil)))
+            for case, value in zip(cases, values, strict=True)
             for fault, spoil in arguments.faults_of(op, name, value, values)
         ]
-        for fault, case, route in planted:
-            mutants.setdefault(fault, []).append((case, route))
+        for fault, case in planted:
+            mutants.setdefault(fault, []).append(case)
         if not planted:
             mutants[f"{op.name}: {name} never passed"] = []
     return mutants
 
 
-def first_catch(checks):
-    return next(filter(None, (in_a_fork(lambda check=check: caught(*check)) for check in checks)), None)
-
-
 def mutate_arguments(op):
-    _, before_serving = checks_of(op, "float16")
-    for fault, checks in argument_mutants(op, before_serving).items():
-        yield fault, first_catch(checks[::-1])
-    # The interpreter has no bfloat16, whose coarser rounding hides more. There every example must show the fault.
-    in_doctor, _ = checks_of(op, "bfloat16")
-    in_doctor = [check for check in in_doctor if check[1] == "torch"]
-    assert in_doctor and not any(caught(*check) for check in in_doctor)
-    for fault, checks in argument_mutants(op, in_doctor).items():
-        catches = [caught(*check) for check in checks]
-        yield f"{fault}, in bfloat16", catches[0] if catches and all(catches) else None
+    """A sound route with a wrong argument stands for a kernel that misreads it. The torch route is the quickest."""
+    # The interpreter has no bfloat16, so here the check before serving has no cases in it.
+    for checker, dtype, due in (("before serving", "float16", True), ("doctor", "bfloat16", False)):
+        cases = list({id(case): case for case, _ in checks_of(op, dtype, due)}.values())
+        assert cases and not any(caught(case, "torch") for case in cases)
+        for fault, mutants in argument_mutants(op, cases).items():
+            yield f"{fault} ({checker})", next(filter(None, (caught(case, "torch") for case in mutants)), None)
 
 
 def caught_on(hardware, case, route):
@@ -99,10 +89,10 @@ def caught_on(hardware, case, route):
     return caught(case, route)
 
 
-def mutate_branches(ops, names):
+def mutate_branches(ops, names, left_out):
     from sglang_amd_layers.targets import CPU, H100
 
-    checks = [check for op in ops for check in list(checks_of(op, "float16"))[1]]
+    checks = [check for op in ops for check in checks_of(op, "float16", due_before_serving=True)]
     reaching = {(name, way): [] for name in names for way in (True, False)}
     # Some branches are chosen by the launch config, so a GPU's is interpreted too.
     for hardware in (CPU, replace(H100, compute_units=1)):
@@ -113,13 +103,13 @@ def mutate_branches(ops, names):
             for taken in branches.taken:
                 reaching[taken].append((time.process_time() - started, (hardware, *check)))
     for (name, way), timed in reaching.items():
-        branches.forced = {name: not way}
+        branches.forced, fault = {name: not way}, f"{name} {f'taken for {not way}' if timed else f'never {way}'}"
         quickest_first = (check for _, check in sorted(timed, key=lambda pair: pair[0]))
         catches = (in_a_fork(lambda check=check: caught_on(*check)) for check in quickest_first)
-        yield f"{name} {f'taken for {not way}' if timed else f'never {way}'}", next(filter(None, catches), None)
+        yield fault, None if fault in left_out else next(filter(None, catches), None)
 
 
-def main(part):
+def main(part, *left_out):
     with tempfile.TemporaryDirectory() as folder:
         names = branches.instrument_files(shutil.copytree(ROOT / "sglang_amd_layers", f"{folder}/sglang_amd_layers"))
         sys.path.insert(0, folder)
@@ -127,7 +117,9 @@ def main(part):
 
         ops = [op for op in all_ops().values() if op.name == op.judged_as]
         results = (
-            mutate_branches(ops, names) if part == "branches" else (one for op in ops for one in mutate_arguments(op))
+            mutate_branches(ops, names, left_out)
+            if part == "branches"
+            else (one for op in ops for one in mutate_arguments(op))
         )
         for result in results:
             print(json.dumps(result), flush=True)

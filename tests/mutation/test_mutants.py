@@ -7,18 +7,36 @@ import sys
 import pytest
 
 from tests.servers import ON_THE_CPU
-from tests.support import ROOT
+from tests.support import ROOT, slow
 
 pytestmark = ON_THE_CPU
 
-SURVIVORS = {"arguments": {}, "branches": {}}
+GENERAL = "the general form is only slower where the special one applies"
+NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples with FP8 take this way"
+SURVIVORS = {
+    "arguments": {},
+    "branches": {
+        "_skinny_gemm: N % COLUMNS == 0 taken for False": GENERAL,
+        "_skinny_gemm: K % (SLICES * DEPTH) == 0 taken for False": GENERAL,
+        "load_heads: HEAD % WIDTH == 0 taken for False": GENERAL,
+        "attend: DEPTH == DIM taken for False": GENERAL,
+        "_extend: WINDOW taken for False": "it only skips keys that the mask hides too",
+        "_skinny_gemm: MASK_ROWS taken for False": "spare rows repeat the last one, and are not stored",
+        "_skinny_gemm: MASK_ROWS taken for True": "spare rows are zeros, and are not stored",
+        "_skinny_gemm: N % COLUMNS == 0 taken for True": "it reads past the weight, for columns that are not stored",
+        "widen: values.dtype.primitive_bitwidth == 8 taken for True": "it converts float16 to float16",
+        "widen: dtype == tl.bfloat16 never True": NO_BFLOAT16,
+        "_decode: k_cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16 and (DEPTH == DIM) "
+        "never True": NO_BFLOAT16,
+    },
+}
 
 
-@pytest.mark.parametrize("part", SURVIVORS)
-def test_no_mutant_survives_unexplained(part):
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.mutation.run", part], cwd=ROOT, capture_output=True, text=True
-    )
+# To show that a survivor still survives takes every check that reaches it, so only the full run does that.
+@pytest.mark.parametrize("part, retried", [("arguments", True), ("branches", False), slow("branches", True)])
+def test_no_mutant_survives_unexplained(part, retried):
+    command = [sys.executable, "-m", "tests.mutation.run", part, *(() if retried else SURVIVORS[part])]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     catches = dict(map(json.loads, result.stdout.splitlines()))
     print(f"{sum(map(bool, catches.values()))} of {len(catches)} caught")
