@@ -1,5 +1,6 @@
 """Tables and JSON go to standard output; progress, logs and errors go to standard error."""
 
+import errno
 import logging
 import signal
 import sys
@@ -17,6 +18,8 @@ from rich.table import Table
 
 from ..errors import UserError, one_line
 
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
@@ -30,8 +33,11 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         except UserError as error:
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(2) from None
+        except BrokenPipeError:
+            raise  # As under `| head`. Typer ends quietly.
         except OSError as error:
-            typer.echo(f"error: {one_line(error)}. Free some space, or name a folder that you can write to.", err=True)
+            fix = " Free some space, or name a folder that you can write to." if error.errno in _CANNOT_WRITE else ""
+            typer.echo(f"error: {one_line(error)}.{fix}", err=True)
             raise typer.Exit(2) from None
         except (typer.Exit, typer.Abort):
             raise

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.batch_invariant_ops import batch_invariant_ops
 from sglang.srt.configs.model_execution import ModelRole, entry_leaf_values, resolve_model_execution_configs
 from sglang.srt.layers.dp_attention import initialize_dp_attention_flags
@@ -148,6 +148,9 @@ def _pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes
 
 def pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> int:
     """SGLang's own sizing, which knows windows, MLA and recurrent state. 0 if it would refuse for want of room."""
+    # On a GPU that is smaller than SGLang's own reserve, its default is negative.
+    if resolving_view(server_args).mem_fraction_static <= 0:
+        return 0
     try:
         return _pool_tokens(built, server_args, free_bytes, weight_bytes)
     except (ValueError, RuntimeError, AssertionError):

@@ -120,6 +120,7 @@ DRY_RUN = ["serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"]
         ([*DRY_RUN, "--enable-hierarchical-cache"], {}, "needs sgl_kernel"),
         ([*DRY_RUN, "--memory-gib", "nan"], {}, "such as 24"),
         ([*DRY_RUN, "--memory-gib", "12"], {}, "no room for a KV cache"),
+        ([*DRY_RUN, "--memory-gib", "0.5"], {}, "no room for a KV cache"),
         (["serve", "./nowhere", *DRY_RUN[2:]], {}, "nowhere"),
         (["serve", QWEN3_8B, "--memory-gib", "24"], {}, "needs --dry-run"),
         (DRY_RUN, {"SGLANG_USE_AITER": "1"}, "Unset it to serve without AITER"),

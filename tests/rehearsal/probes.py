@@ -27,7 +27,7 @@ def free_gib():
     """As the code that sizes the KV pool sees it."""
     from sglang.srt.mem_cache import kv_cache_configurator
 
-    return kv_cache_configurator.get_available_gpu_memory("cuda", torch.cuda.current_device(), empty_cache=False)
+    return kv_cache_configurator.get_available_gpu_memory("cuda", 0, empty_cache=False)
 
 
 def all_reduce():
