@@ -57,6 +57,21 @@ def clean_slate(tmp_path_factory, monkeypatch):
     forget_the_machine()
 
 
+@pytest.fixture(autouse=True)
+def within_its_gpu_memory(request):
+    """A test marked `gpu(gib=N)` is skipped on a card with less free, and fails on any if it takes more."""
+    if not (gib := next((mark.kwargs.get("gib") for mark in request.node.iter_markers("gpu")), None)):
+        yield
+        return
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB of free GPU memory")
+    torch.cuda.reset_peak_memory_stats()
+    yield
+    torch.cuda.empty_cache()
+    assert torch.cuda.max_memory_allocated() <= gib * 2**30
+
+
 @pytest.fixture(scope="session")
 def describers():
     with Describers() as running:

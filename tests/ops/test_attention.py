@@ -150,7 +150,7 @@ def test_a_graph_replays_when_lengths_change():
             assert_close(result[i : i + 1], attention_oracle(q[i : i + 1], keys, values), ROUNDINGS)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=9)
 def test_a1_int32_indices_reach_the_end_of_a_pool_past_2_to_the_32():
     cache = torch.empty(8401239, 8, 64, dtype=torch.bfloat16, device=DEVICE)
     tail = cache[-300:].normal_()
@@ -160,11 +160,9 @@ def test_a1_int32_indices_reach_the_end_of_a_pool_past_2_to_the_32():
     assert_close(decoded, attention_oracle(q, tail, tail), ROUNDINGS)
     extended = extend_attention(q, new, new, cache, cache, indptr([1]), indptr([300]), indices, route="triton")
     assert_close(extended, attention_oracle(q, *2 * [torch.cat([tail, new])]), ROUNDINGS)
-    del cache, tail, new
-    torch.cuda.empty_cache()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=18)
 def test_a2_scratch_offsets_past_2_to_the_31():
     batch, long = 132_000, 400_000
     q = torch.empty(batch, 64, 256, dtype=torch.bfloat16, device=DEVICE)
@@ -173,5 +171,3 @@ def test_a2_scratch_offsets_past_2_to_the_31():
     indices = torch.arange(long, device=DEVICE) % 100
     result = decode_attention(q, cache, cache, indptr([0] * (batch - 1) + [long]), indices, route="triton")
     assert_close(result[-1:], attention_oracle(last, cache, cache), ROUNDINGS)
-    del q, last, result
-    torch.cuda.empty_cache()

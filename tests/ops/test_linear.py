@@ -128,7 +128,7 @@ def test_bad_calls_say_what_is_wrong(call, message):
         call()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=18)
 @pytest.mark.parametrize("arch, aiter", [("gfx950", "strict"), ("gfx1100", None)])
 def test_real_outputs_past_2_to_the_31(pretend, arch, aiter):
     pretend(arch, aiter)
@@ -136,8 +136,6 @@ def test_real_outputs_past_2_to_the_31(pretend, arch, aiter):
     result = linear(x, weight)
     rows = torch.cat([torch.arange(0, 41944, 997), torch.tensor([20735, 20736, 41943])])
     assert_close(result[rows], linear_oracle(x[rows], weight), 2)
-    del x, weight, result
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

@@ -136,7 +136,7 @@ def test_the_real_flashinfer(layout, dtype):
     check(x, weight, randn(*x.shape, dtype=dtype), decision.route)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=8)
 def test_offsets_past_2_to_the_31_and_no_allocation_but_the_output():
     q = torch.empty(360_000, 48, 128, dtype=torch.bfloat16, device=DEVICE).normal_()[:, :32]
     weight = randn(128, dtype=torch.bfloat16)
@@ -145,5 +145,3 @@ def test_offsets_past_2_to_the_31_and_no_allocation_but_the_output():
     out = rms_norm(q, weight, route="triton")
     assert torch.cuda.max_memory_allocated() - before < out.nbytes + 2**21
     assert_close(out[-64:], norm_oracle(q[-64:], weight))
-    del q, out
-    torch.cuda.empty_cache()
