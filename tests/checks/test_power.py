@@ -16,6 +16,13 @@ TINY = ModelShapes(hidden=256, intermediate=256, q_heads=2, kv_heads=1, head=64,
 ATTENTION = ("decode_attention", "extend_attention")
 
 
+@pytest.fixture(autouse=True)
+def every_op_is_ours(pretend):
+    """On an NVIDIA target, FP8 layers, RoPE and the KV write stay on SGLang's code."""
+    if DEVICE == "cuda":
+        pretend("gfx1100")
+
+
 def cases_of(op, **shapes):
     return [case for case in all_cases(replace(TINY, **shapes), Machine.detect()) if case.function.__name__ == op]
 
