@@ -103,16 +103,23 @@ def fp8_method(layer: Any) -> Any:
     return next((method for method in methods if isinstance(method, stock_classes)), None)
 
 
+def _refusal(method: Any, is_stock: bool, machine: Machine) -> str | None:
+    if is_stock and method.weight_block_size and machine.target.family == "CPU" and not machine.interpreted:
+        return "SGLang's own layer for FP8 in blocks needs a GPU, and ours is not used here. Use a 16-bit checkpoint."
+    return None
+
+
 def sites(built: Built) -> Iterator[Site]:
     for placed in built.modules(LinearBase):
         if (method := fp8_method(placed.module)) is None:
             continue
         why = getattr(method, "stock_reason", f"{type(method).__name__} is a class of its own")
+        why = MLA_READS_WEIGHTS if built.is_mla else why
         n, k = placed.module.weight.shape
         for bias in sorted(adds_bias(placed.module)):
             facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, "blocks": method.weight_block_size is not None}
             yield Site(
-                placed.label, FP8_LINEAR.name, facts, stock=MLA_READS_WEIGHTS if built.is_mla else why,
+                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=_refusal(method, bool(why), built.machine),
                 conditions={"batch_invariant": is_batch_invariant_mode_enabled()}, optional=placed.in_tower,
             )  # fmt: skip
 

@@ -174,6 +174,15 @@ def test_a_pool_of_2_gib_a_layer_is_checked_in_its_own_compiled_form(tmp_path):
 
 
 @ON_THE_CPU
+@pytest.mark.parametrize("hooks_off", ["", "fp8"])
+def test_block_fp8_on_a_cpu_needs_our_layer(tmp_path, monkeypatch, hooks_off):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("SGLANG_AMD_LAYERS_STOCK", hooks_off)
+    verdict = explain(configs.write(tmp_path, form="fp8"), None)["verdict"]
+    assert (verdict["starts"], "needs a GPU" in str(verdict["why"])) == (not hooks_off, bool(hooks_off))
+
+
+@ON_THE_CPU
 def test_doctor_leads_with_the_verdict_and_exits_1_on_a_refusal(tmp_path):
     model = configs.write(tmp_path, form="compressed int4", hidden_size=128, intermediate_size=128, vocab_size=64)
     result = in_process("doctor", "--model", model, TRITON_INTERPRET="0")

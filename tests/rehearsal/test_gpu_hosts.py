@@ -63,10 +63,12 @@ def test_gemma_in_an_image_that_holds_vllm(tmp_path):
 )
 def test_kv_scales_leave_a_16_bit_pool_alone(tmp_path, arch, flags, variables):
     model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
-    with serve(model, *flags, log=tmp_path / "scales.log", env=rehearsal(arch, **variables)) as server:
+    env = rehearsal(arch, **variables)
+    with serve(model, *flags, "--admin-api-key", "test", log=tmp_path / "scales.log", env=env) as server:
         reference = parity.load_reference(dequantized)
         assert server.error(reference, PROMPTS).within(FP16)
-        server.post("/update_weights_from_disk", model_path=model)
+        admin = {"Authorization": "Bearer test"}
+        assert server.post("/update_weights_from_disk", admin, model_path=model).json()["success"]
         assert server.error(reference, PROMPTS).within(FP16)
 
 

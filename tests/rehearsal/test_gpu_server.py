@@ -11,7 +11,7 @@ import torch
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
-from tests.servers import PROBLEMS, rehearsal, serve, token_prompts
+from tests.servers import PROBLEMS, cli, rehearsal, serve, token_prompts
 from tests.support import ROOT
 from tests.within import answer
 
@@ -106,13 +106,15 @@ def test_an_fp8_pool_gets_our_backend_on_an_instinct(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", head_dim=128)
     env = rehearsal("gfx950", "strict", **STRICT)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=env) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).prefill < DRIFT_BOUNDS["float16"]
+        error = server.error(parity.load_reference(model), PROMPTS)
         assert server.routes()["decode_attention"] == {"triton"}
+    # Decode carries e4m3's rounding, which is 128 times float16's.
+    assert error.prefill < DRIFT_BOUNDS["float16"] and error.decode < 128 * error.prefill
 
 
 @pytest.mark.parametrize("fault, status, route", [("", "passed", "stock"), ("fp8:wrong", "barred", "triton")])
 def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fault, status, route):
-    model, dequantized = checkpoints.seeded_fp8(tmp_path, "block", torch.bfloat16, head_dim=96)
+    model, dequantized = checkpoints.seeded_fp8(tmp_path, "block", torch.bfloat16, head_dim=96, num_key_value_heads=4)
     env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault, **STRICT)
     found = {(row["op"], row["library"]): row["status"] for row in answer("doctor", model, env=env)["routes"]}
     assert found.pop(("fp8_linear", "aiter")) == status and set(found.values()) == {"passed"}
@@ -153,3 +155,11 @@ def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
         "floor": "failed", "paired test": "passed", "log-probability drift": "passed", "routes ran": "passed",
     }  # fmt: skip
     assert (validation.returncode, report["hook_at_fault"]) == (1, None)
+
+
+def test_validate_holds_an_fp8_checkpoint_to_its_own_weights(tmp_path):
+    model, _ = checkpoints.seeded_fp8(tmp_path, "block")
+    short = ["--data-path", PROBLEMS, "--max-new-tokens", 32, "--margin", 50, "--output", tmp_path / "out"]
+    result = cli("validate", model, *short, env=rehearsal("gfx1100"))
+    print(result.stdout)
+    assert result.returncode == 0 and "From transformers" in result.stdout, result.stderr

@@ -70,10 +70,9 @@ def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
     assert "suspect the checkpoint" in report["checks"][2]["detail"]
 
 
-def test_an_fp8_checkpoint_is_held_to_its_own_weights(tmp_path):
-    model, _ = checkpoints.seeded_fp8(tmp_path, "block")
-    flags = "--max-new-tokens", 8
-    code, report, _ = validate(model, tmp_path / "out", *flags, SGLANG_AMD_LAYERS_STOCK="")
+def test_an_awq_checkpoint_is_held_to_its_own_weights(tmp_path):
+    model, _ = checkpoints.seeded_awq(tmp_path)
+    code, report, _ = validate(model, tmp_path / "out", "--max-new-tokens", 8)
     assert code == 0 and "From transformers" in report["checks"][2]["detail"]
 
 

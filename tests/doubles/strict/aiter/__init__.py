@@ -227,7 +227,8 @@ def fused_qk_norm_rope_cache_pts_quant_shuffle(
 ):  # fmt: skip
     require_dense(qkv, q_out)
     require(head_size in (64, 128, 256, 512) and is_neox_style and not use_shuffle_layout, "fused q/k layout")
-    require(qkv.dtype == qw.dtype == cos_sin.dtype == k_cache.dtype and per_tensor_k_scale.is_cpu, "fused q/k dtypes")
+    require(qkv.dtype == qw.dtype == cos_sin.dtype and k_cache.dtype in (qkv.dtype, FP8), "fused q/k dtypes")
+    require(per_tensor_k_scale.is_cpu and per_tensor_v_scale.is_cpu, "the scales are read on the host")
     cos, sin = cos_sin[positions].float()[:, None].chunk(2, -1)
 
     def rotated(heads, weight):
@@ -236,8 +237,9 @@ def fused_qk_norm_rope_cache_pts_quant_shuffle(
 
     q, k, v = qkv.split([num_heads_q, num_heads_k, num_heads_v], 1)
     q_out.copy_(finish("qk_rope", rotated(q, qw)))
-    k_cache[slot_mapping, 0] = rotated(k, kw)
-    v_cache[slot_mapping, 0] = v
+    for cache, rows, scale in ((k_cache, rotated(k, kw), per_tensor_k_scale), (v_cache, v, per_tensor_v_scale)):
+        stored = _in_fp8(rows.float() / float(scale)) if cache.dtype == FP8 else rows
+        cache.view(torch.uint8)[slot_mapping, 0] = stored.view(torch.uint8)
 
 
 def greedy_sample(out, logits):
