@@ -86,11 +86,16 @@ def backend_kernels(op: str) -> list[str]:
 
 def prepare(case: Case, route: str, arguments: Arguments) -> Run:
     """Does the planning that a server does once per step, and returns what it does in each layer."""
+    return every_form(case, route, arguments)[0]
+
+
+def every_form(case: Case, route: str, arguments: Arguments) -> list[Run]:
+    """The plain call, and then any other way in which a server gets the same result from this route."""
     if (case.function.__name__, route) == ("fp8_linear", "aiter"):
-        return stock_fp8.prepare(**arguments)
+        return stock_fp8.calls(**arguments)
     if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
-        return backend_kernel(arguments)
-    return partial(case.function, **arguments, route=route)
+        return [backend_kernel(arguments)]
+    return [partial(case.function, **arguments, route=route)]
 
 
 def eligible(case: Case, machine: Machine) -> list[str]:

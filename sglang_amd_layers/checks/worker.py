@@ -20,7 +20,7 @@ from ..processes import private_stdout
 from ..settings import ENABLE
 from .cases import Case, all_cases
 from .compare import expected_of, input_checksums, mismatch, outputs_of
-from .contenders import prepare
+from .contenders import every_form
 from .model import Model
 
 PASSED, FAILED, NOT_JUDGED = "passed", "failed", "not judged"
@@ -50,11 +50,11 @@ def _problem(case: Case, route: str) -> str | None:
     torch.manual_seed(zlib.crc32(route.encode()))
     arguments = case.arguments(default_device())
     expected, before = expected_of(case.function, arguments), input_checksums(case.function, arguments)
-    run = prepare(case, route, arguments)
-    with _PoisonedMemory():
-        result = run()
-    if problem := mismatch(case.function, outputs_of(case.function, result, arguments), expected):
-        return problem
+    for run in every_form(case, route, arguments):
+        with _PoisonedMemory():
+            result = run()
+        if problem := mismatch(case.function, outputs_of(case.function, result, arguments), expected):
+            return problem
     changed = [name for name, checksum in input_checksums(case.function, arguments).items() if checksum != before[name]]
     return f"it changed its input {' and '.join(changed)}" if changed else None
 

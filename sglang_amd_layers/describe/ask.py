@@ -41,7 +41,7 @@ def gguf_files(model: str) -> list[Path] | None:
 
 def child_environment(request: Request) -> dict[str, str]:
     variables = {**os.environ, ENABLE: "1", DESCRIBING: "1"}
-    if request.machine.device_name and request.machine.hardware.is_gpu:
+    if request.machine.device_name and request.machine.hardware.is_gpu and torch.cuda.is_available():
         variables[GPU_IN_USE] = str(torch.cuda.current_device())
     # With no GPU in sight SGLang builds the same model on every host.
     hidden = {} if request.machine.device_name else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}

@@ -111,7 +111,9 @@ def test_a_dry_run_follows_the_gpu_that_is_named_and_points_to_it():
     assert "on gfx1100 (RDNA3)" in result.stdout and "fits in 24 GiB" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("fault, status", [slow("", "passed"), ("fp8:wrong", "failed")])
+@pytest.mark.parametrize(
+    "fault, status", [slow("", "passed"), ("fp8:wrong", "failed"), slow("fp8_norm:wrong", "failed")]
+)
 def test_doctor_checks_sglangs_block_fp8_call_to_aiter(start, fault, status):
     found = start("gfx950", "strict", probes=["block_fp8"], AITER_DOUBLE_FAULT=fault)["block_fp8"]
     assert (found["status"], found["ours"]) == (status, bool(fault)), found

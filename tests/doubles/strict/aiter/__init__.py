@@ -116,6 +116,17 @@ def per_group_quant_hip(x, quant_dtype=None, transpose_scale=False):
     return _in_fp8(groups / scale[..., None]).flatten(1), stored
 
 
+def fused_rms_fp8_group_quant(
+    inp1, inp1_weight, inp1_epsilon, inp2, inp2_weight, inp2_epsilon, group_size, dtype_quant, res1,
+    output_unquantized_inp1, transpose_scale,
+):  # fmt: skip
+    require(inp2 is None and group_size == 128 and not output_unquantized_inp1, "one input, in groups of 128")
+    total = inp1.float() + (0 if res1 is None else res1.float())
+    normed = finish("fp8_norm", _norm(total, inp1_weight, inp1_epsilon))
+    residual = None if res1 is None else total.to(inp1.dtype)
+    return per_group_quant_hip(normed, dtype_quant, transpose_scale), None, None, residual
+
+
 def gemm_a8w8_blockscale(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16):
     require_dense(XQ, WQ)
     require(XQ.dtype == WQ.dtype == FP8 and dtype in HALF, "this GPU's FP8, into 16 bits")
@@ -257,6 +268,7 @@ tuned_gemm = _unused.module("aiter.tuned_gemm", tgemm=types.SimpleNamespace(mm=_
 dtypes = _unused.module("aiter.dtypes", fp8=FP8, bf16=torch.bfloat16, fp16=torch.float16, fp32=torch.float32)
 _unused.module("aiter.ops.shuffle", shuffle_weight=shuffle_weight)
 _unused.module("aiter.ops.triton.gemm_a8w8_blockscale", gemm_a8w8_blockscale=gemm_a8w8_blockscale)
+_unused.module("aiter.ops.triton.fused_fp8_quant", fused_rms_fp8_group_quant=fused_rms_fp8_group_quant)
 _unused.module("aiter.ops.triton.utils.types", e4m3_dtype=FP8)
 _unused.module("aiter.ops.triton.utils._triton.kernel_repr", make_kernel_repr=lambda *names: None)
 _unused.module("aiter.jit.utils.chip_info", get_cu_num=lambda: 304, get_gfx=lambda: ARCH)
