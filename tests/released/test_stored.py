@@ -85,7 +85,7 @@ def test_explain_gives_the_released_answer_for_qwen3_8b():
 def test_old_records_open_whole(tmp_path):
     path = Path(shutil.copy(FORMAT1 / "records.jsonl", tmp_path))
     header, *lines = map(json.loads, path.read_bytes().splitlines())
-    assert [vars(record) for record in records.read(path, header).values()] == [line | {"cut": False} for line in lines]
+    assert [vars(record) for record in records.read(path, header).values()] == lines
 
 
 def test_an_old_report_can_still_be_written_as_markdown():
