@@ -52,8 +52,11 @@ def test_sigkill_of_a_command_leaves_no_descendant(tmp_path, starter):
     program = f"import sys\nfrom pathlib import Path\n{STARTERS[starter]}"
     with (
         subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, env=env) as command,
-        (tmp_path / "pipe").open() as pipe,
+        os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe,
     ):
+        while not select.select([pipe], [], [], 0.5)[0]:
+            assert command.poll() is None
+        os.set_blocking(pipe.fileno(), True)
         pids = list(map(int, pipe.readline().split()))
         command.kill()
         # The pipe ends when its last holder has died. The limit only keeps a failure from hanging.
