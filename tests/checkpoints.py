@@ -117,6 +117,11 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
     return str(quantized), str(plain)
 
 
+def with_kv_scales(folder):
+    """As `seeded_fp8`, but a Llama: SGLang's Qwen3 does not load KV scales."""
+    return seeded_fp8(folder, "tensor", kv_scales=(0.02, 0.03), family="llama")
+
+
 def _pack_awq(codes):
     """Eight outputs to a word, the even ones first."""
     nibbles = codes.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].long()

@@ -62,9 +62,10 @@ def test_gemma_in_an_image_that_holds_vllm(tmp_path):
     ids=["ours", "scales doubled for e4m3fnuz", "SGLang's backend", "handed over"],
 )
 def test_kv_scales_leave_a_16_bit_pool_alone(tmp_path, arch, flags, variables):
-    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    model, dequantized = checkpoints.with_kv_scales(tmp_path)
     env = rehearsal(arch, **variables)
     with serve(model, *flags, "--admin-api-key", "test", log=tmp_path / "scales.log", env=env) as server:
+        assert "is not loaded" not in server.log.read_text()
         reference = parity.load_reference(dequantized)
         assert server.error(reference, PROMPTS).within(FP16)
         admin = {"Authorization": "Bearer test"}
@@ -74,7 +75,7 @@ def test_kv_scales_leave_a_16_bit_pool_alone(tmp_path, arch, flags, variables):
 
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx942"])
 def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path, arch):
-    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    model, dequantized = checkpoints.with_kv_scales(tmp_path)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=rehearsal(arch)) as server:
         error = server.error(parity.load_reference(dequantized), PROMPTS)
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.

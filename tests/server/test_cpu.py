@@ -191,17 +191,20 @@ def test_fp8_checkpoints_match_their_dequantized_weights(tmp_path, scheme):
 
 @pytest.mark.full
 def test_kv_scales_leave_a_16_bit_pool_alone_and_so_does_a_weight_update(tmp_path):
-    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    model, dequantized = checkpoints.with_kv_scales(tmp_path)
     reference, prompts = parity.load_reference(dequantized), token_prompts(5, 40)
-    with serve(model, "--chunked-prefill-size", "16", log=tmp_path / "scales.log", env=NO_INTERPRETER) as server:
+    flags = "--chunked-prefill-size", "16", "--admin-api-key", "test"
+    with serve(model, *flags, log=tmp_path / "scales.log", env=NO_INTERPRETER) as server:
+        assert "is not loaded" not in server.log.read_text()
         assert server.error(reference, prompts, 4).within(DRIFT_BOUNDS["float16"])
-        server.post("/update_weights_from_disk", model_path=model)
+        admin = {"Authorization": "Bearer test"}
+        assert server.post("/update_weights_from_disk", admin, model_path=model).json()["success"]
         assert server.error(reference, prompts, 4).within(DRIFT_BOUNDS["float16"])
 
 
 @pytest.mark.full
 def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
-    model, dequantized = checkpoints.seeded_fp8(tmp_path, "tensor", kv_scales=(0.02, 0.03))
+    model, dequantized = checkpoints.with_kv_scales(tmp_path)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=NO_INTERPRETER) as server:
         error = server.error(parity.load_reference(dequantized), token_prompts(5, 40))
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.

@@ -54,10 +54,11 @@ def test_a_planted_fault_fails_and_is_named(tmp_path, fault, hook, dtype):
     model = checkpoints.seeded(tmp_path / "model")
     # These three hooks only, which saves starting a server to clear each of the others.
     others = {"SGLANG_AMD_LAYERS_STOCK": "linear,lm_head,fp8,stand_ins"}
-    flags = "--dtype", dtype, "--max-new-tokens", 12
+    # All the short prompts fit in one such chunk, so none of them has a prefix.
+    flags = "--dtype", dtype, "--max-new-tokens", 12, "--chunked-prefill-size", 2048
     code, report, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT=fault, **others)
     assert (code, verdicts["log-probability drift"], report["hook_at_fault"]) == (1, "failed", hook)
-    assert "From transformers" in report["checks"][2]["detail"]
+    assert "With a cached prefix, failed. From transformers" in report["checks"][2]["detail"]
 
 
 def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
