@@ -76,7 +76,9 @@ def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
     """All that the sites can tell. The scheduler asks again once it knows the pool's size."""
     if why := _aiter_cannot_run(machine):
         return why
-    if not machine.target.suits_aiter:
+    if model and model.is_encoder:
+        return "AITER's backend hides later tokens, which this model attends to"
+    if not machine.target.suits_aiter or "attention" not in settings().hooks:
         return None
     return next(filter(None, (_site_refusal(facts, machine) for facts in _attention_facts(model))), None)
 
@@ -91,7 +93,7 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
             else None
         )
         if asked == "aiter" and machine.target.is_amd:
-            why = _aiter_refusal(machine, model if ours else None)
+            why = _aiter_refusal(machine, model)
         if why:
             raise UserError(f"The {asked} attention backend cannot run here: {why}. Leave the backend flag out.")
         return Attention(asked, "as asked")
@@ -101,7 +103,7 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
         return Attention(None, "SGLang's own choice; pass --attention-backend triton for ours")
     if not machine.target.suits_aiter:
         return Attention("triton", f"AITER's attention is used on gfx942 and gfx950 only, not {machine.target.name}")
-    if why := _aiter_refusal(machine, model if ours else None):
+    if why := _aiter_refusal(machine, model):
         return Attention("triton", why)
     if _has_mla(model):
         return Attention(None, "MLA stays on SGLang's own choice")

@@ -118,6 +118,8 @@ class Model:
     """Whether a layer's KV pool may be of the size for which Triton compiles other code on AMD."""
     bare_shapes: ModelShapes | None = None
     """From config.json without the defaults that it leaves out. A stored plan may be named after these."""
+    is_encoder: bool = False
+    """Whether it embeds or classifies a prompt whose tokens also attend to the ones after them."""
 
 
 def heads_split(q_heads: int, kv_heads: int, tp_size: int) -> bool:

@@ -144,6 +144,11 @@ def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
     return _unsupported(built.config.dtype, *_pool_of(layer, built), options)
 
 
+def is_encoder(built: Built) -> bool:
+    kinds = {placed.module.attn_type.name for placed in built.modules(RadixAttention) if not placed.in_tower}
+    return not built.config.is_generation and bool(kinds - {"DECODER"})
+
+
 def sites(built: Built) -> Iterator[Site]:
     layers = list(built.modules(RadixAttention))
     for placed in layers:

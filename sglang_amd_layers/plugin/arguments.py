@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Stock would fill most of the host's memory with the KV pool.
 _CPU_POOL_TOKENS = 32768
+# Without chunks, stock keeps 24 GiB free for a batch of 16,384 tokens. A longer prompt than this still runs, alone.
+_ENCODER_BATCH_TOKENS = 4096
 
 
 def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterator[str]:
@@ -62,6 +64,10 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
     args, chosen = resolving_view(server_args), dict(budget)
     if args.attention_backend is None:
         chosen["attention_backend"] = defaults.attention_backend(machine, model).backend
+    if model and model.is_encoder:
+        # A token's keys depend on the rest of its prompt, so none can be reused or made in parts.
+        chosen |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
+        chosen["max_prefill_tokens"] = server_args.max_prefill_tokens or _ENCODER_BATCH_TOKENS
     if not machine.hardware.is_gpu:
         if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):
             chosen["attention_backend"] = "torch_native"

@@ -24,6 +24,7 @@ from ..checks.model import FALLBACK_SHAPES, Model, ModelShapes
 from ..describe import memory
 from ..describe.description import Description, Request, Verdict, refused
 from ..errors import UserError, one_line
+from ..layers.attention import is_encoder
 from ..layers.meta import build
 from ..layers.override import Built
 from ..layers.overrides import sites_of
@@ -153,4 +154,4 @@ def describe(request: Request, scratch: Path) -> Description:
     except Exception as error:
         return _failed("cannot build this model", error)
 
-    return _judge(request, given, built, replace(model, sites=sites_of(built)))
+    return _judge(request, given, built, replace(model, sites=sites_of(built), is_encoder=is_encoder(built)))

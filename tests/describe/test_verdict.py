@@ -157,6 +157,30 @@ def test_the_layers_are_those_that_sglang_builds(tmp_path, model, expected, abse
     assert found.items() >= expected.items() and not found.keys() & absent
 
 
+@pytest.mark.parametrize(
+    "architecture, family, backend",
+    [
+        ("BertModel", "bert", "triton"),
+        ("XLMRobertaForSequenceClassification", "xlm-roberta", "triton"),
+        ("Qwen3ForSequenceClassification", "qwen3", "aiter"),
+    ],
+)
+def test_an_encoder_is_kept_off_aiters_causal_attention(tmp_path, architecture, family, backend):
+    sizes = {"num_key_value_heads": 32, "num_hidden_layers": 1, "position_embedding_type": "absolute"}
+    activation = "silu" if family == "qwen3" else "gelu"
+    model = configs.write(tmp_path, architectures=[architecture], model_type=family, hidden_act=activation, **sizes)
+    command = "serve", model, "--dry-run", "--arch", "MI300X"
+    assert f"Attention backend: {backend}" in in_process(*command).stdout
+    asked = in_process(*command, "--attention-backend", "aiter")
+    assert (asked.exit_code, "hides later tokens" in asked.output) == ((0, False) if backend == "aiter" else (2, True))
+
+
+def test_an_encoder_fits_a_small_card_though_its_prompts_are_not_split(tmp_path):
+    transformers.BertConfig(architectures=["BertModel"], position_embedding_type="absolute").save_pretrained(tmp_path)
+    answer = explain(str(tmp_path), "gfx1201", "--memory-gib", "8")
+    assert answer["verdict"]["fits"] and "chunked_prefill_size" not in answer["budget"]
+
+
 def test_layers_that_a_checkpoint_leaves_in_16_bits_are_routed(tmp_path):
     found = routes(explain(configs.write(tmp_path, form="gptq, MLP only"), "gfx1100"))
     assert (found["qkv_proj"], found["gptq projections"], found.get("down_proj")) == ("torch", "stock", None)

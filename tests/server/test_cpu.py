@@ -215,7 +215,9 @@ def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
 def test_an_encoders_embeddings_are_those_of_transformers(tmp_path):
     model = snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors", "*.txt"])
     texts = ["A GPU", "Radeon cards serve language models too."]
-    with serve(model, "--is-embedding", "--dtype", "float32", log=tmp_path / "bert.log", env=NO_INTERPRETER) as server:
+    # The texts share their first token, and the second is longer than this chunk.
+    flags = "--is-embedding", "--dtype", "float32", "--chunked-prefill-size", "8"
+    with serve(model, *flags, log=tmp_path / "bert.log", env=NO_INTERPRETER) as server:
         served = server.post("/v1/embeddings", model="default", input=texts).json()["data"]
     tokenizer, reference = (
         kind.from_pretrained(model) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
