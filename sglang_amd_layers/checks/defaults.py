@@ -68,7 +68,7 @@ def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
 
 
 def _attention_facts(model: Model | None) -> list[dict[str, Any]]:
-    sites = model.sites if model and not _has_mla(model) else []
+    sites = model.sites if model and not _has_mla(model) and "attention" in settings().hooks else []
     return [site.facts for site in sites if site.op == "extend_attention" and site.facts]
 
 
@@ -78,7 +78,7 @@ def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
         return why
     if model and model.is_encoder:
         return "AITER's backend hides later tokens, which this model attends to"
-    if not machine.target.suits_aiter or "attention" not in settings().hooks:
+    if not machine.target.suits_aiter:
         return None
     return next(filter(None, (_site_refusal(facts, machine) for facts in _attention_facts(model))), None)
 
@@ -107,7 +107,7 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
         return Attention("triton", why)
     if _has_mla(model):
         return Attention(None, "MLA stays on SGLang's own choice")
-    for facts in _attention_facts(model if ours else None):
+    for facts in _attention_facts(model):
         if why := aiter_attention.backend_doubt(heads_of(facts).pool):
             return Attention("triton", why)
     if ours and aiter_attention.lost_to_ours():
