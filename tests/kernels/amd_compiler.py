@@ -69,6 +69,12 @@ def sites_on(arch, labels=MODELS):
     return found
 
 
+def odd_heads_on(arch):
+    """Attention at head sizes that no model above has, and that have launch configs of their own."""
+    attention = [site for site in sites_on(arch, ["widest"])["widest"] if "sinks" in site.facts]
+    return {f"head {head}": [varied(site, OPTIONS | {"head": head}) for site in attention] for head in (112, 192)}
+
+
 def distinct_calls(described, sites):
     """(label, case, route), once for each launch config and set of compile-time branches on this machine."""
     seen = set()

@@ -11,7 +11,7 @@ import pytest
 
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
-from tests.kernels.amd_compiler import MODELS, OPTIONS, QUICK_MODELS, sites_on, varied
+from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, odd_heads_on, sites_on
 from tests.support import ROOT, slow
 
 MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm"}
@@ -52,9 +52,7 @@ def test_code_objects(arch, models, forked_describer):
 
 @pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1151")])
 def test_odd_heads_fit_the_targets_with_the_fewest_registers(arch, forked_describer):
-    attention = [site for site in sites_on(arch, ["widest"])["widest"] if "sinks" in site.facts]
-    sites = {f"head {head}": [varied(site, OPTIONS | {"head": head}) for site in attention] for head in (112, 192)}
-    objects = code_objects(arch, sites)
+    objects = code_objects(arch, odd_heads_on(arch))
     assert {"_decode", "_extend"} <= {found["kernel"] for found in objects}
     assert [found for found in objects if found["spills"]] == []
 

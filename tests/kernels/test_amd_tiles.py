@@ -14,7 +14,7 @@ from sglang_amd_layers.kernels.configs import LoopTiles
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles, gemm_tiles
 from sglang_amd_layers.routing import Findings, adopt
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS, H100
-from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, sites_on
+from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, odd_heads_on, sites_on
 from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, randn
 
 GENERATIONS = ["gfx942", "gfx1100", "gfx1201"]
@@ -43,7 +43,7 @@ def assert_right(label, case, route):
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", COMPILED_TARGETS)
 def test_configs_give_the_right_numbers(arch, configs_of, forked_describer):
-    sites = sites_on(arch)
+    sites = sites_on(arch) | odd_heads_on(arch)
     calls = list(distinct_calls(configs_of(arch), sites))
     assert len(calls) > 20
     for call in calls:
