@@ -75,7 +75,7 @@ def torch_dense_attention(arguments: Arguments) -> Run:
 
 
 def copy_then_norm(arguments: Arguments) -> Run:
-    return lambda: rms_norm(arguments["x"].contiguous(), arguments["weight"], route="triton")
+    return lambda: rms_norm(**arguments | {"x": arguments["x"].contiguous()}, route="triton")
 
 
 def flashinfer_in_place(arguments: Arguments) -> Run:
@@ -85,7 +85,7 @@ def flashinfer_in_place(arguments: Arguments) -> Run:
     x, residual = arguments["x"].clone(), arguments["residual"].clone()
 
     def run() -> tuple[torch.Tensor, torch.Tensor]:
-        flashinfer.fused_add_rmsnorm(x, residual, arguments["weight"], 1e-6)
+        flashinfer.fused_add_rmsnorm(x, residual, arguments["weight"], arguments.get("eps", 1e-6))
         return x, residual
 
     return run
