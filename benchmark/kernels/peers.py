@@ -75,7 +75,7 @@ def torch_dense_attention(arguments: Arguments) -> Run:
 
 
 def copy_then_norm(arguments: Arguments) -> Run:
-    return lambda: rms_norm(**arguments | {"x": arguments["x"].contiguous()}, route="triton")
+    return partial(rms_norm, **arguments, route="triton_copy")
 
 
 def flashinfer_in_place(arguments: Arguments) -> Run:
