@@ -35,3 +35,14 @@ def test_an_arm_that_fails_does_not_lose_those_before_it(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="the server died"):
         serving.main()
     assert json.loads((tmp_path / "serving.json").read_text())["results"] == {"stock": {"batches": []}}
+
+
+def test_one_odd_pass_of_the_client_is_kept_but_does_not_move_its_figures(tmp_path, monkeypatch):
+    values = {"fixed": [900, 10, 11], "mixed": [22, 20, 1]}
+    passes = {lengths: [dict.fromkeys(serving.METRICS, value) for value in values[lengths]] for lengths in values}
+    waiting = {lengths: iter(runs) for lengths, runs in passes.items()}
+    monkeypatch.setattr(serving, "run_client", lambda url, model, lengths: next(waiting[lengths]))
+    assert serving.time_client("unused", tmp_path, 3) == {
+        "client": {"fixed": dict.fromkeys(serving.METRICS, 11), "mixed": dict.fromkeys(serving.METRICS, 20)},
+        "client_passes": passes,
+    }

@@ -107,6 +107,16 @@ def run_client(url: str, model: Path, lengths: str) -> dict[str, float]:
     return {metric: round(result[metric], 2) for metric in METRICS}
 
 
+def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
+    """Medians of several passes, as the first on a server has up to 20% more time per token than the later ones."""
+    passes = {lengths: [run_client(url, model, lengths) for _ in range(repeats)] for lengths in ("fixed", "mixed")}
+    medians = {
+        lengths: {metric: round(statistics.median(run[metric] for run in runs), 2) for metric in METRICS}
+        for lengths, runs in passes.items()
+    }
+    return {"client": medians, "client_passes": passes}
+
+
 def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
     model = write_dummy_model(folder / "model", fp8=arm == "fp8")
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
@@ -119,7 +129,7 @@ def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any
         result |= {"kv_tokens": memory["token_capacity"], "weights_gib": memory["weight"], "routes": routes}
         print(arm, result, flush=True)
         if client:
-            result["client"] = {lengths: run_client(url, model, lengths) for lengths in ("fixed", "mixed")}
+            result |= time_client(url, model, repeats)
             print(arm, result["client"], flush=True)
     return result
 
