@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -24,15 +25,29 @@ def test_a_client_that_cannot_start_is_refused_before_any_server_does(tmp_path, 
     assert "Install the benchmark extra, or pass --no-client" in capsys.readouterr().err
 
 
-def test_an_arm_that_fails_does_not_lose_those_before_it(tmp_path, monkeypatch):
+def lose_the_server():
+    raise RuntimeError("the server died")
+
+
+def run_out_of_time():
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    "fail, error, message", [(lose_the_server, RuntimeError, "the server died"), (run_out_of_time, SystemExit, "143")]
+)
+def test_an_arm_that_fails_does_not_lose_those_before_it(tmp_path, monkeypatch, request, fail, error, message):
+    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, handler))
+
     def measure(arm, *_):
         if arm != "stock":
-            raise RuntimeError("the server died")
+            fail()
         return {"batches": []}
 
     monkeypatch.setattr(serving, "measure", measure)
     monkeypatch.setattr(sys, "argv", ["serving", "--no-client", "--output", str(tmp_path / "serving.json")])
-    with pytest.raises(RuntimeError, match="the server died"):
+    with pytest.raises(error, match=message):
         serving.main()
     assert json.loads((tmp_path / "serving.json").read_text())["results"] == {"stock": {"batches": []}}
 

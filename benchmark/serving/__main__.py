@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -146,6 +147,8 @@ def main() -> None:
     if args.client and not find_spec("datasets"):
         parser.error("SGLang's client needs the datasets package. Install the benchmark extra, or pass --no-client.")
     random.seed(0)
+    # As an exception, so that a job's time limit does not lose the arms that have ended.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     results = {}
     try:
         with tempfile.TemporaryDirectory() as folder:
