@@ -20,6 +20,11 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def unwind_on_sigterm() -> None:
+    """Makes SIGTERM an exception, so that children are stopped and finished work is saved on the way out."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+
 def kill_tree(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import signal
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from benchmark.common import save
 from benchmark.serving.workload import write_conversations, write_dummy_model
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
+from sglang_amd_layers.processes import unwind_on_sigterm
 from sglang_amd_layers.settings import CACHE, PREFER, STOCK
 
 ARMS = {
@@ -147,8 +147,7 @@ def main() -> None:
     if args.client and not find_spec("datasets"):
         parser.error("SGLang's client needs the datasets package. Install the benchmark extra, or pass --no-client.")
     random.seed(0)
-    # As an exception, so that a job's time limit does not lose the arms that have ended.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     results = {}
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from ..errors import UserError, one_line
+from ..processes import unwind_on_sigterm
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
@@ -26,8 +26,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     def run(*args: Any, **kwargs: Any) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sglang_amd_layers").setLevel(logging.INFO)
-        # As an exception, so that the processes which a command started are stopped on the way out.
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        unwind_on_sigterm()
         try:
             command(*args, **kwargs)
         except UserError as error:
