@@ -7,11 +7,23 @@ if TYPE_CHECKING:
     from .machine import Machine
     from .ops.attention import decode_attention, extend_attention
     from .ops.fp8_linear import fp8_linear
+    from .ops.int_linear import int_linear, pack_int_weight
     from .ops.linear import linear
     from .ops.norm import rms_norm
     from .routing import Decision, explain
 
-__all__ = ["Decision", "Machine", "decode_attention", "explain", "extend_attention", "fp8_linear", "linear", "rms_norm"]
+__all__ = [
+    "Decision",
+    "Machine",
+    "decode_attention",
+    "explain",
+    "extend_attention",
+    "fp8_linear",
+    "int_linear",
+    "linear",
+    "pack_int_weight",
+    "rms_norm",
+]
 
 # Resolved on first use: every SGLang process and `sglang-amd --help` import this package, and torch takes seconds.
 _HOMES = {
@@ -21,7 +33,9 @@ _HOMES = {
     "explain": "routing",
     "extend_attention": "ops.attention",
     "fp8_linear": "ops.fp8_linear",
+    "int_linear": "ops.int_linear",
     "linear": "ops.linear",
+    "pack_int_weight": "ops.int_linear",
     "rms_norm": "ops.norm",
 }
 

@@ -12,7 +12,7 @@ from .runner import Outcome, Task
 from .tune import groups_for
 from .worker import NOT_JUDGED, PASSED
 
-_OPS = ("linear", "fp8_linear")
+_OPS = ("linear", "fp8_linear", "int_linear")
 
 
 def _allowed_routes(case: Case, machine: Machine, findings: Findings) -> list[str]:

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from .integers import unpack
 from .softmax import Scoring
 
 # Bounds the score matrix of a long prompt.
@@ -71,6 +72,14 @@ def dequantize(weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
         torch.arange(size, device=weight.device) // side for size, side in zip(weight.shape, block, strict=True)
     )
     return (weight.to(torch.promote_types(dtype, torch.float32)) * scale[rows][:, columns]).to(dtype)
+
+
+def dequantize_integers(
+    weight: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None, bits: int, dtype: torch.dtype
+) -> torch.Tensor:
+    codes = unpack(weight, bits).unflatten(1, (len(scale), -1))
+    codes -= 2 ** (bits - 1) if zero is None else zero.T[..., None]
+    return codes.to(torch.promote_types(dtype, torch.float32)).mul_(scale.T[..., None]).flatten(1).to(dtype)
 
 
 def gather(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """A linear layer whose weight stays in FP8 and whose activations stay in 16 bits, so it needs no FP8 matrix unit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,18 +16,17 @@ from ..kernels.tiles import GemmTiles, native_fp8
 from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
 from ..routing import Op, Route, findings
-from .chunking import Chunks, chunks_for, in_chunks, over_limit
+from .chunking import Chunks
 from .compiling import custom_op
+from .copying import copy_chunks, through_copy
 from .gates import never, no_aiter, no_triton_dot
-from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, skinny_tiles, validate_gemm
+from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, not_fusable, sampled_rows, skinny_tiles, validate_gemm
 
 BLOCK = 128
 LEFT_TO_AITER = "AITER multiplies in FP8 on this GPU's matrix units"
 # Our kernel converts the weight again for each tile of rows. Past this, one passing 16-bit copy is less work:
 # on an H100 the copy takes 1.3 to 1.8 times as long at 128 rows, but hardly grows, while the kernel's time doubles.
 FUSED_ROWS = 128
-# Bounds that copy, which a 16 GB card must find room for beside its KV pool.
-_COPY_BYTES = 256 * 2**20
 
 
 def block_of(weight_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> tuple[int, int]:
@@ -73,15 +72,7 @@ def _triton_dequantized_refusal(call: Fp8LinearCall, machine: Machine) -> str | 
 
 
 def _triton_refusal(call: Fp8LinearCall, machine: Machine) -> str | None:
-    if why := _triton_dequantized_refusal(call, machine):
-        return why
-    if call.batch_invariant:
-        return "deterministic mode needs the same kernel at every batch size"
-    if not 0 < call.x.rows <= FUSED_ROWS:
-        return f"our fused kernel takes 1 to {FUSED_ROWS} rows"
-    if not call.x.has_unit_stride or call.x.row_stride is None:
-        return "our fused kernel needs evenly spaced rows that are packed along K"
-    return over_limit(call.x, call.weight, machine)
+    return _triton_dequantized_refusal(call, machine) or not_fusable(call, machine, FUSED_ROWS, call.batch_invariant)
 
 
 def _triton(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: GemmTiles) -> Tensor:
@@ -96,14 +87,9 @@ def _through_copy(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, chunks: Chunks,
 ) -> Tensor:  # fmt: skip
     block = block_of(weight.shape, scale.shape)
-
-    def piece(rows: Tensor, columns: slice) -> Tensor:
-        wide = dequantize(weight[columns], scale[columns.start // block[0] :], block)
-        return F.linear(rows, wide, None if bias is None else bias[columns])
-
-    if x.numel() <= chunks.rows * x.shape[-1] and len(weight) <= chunks.columns:
-        return piece(x, slice(0, None))
-    return in_chunks(x, len(weight), chunks, piece)
+    return through_copy(
+        x, len(weight), bias, chunks, lambda part: dequantize(weight[part], scale[part.start // block[0] :], block)
+    )
 
 
 def _triton_dequantized(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: Copying) -> Tensor:
@@ -120,11 +106,7 @@ def _torch(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles:
 
 
 def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
-    row_bytes = max(1, call.x.width) * call.x.dtype.itemsize
-    columns = max(BLOCK, _COPY_BYTES // row_bytes // BLOCK * BLOCK)
-    return Copying(
-        replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns), native_fp8(machine.hardware)
-    )
+    return Copying(copy_chunks(call, machine), native_fp8(machine.hardware))
 
 
 def example(

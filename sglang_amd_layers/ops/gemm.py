@@ -11,7 +11,7 @@ from ..kernels.tiles import GemmTiles, gemm_tiles
 from ..layout import Layout
 from ..machine import Machine
 from ..routing import Call
-from .chunking import max_rows
+from .chunking import max_rows, over_limit
 
 # Float64 is too slow on a Radeon to check every row, and a whole LM head in it would not fit.
 _CHECKED_ROWS = 64
@@ -30,8 +30,23 @@ class GemmCall(Call):
 def validate_gemm(x: Layout, weight: Layout, bias: Layout | None) -> None:
     if len(weight.shape) != 2 or not x.shape or x.width != weight.width:
         raise ValueError(f"x {tuple(x.shape)} must be [..., K] and weight {tuple(weight.shape)} must be [N, K].")
+    validate_bias(x, weight, bias)
+
+
+def validate_bias(x: Layout, weight: Layout, bias: Layout | None) -> None:
     if bias and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype):
         raise ValueError(f"bias must be {x.dtype} of shape ({weight.rows},), not {bias.dtype} {tuple(bias.shape)}.")
+
+
+def not_fusable(call: GemmCall, machine: Machine, most_rows: int, batch_invariant: bool) -> str | None:
+    """Why a kernel that decodes a quantized weight as it multiplies cannot take the call."""
+    if batch_invariant:
+        return "deterministic mode needs the same kernel at every batch size"
+    if not 0 < call.x.rows <= most_rows:
+        return f"our fused kernel takes 1 to {most_rows} rows"
+    if not call.x.has_unit_stride or call.x.row_stride is None:
+        return "our fused kernel needs evenly spaced rows that are packed along K"
+    return over_limit(call.x, call.weight, machine)
 
 
 def skinny_tiles(call: GemmCall, machine: Machine) -> GemmTiles:
