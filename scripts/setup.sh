@@ -39,4 +39,10 @@ fi
 for pin in sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0; do
     .venv/bin/python -m pip show --quiet "${pin%==*}" 2>/dev/null || install --no-deps "$pin"
 done
+# The tools that write the tests' quantized checkpoints. They stay off the environment's path, because SGLang and
+# transformers act differently once they can import accelerate.
+rm -rf .venv/quantizers
+install --no-deps --no-compile --target .venv/quantizers accelerate==1.16.0 amd-quark==0.13 auto-round==0.16.1 \
+    colorama==0.4.6 datasets==5.2.0 ml_dtypes==0.7.0 multiprocess==0.70.19 onnx==1.22.0 onnxslim==0.1.99 \
+    pandas==3.1.2 protobuf==7.37.1 py-cpuinfo==9.0.0 pyarrow==27.0.0
 echo "$stamp" >.venv/.set-up

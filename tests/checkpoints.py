@@ -65,11 +65,11 @@ def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
     save_tokenizer(folder)
     if family == "qwen3_5":
         # Published configs have this key, which SGLang reads and transformers does not write.
-        _change_config(folder, full_attention_interval=2)
+        change_config(folder, full_attention_interval=2)
     return str(folder)
 
 
-def _change_config(folder, **changes):
+def change_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
@@ -113,7 +113,7 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
             "config_groups": {"group_0": group},
             "ignore": ["lm_head"],
         }
-    _change_config(quantized, quantization_config=method)
+    change_config(quantized, quantization_config=method)
     return str(quantized), str(plain)
 
 
@@ -147,5 +147,5 @@ def seeded_awq(folder, group=128, **sizes):
     save_file(stored, quantized / "model.safetensors", {"format": "pt"})
     save_file(exact, plain / "model.safetensors", {"format": "pt"})
     method = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
-    _change_config(quantized, quantization_config=method)
+    change_config(quantized, quantization_config=method)
     return str(quantized), str(plain)
