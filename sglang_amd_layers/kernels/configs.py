@@ -75,6 +75,31 @@ class GemmTiles(LoopTiles):
 
 
 @dataclass(frozen=True, kw_only=True)
+class IntGemmTiles(LoopTiles):
+    rows: int
+    columns: int
+    depth: int
+    splits: int = 1
+    scales_sums: bool = False
+    """Applies a group's zero point and scale to its sums, not to each weight. AMD has no time for the latter."""
+
+    @property
+    def uses_matrix_unit(self) -> bool:
+        return self.rows >= 16
+
+    def variations(self) -> dict[str, Self]:
+        found = {
+            "fewer columns": replace(self, columns=self.columns // 2),
+            "more waves": replace(self, warps=2 * self.warps, depth=2 * self.depth),
+        }
+        if self.uses_matrix_unit:
+            found |= super().variations() | {"more programs": replace(self, splits=2 * self.splits)}
+        if self.splits > 1:
+            found["fewer programs"] = replace(self, splits=self.splits // 2)
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionTiles(LoopTiles):
     keys: int
     depth: int = 256

@@ -34,9 +34,9 @@ def as_loadable(
 
 
 @triton.jit
-def _exactly(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def exactly(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """For values that `dtype` holds exactly. Dropping a float32's low half is cheaper than a rounding conversion."""
     if dtype == tl.bfloat16:
-        # Three mantissa bits fit, so dropping the low half is exact, and cheaper than a rounding conversion.
         high = values.to(tl.float32).to(tl.int32, bitcast=True) >> 16
         return high.to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
@@ -53,7 +53,7 @@ def _widen_bytes(values: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> t
         values = bits.to(tl.float16, bitcast=True) * FP8.gain
     else:
         values = values.to(tl.float16)
-    return _exactly(values, dtype)
+    return exactly(values, dtype)
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def _widen_odd_bytes(words: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -
     if dtype == tl.float16 and not FP8.fused:
         return values * FP8.gain
     else:
-        return _exactly(tl.fma(values.to(tl.float32), float(FP8.gain), 0.0), dtype)
+        return exactly(tl.fma(values.to(tl.float32), float(FP8.gain), 0.0), dtype)
 
 
 @triton.jit

@@ -1,5 +1,8 @@
 """x @ weight.T for a few rows, where reading the weight is the whole cost. The weight may be FP8 with scales."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import triton
 import triton.language as tl
@@ -123,6 +126,20 @@ def _add_splits(
     tl.store(out + tl.program_id(1) * N + n, result, mask=n < N)
 
 
+@contextmanager
+def added_splits(
+    bias: torch.Tensor | None, out: torch.Tensor, splits: int
+) -> Iterator[tuple[torch.Tensor | None, torch.Tensor]]:
+    """Gives the bias and output for a kernel whose programs share K in `splits`, and then completes `out`."""
+    if splits == 1:
+        yield bias, out
+        return
+    m, n = out.shape
+    partials = out.new_empty((splits, m, n), dtype=torch.float32)
+    yield None, partials
+    _add_splits[(triton.cdiv(n, 256), m)](partials, bias, out, N=n, SPLITS=splits, COLUMNS=256, num_warps=1)
+
+
 def launch_skinny_gemm(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, tiles: GemmTiles,
     scale: torch.Tensor | None = None, block: tuple[int, int] | None = None,
@@ -138,11 +155,8 @@ def launch_skinny_gemm(
     if tiles.rows == 1:
         _one_row_gemm[(column_blocks,)](x, *operands, bias, out, **shared, RUN=16 // weight.itemsize)
         return
-    is_split = tiles.splits > 1
-    partials = x.new_empty((tiles.splits, m, n), dtype=torch.float32) if is_split else out
-    _skinny_gemm[(column_blocks, triton.cdiv(m, tiles.rows), tiles.splits)](
-        x, x.stride(0), *operands, None if is_split else bias, partials, m, **shared, ROWS=tiles.rows,
-        SLICES=tiles.slices, SPLITS=tiles.splits, STAGES=tiles.stages, MASK_ROWS=tiles.mask_rows,
-    )
-    if is_split:
-        _add_splits[(triton.cdiv(n, 256), m)](partials, bias, out, N=n, SPLITS=tiles.splits, COLUMNS=256, num_warps=1)
+    with added_splits(bias, out.view(m, n), tiles.splits) as results:
+        _skinny_gemm[(column_blocks, triton.cdiv(m, tiles.rows), tiles.splits)](
+            x, x.stride(0), *operands, *results, m, **shared, ROWS=tiles.rows, SLICES=tiles.slices,
+            SPLITS=tiles.splits, STAGES=tiles.stages, MASK_ROWS=tiles.mask_rows,
+        )

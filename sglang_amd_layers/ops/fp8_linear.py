@@ -72,7 +72,10 @@ def _triton_dequantized_refusal(call: Fp8LinearCall, machine: Machine) -> str | 
 
 
 def _triton_refusal(call: Fp8LinearCall, machine: Machine) -> str | None:
-    return _triton_dequantized_refusal(call, machine) or not_fusable(call, machine, FUSED_ROWS, call.batch_invariant)
+    why = _triton_dequantized_refusal(call, machine) or not_fusable(call, machine, FUSED_ROWS, call.batch_invariant)
+    if not why and (not call.x.has_unit_stride or call.x.row_stride is None):
+        return "our fused kernel needs evenly spaced rows that are packed along K"
+    return why
 
 
 def _triton(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, tiles: GemmTiles) -> Tensor:

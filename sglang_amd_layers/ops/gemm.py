@@ -44,8 +44,6 @@ def not_fusable(call: GemmCall, machine: Machine, most_rows: int, batch_invarian
         return "deterministic mode needs the same kernel at every batch size"
     if not 0 < call.x.rows <= most_rows:
         return f"our fused kernel takes 1 to {most_rows} rows"
-    if not call.x.has_unit_stride or call.x.row_stride is None:
-        return "our fused kernel needs evenly spaced rows that are packed along K"
     return over_limit(call.x, call.weight, machine)
 
 

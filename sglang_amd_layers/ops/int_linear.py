@@ -9,17 +9,23 @@ from torch import Tensor
 
 from ..examples import Arguments, Examples, Tensors
 from ..kernels import integers, reference
+from ..kernels.configs import IntGemmTiles
+from ..kernels.dequantize import launch_dequantize_integers
+from ..kernels.int_gemm import launch_int_gemm
+from ..kernels.int_tiles import int_gemm_tiles
 from ..kernels.integers import K_MULTIPLE
-from ..layout import HALF_DTYPES, Layout, layout_key
+from ..layout import HALF_DTYPES, Layout, dense_rows, layout_key
+from ..machine import Machine
 from ..routing import Op, Route
 from .chunking import Chunks
 from .compiling import custom_op
 from .copying import copy_chunks, through_copy
-from .gates import never
-from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, validate_bias
+from .gates import never, no_triton_dot
+from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, not_fusable, sampled_rows, validate_bias
 
 BITS = (4, 8)
-FUSED_ROWS = 128
+# Our kernels decode the weight again for each tile of rows. Past this, one passing 16-bit copy is less work.
+FUSED_ROWS = 256
 
 
 def pack_int_weight(codes: Tensor, bits: int) -> Tensor:
@@ -75,9 +81,37 @@ class IntLinearCall(GemmCall):
 
     @property
     def timing_key(self) -> str:
-        bounds = (f"up to {rows}" for rows in (1, 16, 32, 64, FUSED_ROWS) if self.x.rows <= rows)
+        bounds = (f"up to {rows}" for rows in (1, 2, 4, 16, 32, 64, FUSED_ROWS) if self.x.rows <= rows)
         weight = f"{self.weight.rows} x {self.x.width} in {self.bits} bits, groups of {self.group}"
         return f"{weight}, {next(bounds, f'over {FUSED_ROWS}')} rows"
+
+
+def _triton_dequantized_refusal(call: IntLinearCall, machine: Machine) -> str | None:
+    if not all(tensor.is_dense for tensor in (call.weight, call.scale, call.zero) if tensor):
+        return "our kernels need a weight, scales and zero points that are contiguous, and start on 16 bytes"
+    return no_triton_dot(machine, call.x)
+
+
+def _triton_refusal(call: IntLinearCall, machine: Machine) -> str | None:
+    return _triton_dequantized_refusal(call, machine) or not_fusable(call, machine, FUSED_ROWS, call.batch_invariant)
+
+
+def _tiles(call: IntLinearCall, machine: Machine) -> IntGemmTiles:
+    return int_gemm_tiles(machine.hardware, call.x.rows, call.weight.rows, call.x.width, call.bits)
+
+
+def _triton(
+    x: Tensor, weight: Tensor, scale: Tensor, zero: Tensor | None, bias: Tensor | None, tiles: IntGemmTiles
+) -> Tensor:
+    out, bias = fake_gemm(x, weight), None if bias is None else bias.contiguous()
+    launch_int_gemm(dense_rows(x), weight, scale, zero, bias, out.view(-1, len(weight)), tiles)
+    return out
+
+
+def _dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None, bits: int, dtype: torch.dtype) -> Tensor:
+    wide = weight.new_empty((len(weight), 32 * weight.shape[1] // bits), dtype=dtype)
+    launch_dequantize_integers(weight, scale, zero, wide)
+    return wide
 
 
 def _through_copy(
@@ -123,6 +157,7 @@ def _exact(arguments: Arguments) -> Tensor:
     return exact_gemm(arguments, weight_rows)
 
 
+_ROWS = (1, 2, 3, 13, 24, 40, 100)
 _PLAIN = {"n": 256, "k": 1024, "bits": 4, "group": 128, "zeros": True, "scale_dtype": "float16", "bias": True}
 _RAGGED = _PLAIN | {"n": 200, "k": 352, "group": 32}
 _BYTES = _RAGGED | {"bits": 8, "group": 352, "zeros": False, "scale_dtype": "float32", "bias": False}
@@ -131,12 +166,17 @@ INT_LINEAR = Op(
     "int_linear",
     IntLinearCall,
     [
+        Route("triton", _triton_refusal, _triton, _tiles),
+        Route(
+            "triton_dequantized", _triton_dequantized_refusal, partial(_through_copy, _dequantize), copy_chunks,
+            variant_of="triton",
+        ),
         Route("torch", never, partial(_through_copy, reference.dequantize_integers), copy_chunks),
     ],
     examples=Examples(
-        example, decode_rows=(1, 13, 24, 40, 100), timed=True, exact=_exact, sample=sampled_rows, options=_OPTIONS
+        example, decode_rows=_ROWS, timed=True, exact=_exact, sample=sampled_rows, options=_OPTIONS
     ),
-)
+)  # fmt: skip
 
 
 @custom_op("int_linear", fake=fake_gemm)

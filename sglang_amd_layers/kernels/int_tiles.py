@@ -1,0 +1,46 @@
+"""Launch configs for integer weights. They were chosen as those of `tiles` were."""
+
+from dataclasses import replace
+
+from triton import cdiv, next_power_of_2
+
+from ..targets import Target
+from .configs import IntGemmTiles
+
+_MAX_SPLITS = 8
+_FEW_ROWS = 4
+
+
+def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
+    if m == 1:
+        depth = next((depth for depth in (4096, 2048) if k % depth == 0), 1024) * 4 // bits
+        return IntGemmTiles(rows=1, columns=8, depth=depth, warps=2, stages=1)
+    if m <= 32:
+        return IntGemmTiles(rows=max(16, next_power_of_2(m)), columns=64, depth=256, warps=4, stages=4)
+    if m <= 64:
+        return IntGemmTiles(rows=64, columns=128, depth=128, warps=4, stages=4)
+    return IntGemmTiles(rows=128, columns=128, depth=128, warps=8, stages=3)
+
+
+def _amd(hardware: Target, m: int, bits: int) -> IntGemmTiles:
+    if m <= _FEW_ROWS or hardware.matrix_unit is None:
+        rows = min(_FEW_ROWS, next_power_of_2(m))
+        return IntGemmTiles(rows=rows, columns=4, depth=hardware.wave_size * 128 // bits, warps=1, stages=1)
+    rows = 16 if m <= 16 else 32
+    return IntGemmTiles(rows=rows, columns=128, depth=128, warps=4, stages=1, scales_sums=True)
+
+
+def _split_to_fill(tiles: IntGemmTiles, programs: int, m: int, n: int, k: int) -> IntGemmTiles:
+    if not tiles.uses_matrix_unit:
+        return tiles
+    wanted = cdiv(programs, max(1, cdiv(n, tiles.columns) * cdiv(m, tiles.rows)))
+    return replace(tiles, splits=min(_MAX_SPLITS, next_power_of_2(min(wanted, cdiv(k, 2 * tiles.depth)))))
+
+
+def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int) -> IntGemmTiles:
+    if not hardware.is_gpu:
+        rows = next_power_of_2(m) if m <= _FEW_ROWS else 64
+        return IntGemmTiles(rows=rows, columns=256, depth=256, warps=1, stages=1, scales_sums=True)
+    if hardware.family == "NVIDIA":
+        return _split_to_fill(_nvidia(m, k, bits), hardware.compute_units * 3 // 2, m, n, k)
+    return replace(_split_to_fill(_amd(hardware, m, bits), 2 * hardware.compute_units, m, n, k), is_estimated=True)
