@@ -127,6 +127,7 @@ FORMATS = {
     "gptq": _GPTQ,
     "gptq act-order": _GPTQ | {"desc_act": True},
     "gptq 8-bit": _GPTQ | {"bits": 8},
+    "gptq 3-bit": _GPTQ | {"bits": 3},
     "gptq, MLP only": _GPTQ | {"dynamic": {"-:.*attn.*": {}}},
     "auto-round": _GPTQ | {"quant_method": "auto-round", "data_type": "int", "packing_format": "auto_round:auto_gptq"},
     "compressed fp8": _compressed("float-quantized", 8, "float", "channel", activations=True),

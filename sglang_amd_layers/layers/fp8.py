@@ -19,6 +19,7 @@ from ..ops.fp8_linear import BLOCK, FP8_LINEAR, routed_fp8_linear, stock_fp8_rea
 from ..sites import Site
 from .linear import adds_bias, rows_per_call
 from .override import LAYERS, REPLACE, Built, Hook, Override
+from .stored_config import stored_problem
 
 _CHECKPOINT_FORMAT = torch.float8_e4m3fn
 MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
@@ -96,38 +97,58 @@ class CompressedTensorsW8A8Fp8(schemes.CompressedTensorsW8A8Fp8):
         return result if output is None else output.copy_(result)
 
 
+class CompressedTensorsW8A16Fp8(schemes.CompressedTensorsW8A16Fp8):
+    """With no activation scheme. AITER has no kernel for it, so it is ours on every AMD target."""
+
+    stock_reason = weight_block_size = None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        _keep_scale(layer, layer.weight_scale.data)
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return routed_fp8_linear(x, layer.weight.data, layer.fp8_scale, bias, is_batch_invariant_mode_enabled(), None)
+
+
 def fp8_method(layer: Any) -> Any:
     """The layer's FP8 method or scheme, ours or SGLang's; None if it has another."""
-    stock_classes = (*Fp8LinearMethod.__bases__, *CompressedTensorsW8A8Fp8.__bases__)
+    classes = (*Fp8LinearMethod.__bases__, *CompressedTensorsW8A8Fp8.__bases__, CompressedTensorsW8A16Fp8)
     methods = (layer.quant_method, getattr(layer, "scheme", None))
-    return next((method for method in methods if isinstance(method, stock_classes)), None)
+    return next((method for method in methods if isinstance(method, classes)), None)
 
 
-def _refusal(method: Any, is_stock: bool, machine: Machine) -> str | None:
+def _refusal(method: Any, is_stock: bool, machine: Machine, misread: str | None) -> str | None:
+    if is_stock and isinstance(method, CompressedTensorsW8A16Fp8):
+        return f"FP8 with no activation scheme cannot run here: {MLA_READS_WEIGHTS}. Use a W8A8 FP8 checkpoint."
+    if misread:
+        return f"This FP8 checkpoint cannot run here: {misread}"
     if is_stock and method.weight_block_size and machine.target.family == "CPU" and not machine.interpreted:
         return "SGLang's own layer for FP8 in blocks needs a GPU, and ours is not used here. Use a 16-bit checkpoint."
     return None
 
 
 def sites(built: Built) -> Iterator[Site]:
+    misread = stored_problem(built) if built.config.quantization == "compressed-tensors" else None
     for placed in built.modules(LinearBase):
         if (method := fp8_method(placed.module)) is None:
             continue
         why = getattr(method, "stock_reason", f"{type(method).__name__} is a class of its own")
         why = MLA_READS_WEIGHTS if built.is_mla else why
+        refusal = _refusal(method, bool(why), built.machine, misread)
         n, k = placed.module.weight.shape
         for bias in sorted(adds_bias(placed.module)):
             facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, "blocks": method.weight_block_size is not None}
             yield Site(
-                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=_refusal(method, bool(why), built.machine),
+                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=refusal,
                 conditions={"batch_invariant": is_batch_invariant_mode_enabled()}, optional=placed.in_tower,
             )  # fmt: skip
 
 
-_HOOKS = [
-    Hook(f"{LAYERS}.quantization.fp8.Fp8LinearMethod", REPLACE, Fp8LinearMethod),
-    Hook(
-        f"{LAYERS}.quantization.compressed_tensors.schemes.CompressedTensorsW8A8Fp8", REPLACE, CompressedTensorsW8A8Fp8
-    ),
-]
-OVERRIDE = Override("fp8", sites, lambda machine: _HOOKS)
+def hooks(machine: Machine) -> Iterator[Hook]:
+    compressed = f"{LAYERS}.quantization.compressed_tensors.schemes"
+    yield Hook(f"{LAYERS}.quantization.fp8.Fp8LinearMethod", REPLACE, Fp8LinearMethod)
+    yield Hook(f"{compressed}.CompressedTensorsW8A8Fp8", REPLACE, CompressedTensorsW8A8Fp8)
+    if machine.target.family != "NVIDIA":
+        yield Hook(f"{compressed}.CompressedTensorsW8A16Fp8", REPLACE, CompressedTensorsW8A16Fp8)
+
+
+OVERRIDE = Override("fp8", sites, hooks)

@@ -17,6 +17,7 @@ from ..ops import chunking
 from ..ops.linear import LINEAR, LM_HEAD, linear_into, routed_linear
 from ..routing import Op
 from ..sites import DECODE_PHASE, Site
+from .int_weights import int_scheme
 from .override import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
 
 
@@ -82,6 +83,8 @@ def compute_lm_head(
         return routed_linear(
             hidden_states.to(lm_head.weight.dtype), lm_head.weight, None, True, _torch_only(lm_head), None
         )
+    if int_scheme(lm_head):
+        return stock(processor, hidden_states, lm_head, embedding_bias, out=out)
     LM_HEAD.count_stock(why)
     if (rows := rows_per_call(hidden_states, processor.vocab_size, torch.float32)) is None:
         return stock(processor, hidden_states, lm_head, embedding_bias, out=out)
@@ -138,7 +141,7 @@ def head_of(placed: Placed) -> Any:
 def head_sites(built: Built) -> Iterator[Site]:
     processors = built.modules(logits_processor.LogitsProcessor)
     for head, processor in {head_of(placed): placed.module for placed in processors}.items():
-        if head is None:
+        if head is None or int_scheme(head):
             continue
         if why := _head_stock_reason(processor, head):
             yield Site("lm_head", LM_HEAD.name, stock=why)

@@ -99,9 +99,12 @@ _SCHEMES: dict[str, tuple[str, Rule]] = {
     "Fp8MoEMethod": ("FP8", _on_rocm),
     "CompressedTensorsW8A8Fp8MoE": ("compressed-tensors FP8", _on_rocm),
     "CompressedTensorsWNA16TritonMoE": ("compressed-tensors INT4 or INT8", _packed_experts),
+    "CompressedTensorsWNA16MoE": ("compressed-tensors INT4 or INT8", _nvidia_only),
     "CompressedTensorsW4A16Mxfp4MoE": ("compressed-tensors MXFP4", _nvidia_only),
     "CompressedTensorsW4A16Nvfp4MoE": ("compressed-tensors NVFP4", _nvidia_only),
     "CompressedTensorsW4A4Nvfp4MoE": ("compressed-tensors NVFP4", _nvidia_only),
+    "CompressedTensorsW4AFP8MoE": ("compressed-tensors W4A8", _nvidia_only),
+    "W8A8Int8MoEMethod": ("W8A8 INT8", _nvidia_only),
     "MoeWNA16Method": ("AutoRound", _on_rocm),
     "Mxfp4MoEMethod": ("MXFP4", _on_gfx950),
 }

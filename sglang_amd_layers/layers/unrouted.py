@@ -13,6 +13,7 @@ from ..libraries import HOW_TO_INSTALL
 from ..ops.gates import no_aiter
 from ..sites import Site
 from .fp8 import fp8_method
+from .int_weights import int_scheme
 from .linear import is_unquantized
 from .override import Built, Placed
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, is_left_unloaded, scheme_of, scheme_refusal
@@ -47,7 +48,9 @@ def _experts_refusal(placed: Placed, built: Built) -> str | None:
 
 
 def _mla_refusal(attention: Any, built: Built) -> str | None:
-    """SGLang's ROCm code for MLA reads the weights of these projections itself."""
+    """SGLang's code for MLA reads the weights of these projections itself."""
+    if any(map(int_scheme, attention.modules())):
+        return f"MLA attention with 4-bit or 8-bit integer projections cannot run here. {INSTEAD_FOR_EXPERTS}"
     output, machine = getattr(attention, "o_proj", None), built.machine
     if not machine.is_rocm or output is None:
         return None
@@ -76,6 +79,6 @@ def sites(built: Built) -> Iterator[Site]:
         elif isinstance(layer, RadixAttention) and built.is_mla:
             if why := _mla_refusal(placed.parent, built):
                 yield _left("MLA attention", "mla", why)
-        elif isinstance(layer, LinearBase) and not is_unquantized(layer) and not fp8_method(layer):
+        elif isinstance(layer, LinearBase) and not (is_unquantized(layer) or fp8_method(layer) or int_scheme(layer)):
             why = scheme_refusal(layer, built)
             yield _left(f"{built.config.quantization} projections", "quantized_linear", why and f"{why} {INSTEAD}")

@@ -7,6 +7,8 @@ import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
+from ..ops.copying import _COPY_BYTES
+from .int_weights import int_scheme
 from .linear import is_unquantized
 from .override import Built
 from .schemes import is_left_unloaded
@@ -30,6 +32,19 @@ def _bytes(modules: Iterable[Any]) -> int:
     return sum({tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
+def _repacking_adds(layers: Iterable[Any]) -> int:
+    """Zero points widen to a byte each, and those of a symmetric checkpoint are dropped."""
+    schemes = [(layer, scheme) for layer in layers if (scheme := int_scheme(layer))]
+    return sum(scheme.packing.nbytes - sum(part.nbytes for part in scheme.stored(layer)) for layer, scheme in schemes)
+
+
+def _copy_bytes(layer: Any, itemsize: int) -> int:
+    if scheme := int_scheme(layer):
+        return min(scheme.packing.n * scheme.packing.k * itemsize, _COPY_BYTES)
+    is_quantized = isinstance(layer, LinearBase) and not is_unquantized(layer)
+    return torch.Size(_shape(layer)).numel() * itemsize if is_quantized else 0
+
+
 def _shape(layer: Any) -> tuple[int, int]:
     """(N, K) on this rank, however the weight is packed. Experts count as one wide layer."""
     if isinstance(layer, FusedMoE):
@@ -47,15 +62,17 @@ def weights_of(built: Built) -> Weights:
     layers = [placed.module for placed in built.modules(LinearBase | FusedMoE) if not placed.in_tower]
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
-    itemsize, loading = built.config.dtype.itemsize, _bytes([built.model])
+    itemsize, loading = built.config.dtype.itemsize, _bytes([built.model]) + _repacking_adds(built.model.modules())
     saved = sum(elements[layer] * (itemsize - 1) for layer in layers if _quantized_at_load(layer))
     # Counted as the checkpoint has them, in half a byte.
     unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))
     return Weights(
         weight_bytes=loading - unfilled - saved,
         loading_bytes=loading - unfilled,
-        linear_bytes=_bytes(layers) - unfilled - saved,
+        linear_bytes=_bytes(layers) + _repacking_adds(dense) - unfilled - saved,
         linear_elements=sum(elements.values()),
-        copy_bytes=max((elements[layer] * itemsize for layer in dense if not is_unquantized(layer)), default=0),
+        copy_bytes=max(
+            (_copy_bytes(placed.module, itemsize) for placed in built.modules() if not placed.in_tower), default=0
+        ),
         widest=max((_shape(layer)[0] for layer in dense), default=0),
     )

@@ -74,6 +74,12 @@ def needs_sglangs_attention(model: Model) -> bool:
     return any(site.stock for site in model.sites if site.op in ("decode_attention", "extend_attention"))
 
 
+# SGLang would ask a GPU for its compute capability. `layers.schemes` judges each scheme instead.
+ANY_SCHEME = Hook(
+    "sglang.srt.layers.quantization.CompressedTensorsConfig._check_scheme_supported",
+    REPLACE,
+    lambda *args, **kwargs: True,
+)
 HOOKS = [
     Hook("sglang.kernels.ops.sampling.murmur_hash.murmur_hash32", REPLACE, murmur_hash32),
     Hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", AFTER, compile_only_if_asked),

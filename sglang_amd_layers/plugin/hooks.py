@@ -17,9 +17,13 @@ from ..layers.override import AFTER, AROUND, REPLACE, Hook
 from ..machine import Machine
 from ..routing import adopt
 from ..settings import DESCRIBING, settings
-from . import arguments, cpu, gpus, repairs, toolchain
+from . import arguments, cpu, gpus, methods, repairs, toolchain
 
 _TREE = "sglang.kernels.ops.speculative.tree"
+
+
+def _reads_integers(machine: Machine) -> bool:
+    return "int" in settings().hooks and machine.target.family != "NVIDIA"
 
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
@@ -29,6 +33,10 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
+    if _reads_integers(machine):
+        methods.add_gptq()
+    if not machine.hardware.is_gpu:
+        yield cpu.ANY_SCHEME
     if machine.is_rocm and toolchain.no_jit(machine):
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
 
@@ -76,6 +84,8 @@ def install() -> None:
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
+    if _reads_integers(machine):
+        hooks.append(methods.HOOK)
     if machine.target.is_amd:
         hooks.append(Hook("sglang.srt.utils.device.get_amdgpu_memory_capacity", REPLACE, gpus.capacity_mib))
         hooks.append(Hook("sglang.srt.utils.device.get_available_gpu_memory", AROUND, gpus.available_gib))

@@ -1,10 +1,13 @@
 """Faults in SGLang 1.0.1's models that would stop a server whose verdict is that it starts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from ..layers.override import AFTER, Hook
+from ..errors import UserError
+from ..layers.int_weights import int_scheme
+from ..layers.override import AFTER, AROUND, Hook
 
 
 def _run_every_layer(result: None, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -21,7 +24,20 @@ def keep_norms_off_vllm() -> None:
         layernorm._has_vllm_rms_norm = False
 
 
+def _refuse_lora_on_integers(stock: Callable[..., None], wrapper: Any, base_layer: Any, *args: Any) -> None:
+    """SGLang's LoRA for a head multiplies by the weight itself, as if it were in 16 bits."""
+    if int_scheme(base_layer):
+        raise UserError(
+            "LoRA cannot adapt a quantized LM head. Name --lora-target-modules without lm_head, or use a checkpoint "
+            "whose head is in 16 bits."
+        )
+    stock(wrapper, base_layer, *args)
+
+
 HOOKS = [
-    Hook(f"sglang.srt.models.{model}.__init__", AFTER, _run_every_layer)
-    for model in ("starcoder2.Starcoder2Model", "phi.PhiModel")
+    *(
+        Hook(f"sglang.srt.models.{model}.__init__", AFTER, _run_every_layer)
+        for model in ("starcoder2.Starcoder2Model", "phi.PhiModel")
+    ),
+    Hook("sglang.srt.lora.layers.ParallelLMHeadWithLoRA.__init__", AROUND, _refuse_lora_on_integers),
 ]

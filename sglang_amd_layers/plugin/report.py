@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..checks.cases import site_cases
 from ..errors import UserError
-from ..layers import unrouted
+from ..layers import fp8, int_linear, unrouted
 from ..layers.override import Built
 from ..layers.overrides import OVERRIDES, sites_of
 from ..machine import Machine
@@ -29,7 +29,8 @@ _due: set[str] = set()
 def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """Follows `_initialize_model`. It catches what the launcher has not seen, such as a draft model."""
     built = Built(model, model_config, Machine.detect(), model_config.dtype)
-    if why := next((site.refusal for site in unrouted.sites(built) if site.refusal), None):
+    sites = (site for part in (unrouted, int_linear, fp8) for site in part.sites(built))
+    if why := next((site.refusal for site in sites if site.refusal), None):
         raise UserError(why)
 
 
@@ -39,7 +40,7 @@ def _refuse_stock_instances(runner: Any) -> None:
     built = {type(part) for part in (runner.attn_backend, *modules, *parts)}
     for override in (override for override in OVERRIDES if override.name in settings().hooks):
         for subclass in (hook.replacement for hook in override.hooks(Machine.detect())):
-            if isinstance(subclass, type) and subclass.__base__ in built:
+            if isinstance(subclass, type) and built.intersection(subclass.__bases__):
                 raise UserError(
                     f"The model was built with SGLang's own {subclass.__name__}: the {override.name} hook did not take."
                 )

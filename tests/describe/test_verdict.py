@@ -32,11 +32,11 @@ def routes(answer):
         ("Qwen3-8B", "quark mxfp4", "gfx950", None),
         ("Qwen3-8B", "quark mxfp4", "gfx1201", "Quark MXFP4"),
         ("Qwen3-8B", "quark fp8", "gfx1100", "multiplies in FP8"),
-        ("Qwen3-8B", "compressed int4", "gfx942", "CompressedTensorsWNA16"),
-        ("Qwen3-8B", "compressed int8", "gfx1201", "W8A8 INT8"),
-        ("Qwen3-8B", "compressed fp8 weights", "gfx1201", "16-bit activations"),
-        ("Qwen3-8B", "gptq act-order", "gfx1201", "act-order"),
-        ("Qwen3-8B", "gptq 8-bit", "gfx1201", "8 bits"),
+        ("Qwen3-8B", "compressed int4", "gfx942", None),
+        ("Qwen3-8B", "compressed int8", "gfx1201", None),
+        ("Qwen3-8B", "compressed fp8 weights", "gfx942", None),
+        ("Qwen3-8B", "gptq act-order", "gfx1201", None),
+        ("Qwen3-8B", "gptq 3-bit", "gfx1201", "3 bits"),
         ("Qwen3-8B", "awq gemv", "gfx1201", "gemv"),
         ("Qwen3-8B", "bitsandbytes", "gfx1201", "bitsandbytes"),
         ("Qwen3-30B-A3B", None, "gfx1201", "Mixture-of-experts layers need sgl_kernel"),
@@ -78,10 +78,9 @@ def test_a_config_that_sglang_rejects_still_gets_estimated_routes(tmp_path):
     assert answer["estimated"] and routes(answer)["o_proj"] == "triton"
 
 
-def test_awq_in_bfloat16_is_told_the_flag_that_serves_it(tmp_path):
-    model = configs.write(tmp_path, form="awq", dtype="bfloat16")
-    assert "--dtype float16" in explain(model, "gfx1100")["verdict"]["why"][0]
-    assert explain(model, "gfx1100", "--dtype", "float16")["verdict"]["starts"]
+def test_awq_starts_in_bfloat16(tmp_path):
+    answer = explain(configs.write(tmp_path, form="awq", dtype="bfloat16", num_hidden_layers=1), "gfx1100")
+    assert answer["verdict"]["starts"] and "int_linear" in str(answer["layers"])
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "MODEL.GGUF", "no-suffix", ""])
@@ -182,8 +181,9 @@ def test_an_encoder_fits_a_small_card_though_its_prompts_are_not_split(tmp_path)
 
 
 def test_layers_that_a_checkpoint_leaves_in_16_bits_are_routed(tmp_path):
-    found = routes(explain(configs.write(tmp_path, form="gptq, MLP only"), "gfx1100"))
-    assert (found["qkv_proj"], found["gptq projections"], found.get("down_proj")) == ("torch", "stock", None)
+    layers = explain(configs.write(tmp_path, form="gptq, MLP only"), "gfx1100")["layers"]
+    found = {layer["name"]: layer["routes"] for layer in layers}
+    assert (list(found["qkv_proj"]), list(found["down_proj"])) == (["linear"], ["int_linear"])
 
 
 def test_a_pool_of_2_gib_a_layer_is_checked_in_its_own_compiled_form(tmp_path):
@@ -208,6 +208,6 @@ def test_block_fp8_on_a_cpu_needs_our_layer(tmp_path, monkeypatch, hooks_off):
 
 @ON_THE_CPU
 def test_doctor_leads_with_the_verdict_and_exits_1_on_a_refusal(tmp_path):
-    model = configs.write(tmp_path, form="compressed int4", hidden_size=128, intermediate_size=128, vocab_size=64)
+    model = configs.write(tmp_path, form="gptq 3-bit", hidden_size=128, intermediate_size=128, vocab_size=64)
     result = in_process("doctor", "--model", model, TRITON_INTERPRET="0")
     assert result.exit_code == 1 and result.stdout.startswith("Verdict: will not start.")

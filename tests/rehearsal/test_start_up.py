@@ -68,7 +68,7 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
 @pytest.mark.parametrize(
     "model, form, message",
     [
-        ("Qwen3-8B", "compressed int4", "CompressedTensorsWNA16"),
+        ("Qwen3-8B", "gptq 3-bit", "3 bits"),
         ("Qwen3-30B-A3B", "gptq", "gptq experts"),
         ("Llama-70B", None, "What would fit: tensor parallelism over 2"),
     ],
