@@ -118,7 +118,7 @@ def by_auto_round(source, folder, packing, **settings):
 
 
 def gptq_with_wrapped_zeros(source, folder, **settings):
-    """GPTQ stores a zero point less one. For a 0, AutoGPTQ's subtraction wraps to all ones, and auto-round's stops at 0.
+    """GPTQ stores a zero point less one. For a 0, that either wraps to all ones or, as in auto-round, stops at 0.
 
     Every other such row is changed to the first form, which auto-round's reader would take for a 16.
     """

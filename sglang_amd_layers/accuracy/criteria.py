@@ -14,7 +14,7 @@ DRIFT = "log-probability drift"
 # A server may be this many times as far from the exact result as transformers is, when it rounds to the same dtype.
 CALIBRATION_FACTOR = 2
 # What a report without `due` must have run.
-_ALWAYS_DUE = ("rms_norm", "linear", "fp8_linear", "extend_attention")
+_ALWAYS_DUE = ("rms_norm", "linear", "fp8_linear", "int_linear", "extend_attention")
 
 
 @dataclass

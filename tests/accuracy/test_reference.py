@@ -1,6 +1,6 @@
 """The model that `validate` holds a server to."""
 
-import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from sglang_amd_layers.accuracy import parity, reference
 from sglang_amd_layers.accuracy.parity import Trace
 from sglang_amd_layers.errors import UserError
-from tests import checkpoints
+from tests import checkpoints, quantized_checkpoints
 from tests.servers import token_prompts
 
 
@@ -19,21 +19,60 @@ def trace_of(length):
     return Trace(tokens, length - 20, [{token: 0.0} for token in tokens[1:]])
 
 
-@pytest.mark.parametrize("scheme", ["block", "tensor", "channel", "awq"])
-def test_a_quantized_checkpoint_gives_its_dequantized_weights(tmp_path, scheme):
-    made = (
-        checkpoints.seeded_awq(tmp_path)
-        if scheme == "awq"
-        else checkpoints.seeded_fp8(tmp_path, scheme, kv_scales=(2, 3))
-    )
+@pytest.mark.parametrize("scheme", ["block", "tensor", "channel"])
+def test_an_fp8_checkpoint_gives_its_dequantized_weights(tmp_path, scheme):
+    made = checkpoints.seeded_fp8(tmp_path, scheme, kv_scales=(2, 3))
     read, exact = (parity.load_reference(model).state_dict() for model in made)
     torch.testing.assert_close(read, exact, rtol=0, atol=0)
 
 
-def test_weights_that_cannot_be_read_are_named(tmp_path):
-    config = Path(checkpoints.seeded(tmp_path), "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
-    with pytest.raises(UserError, match="gptq weights cannot be read"):
+@pytest.mark.parametrize("name", quantized_checkpoints.NAMES)
+def test_each_format_is_read_as_its_own_tool_reads_it(name):
+    read, exact = (parity.load_reference(model).state_dict() for model in quantized_checkpoints.pair(name))
+    torch.testing.assert_close(read, exact, rtol=0, atol=0)
+
+
+def copy_of(name, folder):
+    model, twin = quantized_checkpoints.pair(name)
+    return shutil.copytree(model, folder / "model") / "model.safetensors", twin
+
+
+def test_a_symmetric_gptq_export_may_store_its_zero_points_as_they_are(tmp_path):
+    path, twin = copy_of("gptq-act-order", tmp_path)
+    eights = torch.tensor(0x88888888).int()
+    weights = {name: one.fill_(eights) if "qzeros" in name else one for name, one in load_file(path).items()}
+    save_file(weights, path, {"format": "pt"})
+    read, exact = (parity.load_reference(model).state_dict() for model in (str(path.parent), twin))
+    torch.testing.assert_close(read, exact, rtol=0, atol=0)
+
+
+def test_a_width_that_cannot_be_read_is_named(tmp_path):
+    path, _ = copy_of("gptq", tmp_path)
+    weights = load_file(path)
+    weights["lm_head.qzeros"] = weights["lm_head.qzeros"][:, ::2].contiguous()
+    save_file(weights, path, {"format": "pt"})
+    with pytest.raises(UserError, match="lm_head holds neither 4- nor 8-bit"):
+        parity.load_reference(str(path.parent))
+
+
+@pytest.mark.parametrize(
+    "method, named",
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq gemv"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        (
+            {"quant_method": "compressed-tensors", "format": "pack-quantized", "transform_config": {"u": {}}},
+            "transformed",
+        ),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "qscheme": "per_group"}}}, "fp4"),
+    ],
+)
+def test_weights_that_cannot_be_read_are_named(tmp_path, method, named):
+    checkpoints.seeded(tmp_path)
+    checkpoints.change_config(tmp_path, quantization_config=method)
+    with pytest.raises(UserError, match=f"{named}.* weights cannot be read"):
         parity.load_reference(str(tmp_path))
 
 
