@@ -25,7 +25,7 @@ def _few_rows_int_gemm(
     M: tl.tensor, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
-    """A mask and a multiply-add for each weight, and no LDS. A lane takes a run, whose zero point meets the sum of x."""
+    """A mask and a multiply-add for each weight, and no LDS. A run's zero point is taken out through the sum of x."""
     RUN: tl.constexpr = 128 // BITS
     RUNS: tl.constexpr = DEPTH // RUN
     m = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -35,12 +35,13 @@ def _few_rows_int_gemm(
     total = tl.zeros((ROWS, COLUMNS, RUNS), tl.float32)
     for start in range(0, K, DEPTH):
         words = load_words(weight, columns[:, None], start, K, BITS, DEPTH).reshape(1, COLUMNS, RUNS, 4)
-        factors = load_groups(scale, N, columns[:, None], start, K, GROUP, DEPTH, RUN)
-        zeros = 2 ** (BITS - 1) if zero is None else load_groups(zero, N, columns[:, None], start, K, GROUP, DEPTH, RUN)
+        runs = start + tl.arange(0, RUNS) * RUN
+        factors = load_groups(scale, N, columns[:, None], runs, K, GROUP, DEPTH)
+        zeros = 2 ** (BITS - 1) if zero is None else load_groups(zero, N, columns[:, None], runs, K, GROUP, DEPTH)
         sums = tl.zeros((ROWS, COLUMNS, RUNS, 4), tl.float32)
         input_sums = tl.zeros((ROWS, 1, RUNS, 4), tl.float32)
         for plane in tl.static_range(16 // BITS):
-            k = start + tl.arange(0, RUNS)[:, None] * RUN + 8 * plane + tl.arange(0, 8)
+            k = runs[:, None] + 8 * plane + tl.arange(0, 8)
             even, odd = _load_inputs(x, rows, k, K, DEPTH).to(tl.float32).reshape(ROWS, 1, RUNS, 4, 2).split()
             sums = add_products(sums, words, even, plane * BITS, BITS)
             sums = add_products(sums, words, odd, 16 + plane * BITS, BITS)
@@ -53,29 +54,19 @@ def _few_rows_int_gemm(
 
 
 @triton.jit
-def _cut_in_two(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@triton.jit
-def _add_groups(
-    total: tl.tensor,  # [columns, rows]
-    words: tl.tensor,  # [columns, words]
-    factors: tl.tensor, zeros: tl.tensor,  # [columns, groups]
-    x: tl.tensor, m: tl.tensor, first: tl.tensor, K: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr,
+def _scaled_sums(
+    x: tl.tensor, weight: tl.tensor, scale: tl.tensor, zero: tl.tensor, m: tl.tensor, n: tl.tensor, first: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """Multiplies each group's bare codes, and then corrects the sums. Triton can slice a tile only by halving it."""
-    CODES: tl.constexpr = words.shape[1] * 32 // BITS
-    if factors.shape[1] == 1:
-        inputs = _load_inputs(x, m, first + tl.arange(0, CODES)[:, None], K, DEPTH)
-        codes, offset = offset_codes(words, BITS, inputs.dtype)
-        return total + (tl.dot(codes, inputs) - (zeros + offset) * tl.sum(inputs.to(tl.float32), axis=0)) * factors
-    else:
-        words, later_words = _cut_in_two(words)
-        factors, later_factors = _cut_in_two(factors)
-        zeros, later_zeros = _cut_in_two(zeros)
-        total = _add_groups(total, words, factors, zeros, x, m, first, K, BITS, DEPTH)
-        return _add_groups(total, later_words, later_factors, later_zeros, x, m, first + CODES // 2, K, BITS, DEPTH)
+    """[spans, columns, rows]. Each wave multiplies the bare codes of a span, and then corrects its sums."""
+    SPANS: tl.constexpr = DEPTH // SPAN
+    codes, offset = offset_codes(load_words(weight, n, first, K, BITS, DEPTH), BITS, x.dtype.element_ty)
+    k = first + tl.arange(0, SPANS)[:, None, None] * SPAN
+    factors = load_groups(scale, N, n, k, K, GROUP, DEPTH).to(tl.float32)
+    zeros = 2 ** (BITS - 1) if zero is None else load_groups(zero, N, n, k, K, GROUP, DEPTH).to(tl.float32)
+    inputs = _load_inputs(x, m, k + tl.arange(0, SPAN)[:, None], K, DEPTH)
+    sums = tl.dot(codes.reshape(n.shape[0], SPANS, SPAN).permute(1, 0, 2), inputs)
+    return (sums - (zeros + offset) * tl.sum(inputs.to(tl.float32), axis=1, keep_dims=True)) * factors
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -95,22 +86,17 @@ def _matrix_int_gemm(
     rows = tl.minimum(m, M - 1)
     columns = n if N % COLUMNS == 0 else tl.minimum(n, N - 1)
     split = tl.program_id(2) if SPLITS > 1 else 0
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    total = tl.zeros((DEPTH // SPAN, COLUMNS, ROWS) if SCALES_SUMS else (COLUMNS, ROWS), tl.float32)
     for start in tl.range(split * DEPTH, K, SPLITS * DEPTH, num_stages=STAGES):
         if SCALES_SUMS:
-            words = load_words(weight, columns, start, K, BITS, DEPTH)
-            factors = load_groups(scale, N, columns, start, K, GROUP, DEPTH, SPAN).to(tl.float32)
-            if zero is None:
-                zeros = tl.full(factors.shape, 2 ** (BITS - 1), tl.float32)
-            else:
-                zeros = load_groups(zero, N, columns, start, K, GROUP, DEPTH, SPAN).to(tl.float32)
-            total = _add_groups(total, words, factors, zeros, x, rows, start, K, BITS, DEPTH)
+            total += _scaled_sums(x, weight, scale, zero, rows, columns, start, N, K, BITS, GROUP, DEPTH, SPAN)
         else:
             tile = load_weights(weight, scale, zero, N, columns, start, K, BITS, GROUP, DEPTH, SPAN, x.dtype.element_ty)
             total = tl.dot(tile, _load_inputs(x, rows, start + tl.arange(0, DEPTH)[:, None], K, DEPTH), total)
+    result = tl.sum(total, axis=0) if SCALES_SUMS else total
     if bias is not None:
-        total += tl.load(bias + columns).to(tl.float32)
-    tl.store(out + (split * M + m).to(tl.int64) * N + n, total, mask=(m < M) & (n < N))
+        result += tl.load(bias + columns).to(tl.float32)
+    tl.store(out + (split * M + m).to(tl.int64) * N + n, result, mask=(m < M) & (n < N))
 
 
 def launch_int_gemm(
@@ -125,7 +111,7 @@ def launch_int_gemm(
         _few_rows_int_gemm[grid](x, weight, scale, zero, bias, out, m, **shared, **tiles.options())
         return
     # An H100 fetches a tile ahead only if each lane has four bytes of it, so there a large group's scale is repeated.
-    span = min(shared["GROUP"], tiles.depth) if tiles.scales_sums else K_MULTIPLE
+    span = min(shared["GROUP"], tiles.depth // tiles.warps) if tiles.scales_sums else K_MULTIPLE
     with added_splits(bias, out, tiles.splits) as results:
         _matrix_int_gemm[grid](
             x, weight, scale, zero, *results, m, **shared, SPAN=span, SPLITS=tiles.splits, STAGES=tiles.stages,

@@ -8,7 +8,8 @@ from ..targets import Target
 from .configs import IntGemmTiles
 
 _MAX_SPLITS = 8
-_FEW_ROWS = 4
+# At four rows, plain multiply-adds cost AMD as much as the matrix unit's sixteen.
+_FEW_ROWS = 2
 
 
 def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
@@ -22,12 +23,13 @@ def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
     return IntGemmTiles(rows=128, columns=128, depth=128, warps=8, stages=3)
 
 
-def _amd(hardware: Target, m: int, bits: int) -> IntGemmTiles:
+def _amd(hardware: Target, m: int, bits: int, group: int) -> IntGemmTiles:
     if m <= _FEW_ROWS or hardware.matrix_unit is None:
-        rows = min(_FEW_ROWS, next_power_of_2(m))
-        return IntGemmTiles(rows=rows, columns=4, depth=hardware.wave_size * 128 // bits, warps=1, stages=1)
-    rows = 16 if m <= 16 else 32
-    return IntGemmTiles(rows=rows, columns=128, depth=128, warps=4, stages=1, scales_sums=True)
+        depth = hardware.wave_size * 128 // bits
+        return IntGemmTiles(rows=min(m, _FEW_ROWS), columns=4, depth=depth, warps=1, stages=1)
+    # RDNA3 holds each matrix operand twice, so beside 32 rows it has registers for only half as many codes.
+    span = 32 if group == 32 or (m > 16 and hardware.family.startswith("RDNA3")) else 64
+    return IntGemmTiles(rows=16 if m <= 16 else 32, columns=64, depth=4 * span, warps=4, stages=1, scales_sums=True)
 
 
 def _split_to_fill(tiles: IntGemmTiles, programs: int, m: int, n: int, k: int) -> IntGemmTiles:
@@ -37,10 +39,11 @@ def _split_to_fill(tiles: IntGemmTiles, programs: int, m: int, n: int, k: int) -
     return replace(tiles, splits=min(_MAX_SPLITS, next_power_of_2(min(wanted, cdiv(k, 2 * tiles.depth)))))
 
 
-def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int) -> IntGemmTiles:
+def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int, group: int) -> IntGemmTiles:
     if not hardware.is_gpu:
-        rows = next_power_of_2(m) if m <= _FEW_ROWS else 64
+        rows = m if m <= _FEW_ROWS else 64
         return IntGemmTiles(rows=rows, columns=256, depth=256, warps=1, stages=1, scales_sums=True)
     if hardware.family == "NVIDIA":
         return _split_to_fill(_nvidia(m, k, bits), hardware.compute_units * 3 // 2, m, n, k)
-    return replace(_split_to_fill(_amd(hardware, m, bits), 2 * hardware.compute_units, m, n, k), is_estimated=True)
+    tiles = _split_to_fill(_amd(hardware, m, bits, group), 2 * hardware.compute_units, m, n, k)
+    return replace(tiles, is_estimated=True)

@@ -51,16 +51,17 @@ def load_words(
 
 @triton.jit
 def load_groups(
-    table: tl.tensor, stride: tl.tensor, n: tl.tensor, first: tl.tensor,
-    K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    table: tl.tensor, stride: tl.tensor, n: tl.tensor, k: tl.tensor,
+    K: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, 1] -> [columns, DEPTH / SPAN]: the scale or zero point of each SPAN codes from `first` on."""
-    k = first + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
+    """The scales or zero points of the codes at (n, k). The last tile of DEPTH codes may reach past K."""
     return tl.load(table + (k if K % DEPTH == 0 else tl.minimum(k, K - 1)) // GROUP * stride + n)
 
 
 @triton.jit
-def add_products(sums: tl.tensor, words: tl.tensor, inputs: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def add_products(
+    sums: tl.tensor, words: tl.tensor, inputs: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
     """sums + inputs * SHRINK * the code at BIT of each word.
 
     The low 24 bits of a float32 count in steps of 2^-149, so a mask is the whole conversion. That takes subnormal
@@ -128,13 +129,14 @@ def load_weights(
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """[columns, 1] -> [columns, DEPTH]: (code - zero) * scale, rounded once."""
-    factors = load_groups(scale, group_stride, n, first, K, GROUP, DEPTH, SPAN)
+    spans = first + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
+    factors = load_groups(scale, group_stride, n, spans, K, GROUP, DEPTH)
     EXACT: tl.constexpr = tl.bfloat16 if BITS == 4 and factors.dtype == tl.bfloat16 else tl.float16
     values = _raised_codes(load_words(weight, n, first, K, BITS, DEPTH), BITS, EXACT, True)
     if zero is None:
         values -= 2**BITS + 2 ** (BITS - 1)
     else:
-        zeros = load_groups(zero, group_stride, n, first, K, GROUP, DEPTH, SPAN)
+        zeros = load_groups(zero, group_stride, n, spans, K, GROUP, DEPTH)
         values -= _spread((zeros.to(tl.float32) + 2**BITS).to(EXACT), DEPTH)
     if factors.dtype == EXACT and dtype == EXACT:
         return values * _spread(factors, DEPTH)

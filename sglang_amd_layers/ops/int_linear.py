@@ -81,7 +81,7 @@ class IntLinearCall(GemmCall):
 
     @property
     def timing_key(self) -> str:
-        bounds = (f"up to {rows}" for rows in (1, 2, 4, 16, 32, 64, FUSED_ROWS) if self.x.rows <= rows)
+        bounds = (f"up to {rows}" for rows in (1, 2, 16, 32, 64, FUSED_ROWS) if self.x.rows <= rows)
         weight = f"{self.weight.rows} x {self.x.width} in {self.bits} bits, groups of {self.group}"
         return f"{weight}, {next(bounds, f'over {FUSED_ROWS}')} rows"
 
@@ -97,7 +97,7 @@ def _triton_refusal(call: IntLinearCall, machine: Machine) -> str | None:
 
 
 def _tiles(call: IntLinearCall, machine: Machine) -> IntGemmTiles:
-    return int_gemm_tiles(machine.hardware, call.x.rows, call.weight.rows, call.x.width, call.bits)
+    return int_gemm_tiles(machine.hardware, call.x.rows, call.weight.rows, call.x.width, call.bits, call.group)
 
 
 def _triton(
@@ -157,7 +157,7 @@ def _exact(arguments: Arguments) -> Tensor:
     return exact_gemm(arguments, weight_rows)
 
 
-_ROWS = (1, 2, 3, 13, 24, 40, 100)
+_ROWS = (1, 2, 13, 24, 40, 100)
 _PLAIN = {"n": 256, "k": 1024, "bits": 4, "group": 128, "zeros": True, "scale_dtype": "float16", "bias": True}
 _RAGGED = _PLAIN | {"n": 200, "k": 352, "group": 32}
 _BYTES = _RAGGED | {"bits": 8, "group": 352, "zeros": False, "scale_dtype": "float32", "bias": False}
