@@ -12,10 +12,12 @@ from ..checks.model import Model, ModelShapes
 from ..config_file import read_config
 from ..errors import UserError
 from ..machine import Machine
+from ..ops.copying import _COPY_BYTES
 from ..sites import Site
 from . import memory
 from .description import Description, Request, Verdict
 from .flags import read_flags
+from .integers import Integers, integer_bytes, uniform_integers
 
 # family -> the sizes for which it has a default of its own, which only transformers knows
 _FAMILIES = {
@@ -27,12 +29,12 @@ _FAMILIES = {
 _SIZES = ("num_hidden_layers", "intermediate_size", "max_position_embeddings")
 
 
-def _unknowable(config: dict[str, Any], shapes: ModelShapes) -> str | None:
+def _unknowable(config: dict[str, Any], shapes: ModelShapes, integers: Integers | None) -> str | None:
     family = str(config.get("model_type"))
     if family not in _FAMILIES or shapes.moe or shapes.mla:
         return f"its layers ({family}) are not those of a dense {', '.join(_FAMILIES)} model"
-    if shapes.quantization not in (None, "fp8"):
-        return f"{shapes.quantization} quantization differs from layer to layer"
+    if shapes.quantization not in (None, "fp8") and integers is None:
+        return f"its {shapes.quantization} quantization may differ from layer to layer, or not run"
     missing = [
         name for name in (*_SIZES, *_FAMILIES[family]) if not isinstance(config.get(name), int) or config[name] < 1
     ]
@@ -56,7 +58,9 @@ def _needs(
     }
     tables = elements.pop("lm_head") + (0 if config.get("tie_word_embeddings") else shapes.vocab * shapes.hidden)
     linear_elements = layers * sum(elements.values())
-    linear_bytes = linear_elements * (1 if shapes.quantization else itemsize)
+    in_integers = sum(integer_bytes(site) for site in sites if site.op == "int_linear")
+    linear_bytes = layers * in_integers or linear_elements * (1 if shapes.quantization else itemsize)
+    copy_bytes = max(elements.values()) * itemsize if shapes.quantization else 0
     angles = config["max_position_embeddings"] * shapes.head * 4
     weights = linear_bytes + tables * itemsize + angles
     quantized_at_load = shapes.quantization and "quantization_config" not in config
@@ -65,7 +69,7 @@ def _needs(
         loading_bytes=weights + (linear_elements if quantized_at_load else 0),
         linear_bytes=linear_bytes,
         linear_elements=linear_elements,
-        passing_bytes=max(elements.values()) * itemsize if shapes.quantization else 0,
+        passing_bytes=min(copy_bytes, _COPY_BYTES) if in_integers else copy_bytes,
         token_bytes=memory.token_bytes(shapes.hidden, 2 * shapes.intermediate, itemsize),
         kv_bytes=2 * layers * shapes.kv_heads * shapes.head * kv_dtype_of(shapes, machine).itemsize,
         has_experts=False,
@@ -112,10 +116,13 @@ def estimate(request: Request, no_sglang: str) -> Description:
         if config.get("model_type") in _FAMILIES:
             raise
         raise UserError(f"Only SGLang can describe {request.model}. {no_sglang}") from error
-    if why := _unknowable(config, shapes):
+    integers = uniform_integers(config, shapes, machine, flags.tp_size) if flags.quantization is None else None
+    if why := _unknowable(config, shapes, integers):
         raise UserError(f"Only SGLang can describe {request.model}: {why}. {no_sglang}")
     # SGLang's models of these families ignore a sliding window.
-    sites = list(dense_sites(replace(shapes, window=0), machine, _biased(config)))
+    plain = replace(shapes, window=0, quantization=None if integers else shapes.quantization)
+    sites = list(dense_sites(plain, machine, _biased(config)))
+    sites = [integers.site(site) if integers and site.op == "linear" else site for site in sites]
     model, needs = Model(shapes, sites), _needs(config, shapes, sites, machine, flags.tp_size)
     backend = attention_backend(machine, model, flags.attention_backend).backend
     fit = _fit(needs, flags, request, request.memory_gib, backend) if request.memory_gib else memory.UNKNOWN

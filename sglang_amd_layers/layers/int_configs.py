@@ -1,6 +1,6 @@
 """Lets SGLang's quantization configs accept what our integer layers read and its own kernels do not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -41,12 +41,17 @@ def _read_gptq(config: Any, cls: Any, stored: dict[str, Any]) -> None:
     config.checkpoint_format = str(config.checkpoint_format or stored.get("format") or "").lower()
 
 
+def _name_fused_parts(config: Any, *args: Any) -> Any:
+    """Llama and Qwen3 do not name them, so a checkpoint's settings for q_proj or gate_proj would be missed."""
+    named = config.packed_modules_mapping
+    named.update({fused: parts for fused, parts in _FUSED.items() if not any(key.endswith(fused) for key in named)})
+    return config
+
+
 def _read_auto_round(stock: Callable[..., Any], cls: Any, stored: dict[str, Any]) -> Any:
-    # Llama and Qwen3 do not name the parts of their fused projections, so `extra_config` would miss them.
-    stored = stored | {"packed_modules_mapping": stored.get("packed_modules_mapping") or dict(_FUSED)}
     if stored.get("packing_format") in _PLAIN_PACKINGS:
-        stored |= {"packing_format": "auto_round:auto_gptq", "checkpoint_format": "gptq_v2"}
-    return stock(cls, stored)
+        stored = stored | {"packing_format": "auto_round:auto_gptq", "checkpoint_format": "gptq_v2"}
+    return _name_fused_parts(stock(cls, stored))
 
 
 def _auto_round_method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
@@ -70,6 +75,16 @@ def _compressed_scheme(
     return stock(config, weight_quant, input_quant, format)
 
 
+def _compressed_target(
+    stock: Callable[..., str], layer_name: str | None, module: Any, targets: Collection[str], **fusion: Any
+) -> str:
+    """A target that names a projection's parts wins over one that names its class, as in compressed-tensors itself."""
+    try:
+        return stock(layer_name, None, targets, **fusion)
+    except ValueError:
+        return stock(layer_name, module, targets, **fusion)
+
+
 def _is_quark_int4(config: Any, weight: dict[str, Any] | None, inputs: dict[str, Any] | None) -> bool:
     """As SGLang asks it, but on any platform and for any group size."""
     needed = {"dtype": "int4", "qscheme": "per_group", "symmetric": True}
@@ -89,5 +104,8 @@ def hooks(machine: Machine) -> list[Hook]:
         Hook(f"{_AUTO_ROUND}.from_config", AROUND, _read_auto_round),
         Hook(f"{_AUTO_ROUND}.get_quant_method", AROUND, _auto_round_method),
         Hook(f"{_COMPRESSED}._get_scheme_from_parts", AROUND, _compressed_scheme),
+        Hook(f"{_COMPRESSED}.from_config", AFTER, _name_fused_parts),
+        Hook(f"{LAYERS}.quantization.compressed_tensors.utils.find_matched_target", AROUND, _compressed_target),
+        Hook(f"{_QUARK}.from_config", AFTER, _name_fused_parts),
         Hook(f"{_QUARK}._is_int4_w4a16", REPLACE, _is_quark_int4),
     ]

@@ -88,6 +88,12 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
         super().__init__(*args, **kwargs)
         self.bits, self.has_zeros, self.act_order = 32 // self.pack_factor, not self.symmetric, self.has_g_idx
 
+    def create_stock_weights(self, layer: Any, **arguments: Any) -> None:
+        super().create_stock_weights(layer, **arguments)
+        # Qwen3-Next shards a projection its own way, and names the scales but not these among the tensors to do it to.
+        for name in layer._parameters.keys() & {"weight_packed", "weight_zero_point"}:
+            wrap_loader(getattr(layer, name), lambda _, *args, **more: layer.weight_scale.weight_loader(*args, **more))
+
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return _unpack(layer.weight_packed.data[rows], self.bits)
 

@@ -11,6 +11,7 @@ from sglang_amd_layers.cli.options import description_of, machine_for
 from sglang_amd_layers.describe.outlook import outlook
 from tests import configs
 from tests.servers import ON_THE_CPU, in_process, rehearsal
+from tests.support import slow
 
 pytestmark = pytest.mark.usefixtures("forked_describer")
 
@@ -49,6 +50,10 @@ def test_sglangs_rocm_branches_build_the_same_model(tmp_path, monkeypatch, model
     [
         ("Qwen3-8B", None, "RX 7900 XTX", []),
         ("Qwen3-8B", "fp8", "RX 9070 XT", ["--kv-cache-dtype", "fp8_e5m2"]),
+        ("Qwen3-32B", "awq", "RX 7900 XTX", []),
+        slow("Qwen2.5-7B", "gptq act-order", "RX 7600", []),
+        slow("Llama-3.2-3B", "gptq 8-bit", "RX 9070 XT", ["--tp-size", "2"]),
+        slow("Qwen3-8B", "compressed int4", "RX 9070 XT", []),
         ("Qwen3-32B", None, "MI300X", ["--tp-size", "2"]),
         ("Qwen2.5-7B", None, "MI210", []),
         ("Llama-3.2-3B", None, "Strix Halo", []),
@@ -81,7 +86,7 @@ def test_the_estimate_says_that_it_is_one(tmp_path, hide_sglang):
     "model, form, changes",
     [
         *((model, None, {}) for model in ("Gemma-3-4B", "Qwen3.5-9B", "StarCoder2-3B", "Qwen3-30B-A3B")),
-        ("Qwen3-8B", "awq", {}),
+        *(("Qwen3-8B", form, {}) for form in ("awq gemv", "gptq 3-bit", "gptq, MLP only")),
         ("Qwen3-8B", None, {"head_dim": None}),
     ],
 )

@@ -8,6 +8,7 @@ from tests import configs
 from tests.configs import FORMATS
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("forked_describer")]
+QUARK_32 = {"weight": FORMATS["quark int4"]["global_quant_config"]["weight"] | {"group_size": 32}}
 TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 
 
@@ -27,6 +28,11 @@ def transformed(method, *places):
     return method | {"transform_config": {"config_groups": {"R": {"type": "hadamard", "apply": uses}}}}
 
 
+def with_8_bits_for(*targets):
+    groups = compressed()["config_groups"] | {"1": compressed(targets=targets, num_bits=8)["config_groups"]["0"]}
+    return compressed() | {"config_groups": groups}
+
+
 def auto_round(**extra_config):
     return FORMATS["auto-round"] | {"extra_config": extra_config}
 
@@ -43,10 +49,12 @@ def auto_round(**extra_config):
             [], "down_proj", {"bits": 8, "group": 64, "zeros": True},
         ),
         (FORMATS["auto-round"] | {"packing_format": "auto_round", "sym": False}, [], "o_proj", {"zeros": True}),
-        (auto_round(**{".*[qkv]_proj": {"bits": 8}}), [], "qkv_proj", {"bits": 8}),
         (auto_round(**{f".*\\.{part}_proj": {"bits": 8} for part in "qkv"}), [], "qkv_proj", {"bits": 8}),
         (auto_round(lm_head={"bits": 4, "group_size": 32}) | {"packing_format": "auto_round:auto_awq"}, [], "lm_head",
          {"group": 32}),
+        (with_8_bits_for(r"re:.*\.[qkv]_proj"), [], "qkv_proj", {"bits": 8}),
+        (with_8_bits_for(r"re:.*\.[qkv]_proj"), [], "gate_up_proj", {"bits": 4}),
+        (FORMATS["quark int4"] | {"layer_quant_config": {"*.[qkv]_proj": QUARK_32}}, [], "qkv_proj", {"group": 32}),
         (compressed(TOKENS), [], "o_proj", {"bits": 4}),
         (compressed(targets=["Linear", "lm_head"]) | {"ignore": []}, [], "lm_head", {"group": 32}),
         (transformed(compressed(), "weight_input", "weight_output"), [], "o_proj", {"bits": 4}),

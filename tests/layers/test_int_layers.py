@@ -171,6 +171,16 @@ def test_each_rank_of_a_row_parallel_layer_has_its_own_inputs(form, rank):
     assert_multiplies_by(layer, weight.chunk(2, 1)[rank])
 
 
+@pytest.mark.parametrize("form", [AWQ, GPTQ, COMPRESSED], ids=str)
+def test_qwen3_next_gives_each_rank_a_run_of_whole_heads(form):
+    from sglang.srt.models.qwen3_next import Qwen3GatedDeltaNet
+
+    layer = build("MergedColumnParallelLinear", form, 64, [16, 16, 32, 32], rank=1, ranks=2)
+    Qwen3GatedDeltaNet._bind_packed_weight_loaders(layer)
+    tensors, weight = stored(form, 96, 64)
+    assert_multiplies_by(load(layer, tensors), weight[48:])
+
+
 @pytest.mark.parametrize("form", [AWQ, COMPRESSED, *ACT_ORDER], ids=str)
 @pytest.mark.parametrize("rank, ranks", [(0, 1), (1, 2)])
 def test_a_head_whose_vocabulary_is_padded(form, rank, ranks):
@@ -244,6 +254,15 @@ def test_a_g_idx_that_cannot_be_followed_is_refused(form, index, message):
     layer = build("ReplicatedLinear", form, 64, 16)
     with pytest.raises(UserError, match=message):
         multiply(load(layer, stored(form, 16, 64, index)[0]), torch.ones(1, 64))
+
+
+def test_lora_on_a_quantized_head_is_refused():
+    from sglang.srt.lora.layers import ParallelLMHeadWithLoRA as Wrapper
+
+    from sglang_amd_layers.plugin.repairs import _refuse_lora_on_integers
+
+    with pytest.raises(UserError, match="without lm_head"):
+        _refuse_lora_on_integers(Wrapper.__init__, Wrapper.__new__(Wrapper), build("ParallelLMHead", AWQ, 64, 64), None)
 
 
 def test_a_16_bit_weight_is_not_truncated_to_int8():

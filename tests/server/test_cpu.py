@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import requests
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -238,3 +239,19 @@ def test_the_scheduler_refuses_before_loading_what_the_launcher_could_not_see(tm
     with pytest.raises(ServerFailed), serve(model, log=log, env=doubled(PLANTED_FAULT="no description")):
         pass
     assert "generic shapes" in log.read_text() and "SGLang reads gemm only" in log.read_text()
+
+
+@pytest.mark.full
+def test_dummy_act_order_weights_serve_with_a_quantized_head_and_cannot_be_updated(tmp_path):
+    method = configs.FORMATS["compressed int4"] | {"ignore": []}
+    weights = method["config_groups"]["0"]["weights"] | {"actorder": "group", "symmetric": False}
+    method["config_groups"] = {"0": {"targets": ["Linear", "lm_head"], "weights": weights}}
+    sizes = {"num_hidden_layers": 1, "vocab_size": 320, "hidden_size": 128, "intermediate_size": 128}
+    model = configs.write(tmp_path, quantization_config=method, **sizes)
+    checkpoints.save_tokenizer(tmp_path)
+    flags = "--load-format", "dummy", "--admin-api-key", "key"
+    with serve(model, *flags, log=tmp_path / "server.log", env=NO_INTERPRETER | STRICT) as server:
+        update, admin = f"{server.url}/update_weights_from_disk", {"Authorization": "Bearer key"}
+        assert "cannot be updated" in requests.post(update, json={"model_path": model}, headers=admin, timeout=60).text
+        server.post("/generate", input_ids=[1, 2, 3], sampling_params={"max_new_tokens": 2})
+        assert server.routes().keys() & {"int_linear", "linear", "lm_head"} == {"int_linear"}
