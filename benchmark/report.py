@@ -15,6 +15,10 @@ TITLES = {
     "norm": "RMSNorm",
     "gemm": "Linear",
     "gemm_fp8": "Linear, FP8 weights in 128 x 128 blocks",
+    "gemm_int4": "Linear, 4-bit weights in groups of 128, float16",
+    "gemm_int4_small_groups": "Linear, 4-bit weights in groups of 32, float16",
+    "gemm_int4_bfloat16": "Linear, 4-bit weights in groups of 128, bfloat16",
+    "gemm_int8": "Linear, 8-bit integer weights in groups of 128, float16",
 }
 STOCK = ("stock", "stock_lean")
 

@@ -8,6 +8,7 @@ from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import PREFILL_TOKENS, Case, site_cases
 from sglang_amd_layers.checks.dense import dense_sites
 from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.sites import Site
 
 from .assembly import Counts
 from .cards import Card
@@ -16,6 +17,8 @@ from .work import turns_of
 
 HEADROOM, SHARE_OF_PEAK = "headroom", "share of the matrix peak"
 _ROWS = (1, 16, 128, PREFILL_TOKENS)
+# (activations, bits, group). No group is a whole row.
+_INTEGER_FORMATS = (("float16", 4, 128), ("bfloat16", 4, 32), ("bfloat16", 8, None))
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ FLOORS = {
     "16-bit GEMM, up to 16 rows": Floor(2.0, 2.0, programs_per_cu=2),
     "FP8 GEMM, one row": Floor(1.5, 1.5),
     "FP8 GEMM, up to 16 rows": Floor(1.0, 1.0),
+    "4-bit integer GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
+    "4-bit integer GEMM, up to 16 rows": Floor(0.8, 0.45),
+    "8-bit integer GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
+    "8-bit integer GEMM, up to 16 rows": Floor(0.8, 0.8),
     "decode, 16-bit KV": Floor(2.0, 2.0, programs_per_cu=2),
     "decode, FP8 KV": Floor(1.1, 0.9),
     "extend, 16-bit prefix": Floor(0.5, 0.28),
@@ -66,6 +73,14 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
             for huge_pool in pools if "kv_dtype" in site.facts else (False,):
                 label = f"{site.layer}, {shapes.dtype}" + ", pool over 2 GiB" * huge_pool
                 yield from ((label, case) for case in site_cases(site, _ROWS, huge_pool=huge_pool))
+    for dtype, bits, group in _INTEGER_FORMATS:
+        for layer, (n, k) in plain.projections.items():
+            weight = {"n": n, "k": k, "bits": bits, "group": group or k, "zeros": bits == 4, "scale_dtype": dtype}
+            site, label = (
+                Site(layer, "int_linear", {"dtype": dtype, **weight}),
+                f"{layer}, {dtype}, groups of {group or k}",
+            )
+            yield from ((label, case) for case in site_cases(site, (2, *_ROWS)))
 
 
 def rate(call: str, launch: Launch, card: Card) -> Iterator[Rating]:

@@ -36,11 +36,20 @@ def _format(loadable: Tensor) -> str:
     return "FP8" if _value_bytes(loadable) == 1 else "16-bit"
 
 
-def _gemm(launch: SimpleNamespace, rows: int, depth: int) -> list[Work]:
+def _gemm(launch: SimpleNamespace, rows: int, depth: int, kind: str, value_bytes: float) -> list[Work]:
     weights, inputs = launch.COLUMNS * depth, rows * depth
-    size = "one row" if rows == 1 else "up to 16 rows" if rows <= 16 else "over 16 rows"
-    name, multiply_adds = f"{_format(launch.weight)} GEMM, {size}", weights * rows if rows > 16 else 0
-    return [Work(name, weights * _value_bytes(launch.weight), inputs * launch.x.itemsize, multiply_adds)]
+    size = {1: "one row", 2: "two rows"}.get(rows, "up to 16 rows" if rows <= 16 else "over 16 rows")
+    multiply_adds = weights * rows if rows > 16 else 0
+    return [Work(f"{kind} GEMM, {size}", weights * value_bytes, inputs * launch.x.itemsize, multiply_adds)]
+
+
+def _float_gemm(launch: SimpleNamespace, rows: int, depth: int) -> list[Work]:
+    return _gemm(launch, rows, depth, _format(launch.weight), _value_bytes(launch.weight))
+
+
+def _int_gemm(launch: SimpleNamespace) -> list[Work]:
+    """Only the codes count as streamed. The scales would raise a headroom by 5 to 19%."""
+    return _gemm(launch, launch.ROWS, launch.DEPTH, f"{launch.BITS}-bit integer", launch.BITS / 8)
 
 
 def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source: Tensor) -> Work:
@@ -63,8 +72,10 @@ def _extend(launch: SimpleNamespace) -> list[Work]:
 
 # kernel -> its hot loops, in order
 WORK: dict[str, Callable[[SimpleNamespace], list[Work]]] = {
-    "_one_row_gemm": lambda launch: _gemm(launch, 1, launch.DEPTH),
-    "_skinny_gemm": lambda launch: _gemm(launch, launch.ROWS, launch.SLICES * launch.DEPTH),
+    "_one_row_gemm": lambda launch: _float_gemm(launch, 1, launch.DEPTH),
+    "_skinny_gemm": lambda launch: _float_gemm(launch, launch.ROWS, launch.SLICES * launch.DEPTH),
+    "_few_rows_int_gemm": _int_gemm,
+    "_matrix_int_gemm": _int_gemm,
     "_decode": _decode,
     "_extend": _extend,
     "_merge": lambda launch: [Work("merge", 4 * launch.PIECES * launch.COLUMNS, marker="v_exp_")],

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from benchmark.common import QWEN3_8B
-from benchmark.kernels import peers
-from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, linear, rms_norm
+from benchmark.kernels import int_peers, peers
+from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
 from sglang_amd_layers.checks import cases
 from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.layout import dtype_name
+from sglang_amd_layers.ops.int_linear import example as int_arguments
 
 SHAPES = ModelShapes.load(str(QWEN3_8B))
 BF16 = cases.Tensors(torch.bfloat16, torch.bfloat16)
+FP16 = cases.Tensors(torch.float16, torch.float16)
 DECODE_LENGTHS = {
     "1 x 1024": [1024], "1 x 8192": [8192], "1 x 32768": [32768], "8 x 2048": [2048] * 8, "64 x 1024": [1024] * 64,
     "64 x 4096": [4096] * 64, "256 x 1024": [1024] * 256, "32768 + 31 x 512": [32768] + [512] * 31,
@@ -123,4 +126,37 @@ def gemm_fp8() -> Iterator[Row]:
             )
 
 
-GRIDS = {grid.__name__: grid for grid in (decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8)}
+def _int_gemm(
+    rows: tuple[int, ...], tensors: cases.Tensors, bits: int, group: int, others: dict[str, peers.Peer]
+) -> Iterator[Row]:
+    facts = {"bits": bits, "group": group, "zeros": True, "scale_dtype": dtype_name(tensors.dtype)}
+    for m in rows:
+        for name, (n, k) in SHAPES.projections.items():
+            case = _case(f"{name}, M = {m}", int_linear, int_arguments, tensors, rows=m, n=n, k=k, **facts)
+            size = n * k * bits // 8 + 3 * n * k // group if m <= 16 else None
+            yield Row(
+                case, ("triton", "triton_dequantized"), size, {"16-bit torch": int_peers.sixteen_bit_gemm} | others
+            )
+
+
+def gemm_int4() -> Iterator[Row]:
+    stock = {"SGLang AWQ": int_peers.stock_awq, "SGLang GPTQ": int_peers.stock_gptq}
+    return _int_gemm((1, 2, 16, 32, 64, 256, 2048), FP16, 4, 128, stock | {"torch INT4": int_peers.torch_int4})
+
+
+def gemm_int4_small_groups() -> Iterator[Row]:
+    return _int_gemm((1, 16, 64, 2048), FP16, 4, 32, {})
+
+
+def gemm_int4_bfloat16() -> Iterator[Row]:
+    return _int_gemm((1, 16, 64, 2048), BF16, 4, 128, {})
+
+
+def gemm_int8() -> Iterator[Row]:
+    return _int_gemm((1, 16, 64, 2048), FP16, 8, 128, {})
+
+
+_INT_GRIDS = gemm_int4, gemm_int4_small_groups, gemm_int4_bfloat16, gemm_int8
+GRIDS = {
+    grid.__name__: grid for grid in (decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8, *_INT_GRIDS)
+}

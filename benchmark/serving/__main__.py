@@ -27,6 +27,7 @@ ARMS = {
     "our linear": {PREFER: "linear=triton"},
     "tuned": {},
     "fp8": {},
+    "awq": {},
 }
 FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode", "1", "8", "16", "32", "64", "128"]
 BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
@@ -119,7 +120,7 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
 
 
 def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
-    model = write_dummy_model(folder / "model", fp8=arm == "fp8")
+    model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm == "awq")
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
     with running(launch_command(str(model), FLAGS), folder / f"{arm}.log", env) as url:

@@ -10,15 +10,20 @@ from transformers import PreTrainedTokenizerFast
 from benchmark.common import QWEN3_8B
 
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 
 
-def write_dummy_model(folder: Path, fp8: bool = False) -> Path:
+def write_dummy_model(folder: Path, fp8: bool = False, awq: bool = False) -> Path:
     """For --load-format dummy. Every token is a word, so that the client sees text for each one it times."""
     config = json.loads((QWEN3_8B / "config.json").read_text())
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(config["vocab_size"])}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": FP8_BLOCKS} if fp8 else {})))
+    if fp8:
+        config["quantization_config"] = FP8_BLOCKS
+    if awq:
+        config |= {"quantization_config": AWQ, "dtype": "float16"}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

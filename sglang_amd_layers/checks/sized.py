@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..examples import Arguments, Tensors
-from ..ops import attention_examples, fp8_linear, int_linear, linear, norm
+from ..ops import attention_examples, fp8_linear, linear, norm
 from .model import ModelShapes
 
 
@@ -23,12 +23,6 @@ def linear_arguments(make: Tensors, m: int, n: int, k: int, padding: int = 0) ->
 
 def fp8_arguments(make: Tensors, m: int, n: int, k: int, blocks: bool = True) -> Arguments:
     return fp8_linear.example(make, m, n, k, blocks)
-
-
-def int_arguments(
-    make: Tensors, m: int, n: int, k: int, bits: int = 4, group: int = 128, zeros: bool = True
-) -> Arguments:
-    return int_linear.example(make, m, n, k, bits, group, zeros, scale_dtype="float16")
 
 
 def _attention_facts(shapes: ModelShapes) -> dict[str, Any]:
