@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from sglang_amd_layers import pack_int_weight
+
 ROOT = Path(__file__).parent.parent
 DOUBLES = ROOT / "tests" / "doubles"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -62,6 +64,14 @@ def norm_oracle(x, weight, eps=1e-6):
 
 def linear_oracle(x, weight, bias=None):
     return x.double() @ weight.double().T + (0 if bias is None else bias.double())
+
+
+def quantized_integers(n, k, bits, group, zeros=True):
+    """(weight, scale, zero) for `int_linear`, with scales of both signs, and the float64 weight that they stand for."""
+    codes, scale = torch.randint(2**bits, (n, k), device=DEVICE), randn(k // group, n) / 2**bits
+    zero = torch.randint(2**bits, scale.shape, dtype=torch.uint8, device=DEVICE) if zeros else None
+    middle = zero.T.repeat_interleave(group, 1) if zeros else 2 ** (bits - 1)
+    return pack_int_weight(codes, bits), scale, zero, (codes - middle) * scale.T.double().repeat_interleave(group, 1)
 
 
 def attention_oracle(q, keys, values, scale=None, window=None, logit_cap=0, sinks=None):

@@ -1,11 +1,20 @@
 import pytest
 import torch
 
-from sglang_amd_layers import Machine, decode_attention, explain, extend_attention, fp8_linear, linear, rms_norm
+from sglang_amd_layers import (
+    Machine,
+    decode_attention,
+    explain,
+    extend_attention,
+    fp8_linear,
+    int_linear,
+    linear,
+    rms_norm,
+)
 from sglang_amd_layers.ops.norm import RMS_NORM
 from sglang_amd_layers.routing import Findings, adopt, call_of
 from sglang_amd_layers.settings import settings
-from tests.support import DEVICE, indptr, meta, randn
+from tests.support import DEVICE, indptr, meta, quantized_integers, randn
 
 POOL, INDEX = meta(100_000, 8, 128), meta(9, dtype=torch.int32)
 CALLS = {
@@ -77,11 +86,12 @@ def test_explain_takes_only_our_ops():
 def test_the_ops_compile_as_one_graph():
     gain, weight, cache = randn(64), randn(64, 64), randn(9, 1, 32)
     quantized, scale = weight.to(torch.float8_e4m3fn), torch.ones(1, 1, device=DEVICE)
+    integers = quantized_integers(64, 64, 4, 32)[:3]
     bounds, tokens, slots = indptr([4, 5]), indptr([1, 1]), torch.arange(9, device=DEVICE)
 
     def block(x):
         y, residual = rms_norm(rms_norm(x, gain), gain, residual=x)
-        q = fp8_linear(linear(y, weight), quantized, scale).view(2, 2, 32) / 64
+        q = fp8_linear(int_linear(linear(y, weight), *integers) / 8, quantized, scale).view(2, 2, 32) / 64
         q = decode_attention(q, cache, cache, bounds, slots)
         return extend_attention(q, cache[:2], cache[:2], cache, cache, tokens, bounds, slots), residual
 

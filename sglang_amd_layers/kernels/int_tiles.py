@@ -14,22 +14,24 @@ _FEW_ROWS = 2
 
 def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
     if m == 1:
-        depth = next((depth for depth in (4096, 2048) if k % depth == 0), 1024) * 4 // bits
-        return IntGemmTiles(rows=1, columns=8, depth=depth, warps=2, stages=1)
+        return IntGemmTiles(rows=1, columns=8, depth=(1024 if k % 2048 else 2048) * 4 // bits, warps=2, stages=1)
     if m <= 32:
-        return IntGemmTiles(rows=max(16, next_power_of_2(m)), columns=64, depth=256, warps=4, stages=4)
-    if m <= 64:
-        return IntGemmTiles(rows=64, columns=128, depth=128, warps=4, stages=4)
-    return IntGemmTiles(rows=128, columns=128, depth=128, warps=8, stages=3)
+        return IntGemmTiles(rows=max(16, next_power_of_2(m)), columns=64, depth=256, warps=4, stages=3)
+    return IntGemmTiles(rows=64, columns=128, depth=128, warps=4, stages=4)
 
 
-def _amd(hardware: Target, m: int, bits: int, group: int) -> IntGemmTiles:
+def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTiles:
     if m <= _FEW_ROWS or hardware.matrix_unit is None:
-        depth = hardware.wave_size * 128 // bits
-        return IntGemmTiles(rows=min(m, _FEW_ROWS), columns=4, depth=depth, warps=1, stages=1)
-    # RDNA3 holds each matrix operand twice, so beside 32 rows it has registers for only half as many codes.
-    span = 32 if group == 32 or (m > 16 and hardware.family.startswith("RDNA3")) else 64
-    return IntGemmTiles(rows=16 if m <= 16 else 32, columns=64, depth=4 * span, warps=4, stages=1, scales_sums=True)
+        rows, depth = min(m, _FEW_ROWS), hardware.wave_size * 128 // bits
+        # The masks of a ragged last tile take registers.
+        return IntGemmTiles(rows=rows, columns=2 if rows > 1 and k % depth else 4, depth=depth, warps=1, stages=1)
+    # RDNA3 holds each matrix operand twice, so beside 32 rows or 8-bit codes it has registers for only half as many.
+    is_short = hardware.family.startswith("RDNA3") and (m > 16 or bits == 8)
+    span = 32 if group == 32 or is_short else 64
+    columns = 32 if is_short and m > 16 and k % (4 * span) else 64
+    return IntGemmTiles(
+        rows=16 if m <= 16 else 32, columns=columns, depth=4 * span, warps=4, stages=1, scales_sums=True
+    )
 
 
 def _split_to_fill(tiles: IntGemmTiles, programs: int, m: int, n: int, k: int) -> IntGemmTiles:
@@ -44,6 +46,8 @@ def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int, group: i
         rows = m if m <= _FEW_ROWS else 64
         return IntGemmTiles(rows=rows, columns=256, depth=256, warps=1, stages=1, scales_sums=True)
     if hardware.family == "NVIDIA":
-        return _split_to_fill(_nvidia(m, k, bits), hardware.compute_units * 3 // 2, m, n, k)
-    tiles = _split_to_fill(_amd(hardware, m, bits, group), 2 * hardware.compute_units, m, n, k)
+        # With more rows, adding up the splits costs more than idle units do.
+        programs = hardware.compute_units * 3 // (2 if m <= 64 else 4)
+        return _split_to_fill(_nvidia(m, k, bits), programs, m, n, k)
+    tiles = _split_to_fill(_amd(hardware, m, k, bits, group), 2 * hardware.compute_units, m, n, k)
     return replace(tiles, is_estimated=True)

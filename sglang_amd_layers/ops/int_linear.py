@@ -161,7 +161,7 @@ _ROWS = (1, 2, 13, 24, 40, 100)
 _PLAIN = {"n": 256, "k": 1024, "bits": 4, "group": 128, "zeros": True, "scale_dtype": "float16", "bias": True}
 _RAGGED = _PLAIN | {"n": 200, "k": 352, "group": 32}
 _BYTES = _RAGGED | {"bits": 8, "group": 352, "zeros": False, "scale_dtype": "float32", "bias": False}
-_OPTIONS = (_PLAIN, _RAGGED, _BYTES, _RAGGED | {"n": 134, "k": 2112, "group": 64, "rows": 1}, _BYTES | {"rows": 1})
+_OPTIONS = (_PLAIN, _RAGGED, _BYTES, _RAGGED | {"n": 134, "k": 2112, "group": 64, "rows": 2}, _BYTES | {"rows": 1})
 INT_LINEAR = Op(
     "int_linear",
     IntLinearCall,

@@ -27,12 +27,15 @@ from tests import configs
 MODELS = {
     "Qwen3-8B": ("Qwen3-8B", None, {}, []),
     "FP8": ("Qwen3-8B", "fp8", {}, ["--kv-cache-dtype", "fp8_e4m3"]),
+    "AWQ": ("Qwen3-8B", "awq", {}, []),
+    "4 bits in groups of 32": ("Qwen3-8B", "compressed int4", {}, []),
+    "8 bits": ("Qwen3-8B", "compressed int8", {}, []),
     "head 64, biases": ("gpt-oss-20b", None, {"quantization_config": None, "dtype": "float16"}, []),
     "head 256, q/k norms": ("Gemma-4", None, {}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
 # Few enough for CI, and they reach every kernel.
-QUICK_MODELS = ["Qwen3-8B", "FP8"]
+QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ"]
 # The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
 OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
@@ -42,6 +45,16 @@ VARIANTS = {
     # Rows that do not start on 16 bytes.
     "Qwen3-8B": {"n": 1000, "k": 1000},
     "FP8": {"n": 1000, "k": 1000},
+    # Ragged tiles, and the other kinds of scale and zero point.
+    "4 bits in groups of 32": {
+        "n": 1000,
+        "k": 2880,
+        "bias": True,
+        "group": 64,
+        "zeros": True,
+        "scale_dtype": "float16",
+    },
+    "8 bits": {"n": 1000, "k": 2880, "group": 32, "zeros": True, "dtype": "float16", "scale_dtype": "float32"},
 }
 
 
@@ -64,6 +77,9 @@ def sites_on(arch, labels=MODELS):
             found[label] = [
                 site for site in describe(Request(path, Machine.for_arch(arch), flags)).model.sites if not site.stock
             ]
+        if any(site.op == "int_linear" for site in found[label]):
+            # The other sites are Qwen3-8B's.
+            found[label] = [site for site in found[label] if site.op == "int_linear"]
         if label in VARIANTS:
             found[f"{label}, varied"] = [varied(site, VARIANTS[label]) for site in found[label]]
     return found
@@ -84,7 +100,8 @@ def distinct_calls(described, sites):
             if route := our_route(case, described):
                 tiles = op.choose(call, described, route).tiles
                 # A GEMM's sizes only set how often its loop runs, unless they leave a ragged tile.
-                facts = {name: fact % 512 > 0 if name in ("n", "k") else fact for name, fact in site.facts.items()}
+                sizes = ("n", "k", "group") if site.facts.get("group", 0) > 512 else ("n", "k")
+                facts = {name: fact % 512 > 0 if name in sizes else fact for name, fact in site.facts.items()}
                 key = op.name, route, str(facts), tiles if route == "triton" else getattr(tiles, "native_fp8", None)
                 if key not in seen:
                     seen.add(key)
@@ -93,7 +110,7 @@ def distinct_calls(described, sites):
 
 def in_huge_storage(value):
     """Triton uses 32-bit buffer instructions for storage under 2 GiB, and other code, with more registers, above."""
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+    if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.dim() > 1):
         return value
     return torch.empty(2**32, dtype=value.dtype, device="meta").as_strided(value.shape, value.stride())
 
@@ -107,6 +124,7 @@ def facts_of(launch, target):
         "lds": launch.lds_bytes,
         "threads": launch.waves * target.wave_size,
         "matrix": sorted(set(re.findall(r"v_(mfma|wmma)", assembly))),
+        "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,
         "wide_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:dwordx4|b128)", assembly)),
         "narrow_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:[us]byte|[ui]8|u?short|u16|b16)", assembly)),
     }

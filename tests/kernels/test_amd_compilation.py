@@ -14,8 +14,9 @@ from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
 from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, odd_heads_on, sites_on
 from tests.support import ROOT, slow
 
-MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm"}
-READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_one_row_gemm", "_dequantize", "_store_kv", "_rms_norm"}
+MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm"}
+READ_INTEGERS = {"_few_rows_int_gemm", "_matrix_int_gemm", "_dequantize_integers"}
+READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_one_row_gemm", "_dequantize", "_store_kv", "_rms_norm"} - READ_INTEGERS
 
 
 def code_objects(arch, sites):
@@ -48,6 +49,9 @@ def test_code_objects(arch, models, forked_describer):
         if found["kernel"] in READ_WEIGHTS_OR_KV and found["aligned"]:
             # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
             assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
+        if found["kernel"] in READ_INTEGERS:
+            # Their scales and zero points are narrow. A few rows are multiplied as subnormal numbers.
+            assert found["wide_loads"] >= 1 and found["keeps_subnormals"], found
 
 
 @pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1151")])

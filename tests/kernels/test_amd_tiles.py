@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.runtime.errors import OutOfResources
 
-from sglang_amd_layers import Machine, decode_attention, explain, fp8_linear, linear
+from sglang_amd_layers import Machine, decode_attention, explain, fp8_linear, int_linear, linear
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
 from sglang_amd_layers.kernels.configs import LoopTiles
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles, gemm_tiles
 from sglang_amd_layers.routing import Findings, adopt
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS, H100
 from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, odd_heads_on, sites_on
-from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, randn
+from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, quantized_integers, randn
 
 GENERATIONS = ["gfx942", "gfx1100", "gfx1201"]
 
@@ -91,6 +91,25 @@ def test_gemms_of_any_shape(arch, dtype, configs_of):
         scale = torch.rand(-(-n // rows), -(-k // columns), device=DEVICE) + 0.5
         exact = weight.double() * scale.double().repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
         assert_close(fp8_linear(x, weight, scale, bias, route="triton"), linear_oracle(x, exact, bias), 1)
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("arch", [*GENERATIONS, "gfx1030"])
+def test_integer_gemms_of_any_shape(arch, dtype, configs_of):
+    configs_of(arch)
+
+    @settings(max_examples=12)
+    @given(
+        st.sampled_from([1, 2, 3, 17]), st.sampled_from([3, 48, 70]), st.sampled_from([4, 8]), st.booleans(),
+        st.sampled_from([(32, 32), (96, 96), (352, 32), (576, 64), (1024, 128), (2304, 256), (2112, 2112)]),
+    )  # fmt: skip
+    def run(m, n, bits, zeros, k_and_group):
+        k, group = k_and_group
+        *weight, exact = quantized_integers(n, k, bits, group, zeros)
+        x, bias = randn(m, k, dtype=dtype), randn(n, dtype=dtype)
+        assert_close(int_linear(x, *weight, bias, route="triton"), linear_oracle(x, exact, bias), 1)
 
     run()
 

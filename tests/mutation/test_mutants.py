@@ -30,7 +30,7 @@ SURVIVORS = {
         "_skinny_gemm: MASK_ROWS taken for False": "spare rows repeat the last one, and are not stored",
         "_skinny_gemm: MASK_ROWS taken for True": "spare rows are zeros, and are not stored",
         "_skinny_gemm: N % COLUMNS == 0 taken for True": "it reads past the weight, for columns that are not stored",
-        "_exactly: dtype == tl.bfloat16 never True": NO_BFLOAT16,
+        "exactly: dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_narrowed: ROUND_BY_ADDING and dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_decode: k_cache.dtype != q.dtype and query.dtype == tl.bfloat16 and (DEPTH == DIM) never True": NO_BFLOAT16,
     },

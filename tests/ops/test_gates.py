@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_amd_layers import Machine, decode_attention, extend_attention, fp8_linear, linear, rms_norm
+from sglang_amd_layers import Machine, decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
 from sglang_amd_layers.ops.activation import act_and_mul
 from sglang_amd_layers.ops.rope import qk_rope, store_kv
 from sglang_amd_layers.routing import Findings, adopt, call_of
@@ -41,6 +41,10 @@ def gemm(m=4, n=64, k=64, dtype=torch.bfloat16, **given):
 
 def fp8(m=4, **given):
     return fp8_linear, {"x": meta(m, 256), "weight": meta(256, 256, dtype=F8), "scale": meta(2, 2, dtype=F32)} | given
+
+
+def int4(m=4, n=64, **given):
+    return int_linear, {"x": meta(m, 256), "weight": meta(n, 32, dtype=torch.int32), "scale": meta(2, n)} | given
 
 
 def decode(batch=4, group=4, head=128, slots=1000, keys=1000, kv_dtype=torch.bfloat16, **given):
@@ -113,6 +117,12 @@ BOUNDARIES = [
     ("triton", fp8(x=padded(4, 256)), fp8(x=every_other(4, 256)), "packed along K"),
     ("triton_dequantized", fp8(), fp8(weight=every_other(256, 256, dtype=F8)), "a weight and scales that are packed"),
     ("triton_dequantized", fp8(), fp8(scale=every_other(2, 2, dtype=F32)), "a weight and scales that are packed"),
+    ("triton", int4(m=256), int4(m=257), "1 to 256 rows"),
+    ("triton", int4(), (int4(), {"batch_invariant": True}), "deterministic"),
+    ("triton", int4(n=2**24 - 1), int4(n=2**24), "the weight spans"),
+    ("triton_dequantized", int4(), int4(weight=padded(64, 32, dtype=torch.int32)), "that are contiguous"),
+    ("triton_dequantized", int4(), int4(scale=padded(2, 64)), "that are contiguous"),
+    ("triton_dequantized", int4(), int4(zero=padded(2, 64, dtype=torch.uint8)), "that are contiguous"),
     *(("aiter", decode(head=head), decode(head=head + 16), "is not one of AITER's") for head in (64, 128, 256)),
     ("aiter", decode(group=16), decode(group=17), "more than 16 query heads"),
     ("aiter", decode(), decode(window=1), "windows and sinks"),
