@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # Published for SGLang with AITER on an MI325X: 0.902. The floor is that less 1.96 standard errors at 1,319 questions.
 KNOWN_FLOORS = {"qwen3-8b": (0.886, "Qwen3-8B's published score is 0.902 on an MI325X; we have not reproduced it.")}
+# The hooks that read quantized weights.
+_READING_HOOKS = {"fp8", "int"}
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
@@ -68,6 +70,22 @@ class Validation:
             arm.ranks = rank_reports(info)
             arm.world_size = next((state["world_size"] for state in info.get("internal_states", [])), 1)
         return arm
+
+    def _serve_stock(self, already_off: set[str]) -> Arm:
+        """SGLang's own layers cannot serve every quantized format, and then the baseline borrows ours."""
+        try:
+            return self._serve("stock", ["all"])
+        except ServerFailed:
+            borrowed = _READING_HOOKS - already_off
+            # With those layers in both arms, only transformers can judge them.
+            can_judge = borrowed and self.use_transformers
+            if not (can_judge and reference.is_quantized(self.model, read_flags(self.flags).revision)):
+                raise
+        self.notes.append(
+            "SGLang's own layers could not serve this checkpoint (see stock.log), so the stock arm kept these hooks: "
+            f"{', '.join(sorted(borrowed))}. Only the drift from transformers judges them."
+        )
+        return self._serve("stock-but-weights", set(HOOKS) - borrowed)
 
     @cached_property
     def _reference(self) -> Any:
@@ -145,7 +163,7 @@ class Validation:
 
     def run(self) -> None:
         already_off = set(HOOKS) - settings().hooks
-        self.arms["stock"] = self._serve("stock", ["all"])
+        self.arms["stock"] = self._serve_stock(already_off)
         try:
             ours = self.arms["ours"] = self._serve("ours", already_off)
             self.checks = [*self._judge(ours), criteria.routes_ran(ours)]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import checkpoints
+from tests import checkpoints, quantized_checkpoints
 from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
 
@@ -53,7 +53,7 @@ def test_smollm_passes(tmp_path):
 def test_a_planted_fault_fails_and_is_named(tmp_path, fault, hook, dtype):
     model = checkpoints.seeded(tmp_path / "model")
     # These three hooks only, which saves starting a server to clear each of the others.
-    others = {"SGLANG_AMD_LAYERS_STOCK": "linear,lm_head,fp8,stand_ins"}
+    others = {"SGLANG_AMD_LAYERS_STOCK": "linear,lm_head,fp8,int,stand_ins"}
     # All the short prompts fit in one such chunk, so none of them has a prefix.
     flags = "--dtype", dtype, "--max-new-tokens", 12, "--chunked-prefill-size", 2048
     code, report, verdicts = validate(model, tmp_path / "out", *flags, PLANTED_FAULT=fault, **others)
@@ -71,10 +71,21 @@ def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
     assert "suspect the checkpoint" in report["checks"][2]["detail"]
 
 
-def test_an_awq_checkpoint_is_held_to_its_own_weights(tmp_path):
-    model, _ = checkpoints.seeded_awq(tmp_path)
-    code, report, _ = validate(model, tmp_path / "out", "--max-new-tokens", 8)
+@pytest.mark.parametrize("name, stock_hooks", [("awq", []), ("compressed-mixed", ["fp8", "int"])])
+def test_a_quantized_checkpoint_is_held_to_its_own_weights(tmp_path, name, stock_hooks):
+    """SGLang's own layers serve the first, and cannot serve the second."""
+    model, _ = quantized_checkpoints.pair(name)
+    code, report, _ = validate(model, tmp_path, "--max-new-tokens", 8)
     assert code == 0 and "From transformers" in report["checks"][2]["detail"]
+    assert sorted(report["arms"]["stock"]["ranks"][0]["hooks"]) == stock_hooks
+    assert any("the stock arm kept" in note for note in report["notes"]) == bool(stock_hooks)
+
+
+def test_without_transformers_the_stock_arm_borrows_no_layer(tmp_path):
+    """Nothing would then judge the borrowed ones."""
+    model, _ = quantized_checkpoints.pair("compressed-mixed")
+    result = cli("validate", model, *SHORT, "--no-transformers", "--output", tmp_path, env=NO_INTERPRETER)
+    assert result.returncode == 2 and [path.name for path in tmp_path.glob("*.log")] == ["stock.log"]
 
 
 def test_a_plugin_that_did_not_load_fails(tmp_path):
