@@ -12,7 +12,7 @@ from ..checks.model import Model, ModelShapes
 from ..config_file import read_config
 from ..errors import UserError
 from ..machine import Machine
-from ..ops.copying import _COPY_BYTES
+from ..ops.copying import COPY_BYTES
 from ..sites import Site
 from . import memory
 from .description import Description, Request, Verdict
@@ -69,7 +69,7 @@ def _needs(
         loading_bytes=weights + (linear_elements if quantized_at_load else 0),
         linear_bytes=linear_bytes,
         linear_elements=linear_elements,
-        passing_bytes=min(copy_bytes, _COPY_BYTES) if in_integers else copy_bytes,
+        passing_bytes=min(copy_bytes, COPY_BYTES) if in_integers else copy_bytes,
         token_bytes=memory.token_bytes(shapes.hidden, 2 * shapes.intermediate, itemsize),
         kv_bytes=2 * layers * shapes.kv_heads * shapes.head * kv_dtype_of(shapes, machine).itemsize,
         has_experts=False,

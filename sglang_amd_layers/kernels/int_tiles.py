@@ -22,9 +22,9 @@ def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
 
 def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTiles:
     if m <= _FEW_ROWS or hardware.matrix_unit is None:
-        rows, depth = min(m, _FEW_ROWS), hardware.wave_size * 128 // bits
-        # The masks of a ragged last tile take registers.
-        return IntGemmTiles(rows=rows, columns=2 if rows > 1 and k % depth else 4, depth=depth, warps=1, stages=1)
+        depth = hardware.wave_size * 128 // bits
+        # Two rows and the masks of a ragged last tile outgrow the registers.
+        return IntGemmTiles(rows=1 if k % depth else min(m, _FEW_ROWS), columns=4, depth=depth, warps=1, stages=1)
     # RDNA3 holds each matrix operand twice, so beside 32 rows or 8-bit codes it has registers for only half as many.
     is_short = hardware.family.startswith("RDNA3") and (m > 16 or bits == 8)
     span = 32 if group == 32 or is_short else 64

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
-from ..ops.copying import _COPY_BYTES
+from ..ops.copying import COPY_BYTES
 from .int_weights import int_scheme
 from .linear import is_unquantized
 from .override import Built
@@ -40,7 +40,7 @@ def _repacking_adds(layers: Iterable[Any]) -> int:
 
 def _copy_bytes(layer: Any, itemsize: int) -> int:
     if scheme := int_scheme(layer):
-        return min(scheme.packing.n * scheme.packing.k * itemsize, _COPY_BYTES)
+        return min(scheme.packing.n * scheme.packing.k * itemsize, COPY_BYTES)
     is_quantized = isinstance(layer, LinearBase) and not is_unquantized(layer)
     return torch.Size(_shape(layer)).numel() * itemsize if is_quantized else 0
 

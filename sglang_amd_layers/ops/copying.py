@@ -11,14 +11,17 @@ from .chunking import Chunks, chunks_for, in_chunks
 from .gemm import GemmCall
 
 # A 16 GB card must find room for the copy beside its KV pool.
-_COPY_BYTES = 256 * 2**20
+COPY_BYTES = 256 * 2**20
+# A copy that stays in a CPU's cache is about twice as fast.
+_CPU_COPY_BYTES = 2 * 2**20
 # No part begins inside an FP8 weight's block.
 _WHOLE_COLUMNS = 128
 
 
 def copy_chunks(call: GemmCall, machine: Machine) -> Chunks:
     row_bytes = max(1, call.x.width) * call.x.dtype.itemsize
-    columns = max(1, _COPY_BYTES // row_bytes // _WHOLE_COLUMNS) * _WHOLE_COLUMNS
+    copy_bytes = COPY_BYTES if machine.hardware.is_gpu else min(COPY_BYTES, _CPU_COPY_BYTES)
+    columns = max(1, copy_bytes // row_bytes // _WHOLE_COLUMNS) * _WHOLE_COLUMNS
     return replace(chunks_for(call.x, call.weight.rows, row_bytes), columns=columns)
 
 

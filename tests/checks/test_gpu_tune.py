@@ -26,6 +26,15 @@ def test_tune_times_the_sites_of_a_model_with_windows(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.full
+def test_tune_times_both_routes_of_integer_weights(tmp_path):
+    model, _ = checkpoints.seeded_awq(tmp_path)
+    timings = [row for row in answer("tune", model, env=rehearsal("gfx1100"))["timings"] if row["op"] == "int_linear"]
+    assert {row["default"] for row in timings} == {"triton", "triton_dequantized"}
+    assert all({row["default"], "triton_dequantized"} <= row["microseconds"].keys() for row in timings)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
 def test_the_first_start_times_the_linear_layers_and_serves_the_winners(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", hidden_size=4096, intermediate_size=4096, num_hidden_layers=1)
     env = rehearsal("gfx1100", SGLANG_AMD_LAYERS_STRICT="1")

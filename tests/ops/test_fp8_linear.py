@@ -40,7 +40,7 @@ def test_l8_every_byte_reads_as_its_own_format(pretend, dtype, fp8, route):
 
 @pytest.mark.parametrize("scheme", SCALES)
 def test_a_large_weight_is_widened_piece_by_piece(monkeypatch, scheme):
-    monkeypatch.setattr(copying, "_COPY_BYTES", 128 * K * 2)
+    monkeypatch.setattr(copying, "COPY_BYTES", 128 * K * 2)
     weight, scale, exact = quantized(scheme, FP8[0])
     x = randn(2, 70, K)
     assert_close(fp8_linear(x, weight, scale), linear_oracle(x, exact), 2)

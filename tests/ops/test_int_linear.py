@@ -68,7 +68,7 @@ def test_any_view_of_x_is_read_rightly_and_left_alone(x):
 
 @pytest.mark.parametrize("route", ["triton_dequantized", "torch"])
 def test_a_large_weight_is_widened_piece_by_piece(monkeypatch, route):
-    monkeypatch.setattr(copying, "_COPY_BYTES", 128 * K * 2)
+    monkeypatch.setattr(copying, "COPY_BYTES", 128 * K * 2)
     *weight, exact = quantized_integers(N, K, 4, 64)
     x, bias = randn(2, 70, K), randn(N)
     assert explain(int_linear, x, *weight, route=route).tiles.columns == 128
