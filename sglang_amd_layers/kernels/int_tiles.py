@@ -47,7 +47,7 @@ def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int, group: i
         return IntGemmTiles(rows=rows, columns=256, depth=256, warps=1, stages=1, scales_sums=True)
     if hardware.family == "NVIDIA":
         # With more rows, adding up the splits costs more than idle units do.
-        programs = hardware.compute_units * 3 // (2 if m <= 64 else 4)
+        programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
         return _split_to_fill(_nvidia(m, k, bits), programs, m, n, k)
     tiles = _split_to_fill(_amd(hardware, m, k, bits, group), 2 * hardware.compute_units, m, n, k)
     return replace(tiles, is_estimated=True)
