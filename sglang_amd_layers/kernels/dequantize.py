@@ -53,9 +53,10 @@ def _dequantize_integers(
 
 
 def launch_dequantize_integers(
-    weight: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None, out: torch.Tensor
+    weight: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None, out: torch.Tensor, wave_size: int
 ) -> None:
-    (n, k), columns, depth = out.shape, 32, 128
+    # 128 bits of 4-bit codes for each lane of four waves.
+    (n, k), columns, depth = out.shape, wave_size, 128
     _dequantize_integers[(triton.cdiv(k, depth), triton.cdiv(n, columns))](
         weight, scale, zero, scale.stride(0), out, **format_of(weight, scale, k),
         COLUMNS=columns, DEPTH=depth, SPAN=K_MULTIPLE,

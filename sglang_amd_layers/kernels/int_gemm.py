@@ -30,7 +30,9 @@ def _few_rows_int_gemm(
     RUNS: tl.constexpr = DEPTH // RUN
     m = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    rows = tl.minimum(m, M - 1)[:, None, None]
+    # The rows' runs are loaded as one axis. Triton 3.6 would give each row half the lanes, and then need LDS.
+    run = tl.arange(0, ROWS * RUNS)[:, None]
+    rows = tl.minimum(tl.program_id(1) * ROWS + run // RUNS, M - 1)
     columns = n if N % COLUMNS == 0 else tl.minimum(n, N - 1)
     total = tl.zeros((ROWS, COLUMNS, RUNS), tl.float32)
     for start in range(0, K, DEPTH):
@@ -41,7 +43,7 @@ def _few_rows_int_gemm(
         sums = tl.zeros((ROWS, COLUMNS, RUNS, 4), tl.float32)
         input_sums = tl.zeros((ROWS, 1, RUNS, 4), tl.float32)
         for plane in tl.static_range(16 // BITS):
-            k = runs[:, None] + 8 * plane + tl.arange(0, 8)
+            k = start + run % RUNS * RUN + 8 * plane + tl.arange(0, 8)
             even, odd = _load_inputs(x, rows, k, K, DEPTH).to(tl.float32).reshape(ROWS, 1, RUNS, 4, 2).split()
             sums = add_products(sums, words, even, plane * BITS, BITS)
             sums = add_products(sums, words, odd, 16 + plane * BITS, BITS)

@@ -25,8 +25,12 @@ def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTile
         depth = hardware.wave_size * 128 // bits
         # Two rows and the masks of a ragged last tile outgrow the registers.
         return IntGemmTiles(rows=1 if k % depth else min(m, _FEW_ROWS), columns=4, depth=depth, warps=1, stages=1)
-    # RDNA3 holds each matrix operand twice, so beside 32 rows or 8-bit codes it has registers for only half as many.
-    is_short = hardware.family.startswith("RDNA3") and (m > 16 or bits == 8)
+    # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
+    # fewest to spare.
+    if hardware.family.startswith("RDNA3"):
+        is_short = m > 16 or bits == 8
+    else:
+        is_short = hardware.family == "RDNA4" and m > 16 and (bits == 8 or k % 256 > 0)
     span = 32 if group == 32 or is_short else 64
     columns = 32 if is_short and m > 16 and k % (4 * span) else 64
     return IntGemmTiles(

@@ -110,7 +110,7 @@ def _triton(
 
 def _dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None, bits: int, dtype: torch.dtype) -> Tensor:
     wide = weight.new_empty((len(weight), 32 * weight.shape[1] // bits), dtype=dtype)
-    launch_dequantize_integers(weight, scale, zero, wide)
+    launch_dequantize_integers(weight, scale, zero, wide, Machine.detect(weight.device).hardware.wave_size)
     return wide
 
 
