@@ -7,8 +7,6 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from sglang_amd_layers import pack_int_weight
-
 ROOT = Path(__file__).parent.parent
 DOUBLES = ROOT / "tests" / "doubles"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -68,6 +66,9 @@ def linear_oracle(x, weight, bias=None):
 
 def quantized_integers(n, k, bits, group, zeros=True):
     """(weight, scale, zero) for `int_linear`, with scales of both signs, and the float64 weight that they stand for."""
+    # Not at the top: the mutation suite imports this file before it puts its copy of the package on the path.
+    from sglang_amd_layers import pack_int_weight
+
     codes, scale = torch.randint(2**bits, (n, k), device=DEVICE), randn(k // group, n) / 2**bits
     zero = torch.randint(2**bits, scale.shape, dtype=torch.uint8, device=DEVICE) if zeros else None
     middle = zero.T.repeat_interleave(group, 1) if zeros else 2 ** (bits - 1)
