@@ -131,13 +131,15 @@ def example(
     def random_bytes(*shape: int, below: int = 256) -> Tensor:
         return torch.randint(below, shape, dtype=torch.uint8, device=make.device)
 
-    scale = make.random(k // group, n, dtype=torch.float32)
+    scale = make.random(k // group + 1, n, dtype=torch.float32)
     if make.has_values:
         # Of both signs, as symmetric checkpoints have them. The weights are about 1, like the other ops'.
         scale = (scale + scale.sign()) / 2**bits
+        # For a kernel that reads past the last group.
+        scale[-1] = torch.nan
     return gemm_inputs(make, rows, n, k, bias) | {
         "weight": random_bytes(n, k * bits // 8).view(torch.int32),
-        "scale": scale.to(getattr(torch, scale_dtype)),
+        "scale": scale.to(getattr(torch, scale_dtype))[:-1],
         "zero": random_bytes(k // group, n, below=2**bits) if zeros else None,
     }
 

@@ -14,6 +14,8 @@ pytestmark = ON_THE_CPU
 GENERAL = "the general form is only slower where the special one applies"
 SAME_VALUES = "both ways give the same values, with other instructions"
 NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this way"
+NOT_STORED = "it reads past the weight, for columns that are not stored"
+INT_KERNELS = ("_few_rows_int_gemm", "_matrix_int_gemm", "_dequantize_integers")
 SURVIVORS = {
     "arguments": {},
     "branches": {
@@ -29,7 +31,21 @@ SURVIVORS = {
         "_widen_odd_bytes: dtype == tl.float16 and (not FP8.fused) taken for True": SAME_VALUES,
         "_skinny_gemm: MASK_ROWS taken for False": "spare rows repeat the last one, and are not stored",
         "_skinny_gemm: MASK_ROWS taken for True": "spare rows are zeros, and are not stored",
-        "_skinny_gemm: N % COLUMNS == 0 taken for True": "it reads past the weight, for columns that are not stored",
+        "_skinny_gemm: N % COLUMNS == 0 taken for True": NOT_STORED,
+        **{f"{kernel}: N % COLUMNS == 0 taken for True": NOT_STORED for kernel in INT_KERNELS},
+        **{f"{kernel}: N % COLUMNS == 0 taken for False": GENERAL for kernel in INT_KERNELS},
+        "_matrix_int_gemm: SPLITS > 1 taken for True": GENERAL,
+        "_matrix_int_gemm: SCALES_SUMS taken for False": "the interpreter broadcasts the first zeros to the same shape",
+        "_load_inputs: K % DEPTH == 0 taken for False": GENERAL,
+        "load_groups: K % DEPTH == 0 taken for False": GENERAL,
+        "load_words: K % DEPTH == 0 taken for False": GENERAL,
+        "load_words: K % DEPTH == 0 taken for True": "it reads past a row, for codes that are multiplied by zero",
+        "_raised_codes: BY_HALVES taken for False": SAME_VALUES,
+        "_raised_codes: BY_HALVES taken for True": SAME_VALUES,
+        "load_weights: factors.dtype == EXACT and dtype == EXACT taken for False": SAME_VALUES,
+        "offset_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) taken for False": GENERAL,
+        "offset_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) never False": NO_BFLOAT16,
+        "load_weights: BITS == 4 and factors.dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "exactly: dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_narrowed: ROUND_BY_ADDING and dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_decode: k_cache.dtype != q.dtype and query.dtype == tl.bfloat16 and (DEPTH == DIM) never True": NO_BFLOAT16,
