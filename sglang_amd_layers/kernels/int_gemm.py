@@ -32,7 +32,8 @@ def _few_rows_int_gemm(
     n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # The rows' runs are loaded as one axis. Triton 3.6 would give each row half the lanes, and then need LDS.
     run = tl.arange(0, ROWS * RUNS)[:, None]
-    rows = tl.minimum(tl.program_id(1) * ROWS + run // RUNS, M - 1)
+    # A single row is a scalar. With an address in each lane, a ragged K spills about 110 registers on RDNA.
+    rows = tl.minimum(tl.program_id(1) * ROWS + run // RUNS, M - 1) if ROWS > 1 else tl.program_id(1)
     columns = n if N % COLUMNS == 0 else tl.minimum(n, N - 1)
     total = tl.zeros((ROWS, COLUMNS, RUNS), tl.float32)
     for start in range(0, K, DEPTH):
