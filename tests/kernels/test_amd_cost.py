@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -27,9 +28,7 @@ def test_every_loop_is_at_its_floor_and_as_published(tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout == (ROOT / "benchmark" / "results" / "amd-cost.md").read_text()
     shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
-    launched = {
-        line.strip().partition("[")[0] for line in shipped.splitlines() if line.lstrip()[:1] == "_" and "[(" in line
-    }
+    launched = set(re.findall(r"^ +(_\w+)\[.+\]\(", shipped, re.MULTILINE))
     rated = [
         {loop["kernel"] for loop in card["loops"]}
         for card in json.loads((tmp_path / "cost.json").read_text())["estimates"]
