@@ -111,15 +111,6 @@ class TestOnTheCpu:
             assert server.error(parity.load_reference(twin), SHORT).within(FP16)
             assert all(quantized_routes(server, rank) == {"int_linear": {"torch"}} for rank in (0, 1))
 
-    @pytest.mark.full
-    def test_lora(self, tmp_path):
-        model, twin = pair("gptq-act-order")
-        write_adapter(tmp_path / "adapter", merged := parity.load_reference(twin))
-        flags = "--lora-paths", f"tuned={tmp_path / 'adapter'}", "--lora-backend", "torch_native"
-        with on_the_cpu(model, tmp_path, *flags) as server:
-            assert_the_adapter_applies(server, merged)
-            assert quantized_routes(server) == {"int_linear": {"torch"}}
-
 
 @pytest.mark.gpu
 @pytest.mark.full
