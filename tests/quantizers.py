@@ -18,6 +18,7 @@ import torch
 import transformers
 from auto_round import AutoRound
 from auto_round.export.export_to_awq.utils import dequantize_gemm
+from auto_round.utils.device import CpuInfo
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors import quantization as ct
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
@@ -285,6 +286,8 @@ def write(folder, dtype, writer, settings):
 if __name__ == "__main__":
     # auto-round collects garbage after every step, which otherwise takes most of its time.
     gc.freeze()
+    # On a CPU without bfloat16 instructions it would work in float32, and write other checkpoints. torch needs none.
+    CpuInfo.bf16 = property(lambda self: True)
     os.environ["AR_ALLOW_W8_ASYM"] = "1"
     for name in sys.argv[2:]:
         write(Path(sys.argv[1], name), *RECIPES[name])
