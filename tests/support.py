@@ -1,6 +1,7 @@
 """The test device, and float64 oracles that share no code with the package."""
 
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,12 @@ FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 def slow(*values):
     """A case that only `scripts/test.sh --full` runs."""
     return pytest.param(*values, marks=pytest.mark.full)
+
+
+def launched_kernels():
+    """The names of the Triton kernels that the package launches, read from its source."""
+    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
+    return set(re.findall(r"^ +(_\w+)\[", shipped, re.MULTILINE))
 
 
 def randn(*shape, dtype=torch.float16):

@@ -8,7 +8,7 @@ from sglang_amd_layers.accuracy import parity
 from tests import checkpoints
 from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
-from tests.support import DEVICE, ROOT
+from tests.support import DEVICE, launched_kernels
 
 FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq"]
 
@@ -36,9 +36,9 @@ def routes_said(explained):
 
 def compiled_kernels(env):
     """Triton's own record of the forms of our kernels that it has built. The interpreter builds none."""
-    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
+    ours = launched_kernels()
     cache = Path(env["TRITON_CACHE_DIR"]).rglob("*.cubin") if "TRITON_CACHE_DIR" in env else ()
-    return {path for path in cache if f"def {path.stem}(" in shipped}
+    return {path for path in cache if path.stem in ours}
 
 
 def assert_serves_within(folder, model, reference, flags, env, batches, *also_explained_as):

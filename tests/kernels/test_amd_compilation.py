@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import pytest
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
 from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, odd_heads_on, sites_on
-from tests.support import ROOT, slow
+from tests.support import ROOT, launched_kernels, slow
 
 MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm"}
 READ_INTEGERS = {"_few_rows_int_gemm", "_matrix_int_gemm", "_dequantize_integers"}
@@ -39,8 +38,7 @@ def code_objects(arch, sites):
 def test_code_objects(arch, models, forked_describer):
     target = AMD_TARGETS[arch]
     objects = code_objects(arch, sites_on(arch, models))
-    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
-    assert {found["kernel"] for found in objects} == set(re.findall(r"^ +(_\w+)\[", shipped, re.MULTILINE))
+    assert {found["kernel"] for found in objects} == launched_kernels()
     for found in objects:
         assert found["spills"] == 0, found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found

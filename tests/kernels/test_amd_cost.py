@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +13,7 @@ from benchmark.amd_cost import __main__ as command
 from benchmark.amd_cost.assembly import Counts, count, one_turn, parse
 from benchmark.amd_cost.cards import CARDS
 from benchmark.amd_cost.survey import FLOORS, HEADROOM, Rating
-from tests.support import ROOT
+from tests.support import ROOT, launched_kernels
 
 
 def compiled(*words):
@@ -27,13 +26,11 @@ def test_every_loop_is_at_its_floor_and_as_published(tmp_path):
     result = compiled("benchmark.amd_cost", "--json", tmp_path / "cost.json")
     assert result.returncode == 0, result.stderr
     assert result.stdout == (ROOT / "benchmark" / "results" / "amd-cost.md").read_text()
-    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
-    launched = set(re.findall(r"^ +(_\w+)\[.+\]\(", shipped, re.MULTILINE))
     rated = [
         {loop["kernel"] for loop in card["loops"]}
         for card in json.loads((tmp_path / "cost.json").read_text())["estimates"]
     ]
-    assert len(rated) == 4 and set.union(*rated) == launched
+    assert len(rated) == 4 and set.union(*rated) == launched_kernels()
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
