@@ -32,8 +32,10 @@ def _few_rows_int_gemm(
     n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # The rows' runs are loaded as one axis. Triton 3.6 would give each row half the lanes, and then need LDS.
     run = tl.arange(0, ROWS * RUNS)[:, None]
-    # A single row is a scalar. With an address in each lane, a ragged K spills about 110 registers on RDNA.
-    rows = tl.minimum(tl.program_id(1) * ROWS + run // RUNS, M - 1) if ROWS > 1 else tl.program_id(1)
+    # With an address in each lane, a ragged K spills about 110 registers on RDNA, so there a single row is a scalar.
+    # Only there: an H100's compiler then puts a load late, and the kernel takes 9% longer.
+    first = tl.program_id(1) * ROWS
+    rows = tl.minimum(first + run // RUNS, M - 1) if ROWS > 1 or K % DEPTH == 0 else first
     columns = n if N % COLUMNS == 0 else tl.minimum(n, N - 1)
     total = tl.zeros((ROWS, COLUMNS, RUNS), tl.float32)
     for start in range(0, K, DEPTH):

@@ -34,7 +34,7 @@ SURVIVORS = {
         "_skinny_gemm: N % COLUMNS == 0 taken for True": NOT_STORED,
         **{f"{kernel}: N % COLUMNS == 0 taken for True": NOT_STORED for kernel in INT_KERNELS},
         **{f"{kernel}: N % COLUMNS == 0 taken for False": GENERAL for kernel in INT_KERNELS},
-        "_few_rows_int_gemm: ROWS > 1 taken for True": GENERAL,
+        "_few_rows_int_gemm: ROWS > 1 or K % DEPTH == 0 taken for True": GENERAL,
         "_matrix_int_gemm: SPLITS > 1 taken for True": GENERAL,
         "_matrix_int_gemm: SCALES_SUMS taken for False": "the interpreter broadcasts the first zeros to the same shape",
         "_load_inputs: K % DEPTH == 0 taken for False": GENERAL,
