@@ -9,5 +9,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-# Each file stays with one worker, so that its tests share their servers.
-pytest --numprocesses "${JOBS:-2}" --dist loadfile "$@"
+# Each file stays with one worker, so that its tests share their servers. conftest.py orders the files.
+pytest --numprocesses "${JOBS:-2}" --dist loadfile --no-loadscope-reorder "$@"

@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 # Tests run side by side, and OpenMP threads that spin for a busy core made servers ten times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +13,10 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before the package is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    # For the processes that tests start. Not on a GPU, where late collections would change what memory tests measure.
+    os.environ["COLLECT_RARELY"] = "1"
+    folders = str(Path(__file__).parent / "rehearsal" / "site"), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 from sglang_amd_layers import libraries, machine, routing
 from sglang_amd_layers import settings as package_settings
@@ -28,6 +33,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("kernels", "mutation", "server"))
 
 
 def pytest_runtest_setup(item):

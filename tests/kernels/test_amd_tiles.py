@@ -15,7 +15,7 @@ from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles, gemm_til
 from sglang_amd_layers.routing import Findings, adopt
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS, H100
 from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, odd_heads_on, sites_on
-from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, quantized_integers, randn
+from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, quantized_integers, randn, slow
 
 GENERATIONS = ["gfx942", "gfx1100", "gfx1201"]
 
@@ -96,7 +96,7 @@ def test_gemms_of_any_shape(arch, dtype, configs_of):
 
 
 @pytest.mark.parametrize("dtype", HALF, ids=str)
-@pytest.mark.parametrize("arch", [*GENERATIONS, "gfx1030"])
+@pytest.mark.parametrize("arch", [*GENERATIONS, slow("gfx1030")])
 def test_integer_gemms_of_any_shape(arch, dtype, configs_of):
     configs_of(arch)
 

@@ -11,10 +11,10 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process 
 CDNA = ["gfx90a", "gfx942", "gfx950"]
 TARGETS = [*CDNA, "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
 HOSTS = [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)]
-IN_CI = {"gfx942", "gfx1100"}
+IN_CI = {("gfx942", "strict"), ("gfx942", "broken"), ("gfx1100", None)}
 
 
-@pytest.mark.parametrize("arch, aiter", [host if host[0] in IN_CI else slow(*host) for host in HOSTS])
+@pytest.mark.parametrize("arch, aiter", [host if host in IN_CI else slow(*host) for host in HOSTS])
 def test_d4_d5_defaults(start, arch, aiter):
     uses_aiter = aiter == "strict" and arch != "gfx90a"
     result = start(arch, aiter)
@@ -28,7 +28,7 @@ def test_d4_d5_defaults(start, arch, aiter):
     }
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("arch", [slow("gfx942"), "gfx1100"])
 def test_stock_fails_without_the_plugin(start, arch):
     assert start(arch, plugin=())["error"].startswith("ModuleNotFoundError: No module named")
 
@@ -69,8 +69,8 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
     "model, form, message",
     [
         ("Qwen3-8B", "gptq 3-bit", "3 bits"),
-        ("Qwen3-30B-A3B", "gptq", "gptq experts"),
-        ("Llama-70B", None, "What would fit: tensor parallelism over 2"),
+        slow("Qwen3-30B-A3B", "gptq", "gptq experts"),
+        slow("Llama-70B", None, "What would fit: tensor parallelism over 2"),
     ],
 )
 def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, model, form, message):
@@ -78,6 +78,7 @@ def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, mo
     assert error.startswith("SystemExit: --amd-layers: ") and message in error
 
 
+@pytest.mark.full
 def test_the_launcher_makes_room_for_18_gib_on_a_24_gib_card(start, tmp_path):
     flags = "--model-path", configs.write(tmp_path, "Qwen3, 18 GiB")
     chosen = start("gfx1100", None, *flags, REHEARSE_MEMORY_GIB="24")

@@ -98,6 +98,7 @@ class TestSmolLM:
         ).json()
         assert all(one["output_ids"] for one in (reply if "n" in sampling else [reply]))
 
+    @pytest.mark.full
     def test_the_classic_score_is_that_of_sglangs_script(self, server, tmp_path):
         flags = ["--data-path", PROBLEMS, "--num-shots", 3, "--num-questions", 12]
         flags += ["--max-new-tokens", 48, "--port", server.url.rpartition(":")[2]]

@@ -1,22 +1,16 @@
 """On the CPU, with our kernels under Triton's interpreter."""
 
-from itertools import product
-
 import pytest
 
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.servers import ON_THE_CPU, doubled
-from tests.support import slow
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 
-pytestmark = ON_THE_CPU
-IN_CI = [("gemma3", 1)]
+pytestmark = [ON_THE_CPU, pytest.mark.full]
 
 
-@pytest.mark.parametrize(
-    "family, ranks",
-    [case if case in IN_CI else slow(*case) for case in product(FAMILIES, (1, 2))],
-)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_servers_calls_are_those_explained_and_checked(tmp_path, family, ranks):
     env = doubled(INTERPRET_HYBRIDS="1") | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if ranks > 1 else {})
     model, reference = checkpoint(tmp_path, family)

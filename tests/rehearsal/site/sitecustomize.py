@@ -1,5 +1,7 @@
 """Runs in every Python process that has this folder on its path, and installs the doubles that a test asked for."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import sys
@@ -26,6 +28,10 @@ class AfterImport:
 hooks = AfterImport()
 sys.meta_path.insert(0, hooks)
 
+if os.environ.get("COLLECT_RARELY"):
+    # Each of a server's processes imports SGLang, and garbage collection takes a fifth of that time or more.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 if os.environ.get("REHEARSE_ARCH"):
     import rocm_identity
 
