@@ -24,7 +24,10 @@ def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTile
     if m <= _FEW_ROWS or hardware.matrix_unit is None:
         depth = hardware.wave_size * 128 // bits
         # Two rows and the masks of a ragged last tile outgrow the registers.
-        return IntGemmTiles(rows=1 if k % depth else min(m, _FEW_ROWS), columns=4, depth=depth, warps=1, stages=1)
+        rows = 1 if k % depth else min(m, _FEW_ROWS)
+        # On RDNA2, so do two rows and four columns of 4-bit codes.
+        columns = 2 if hardware.family == "RDNA2" and rows > 1 and bits == 4 else 4
+        return IntGemmTiles(rows=rows, columns=columns, depth=depth, warps=1, stages=1)
     # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
     # fewest to spare.
     if hardware.family.startswith("RDNA3"):

@@ -38,7 +38,9 @@ def code_objects(arch, sites):
 def test_code_objects(arch, models, forked_describer):
     target = AMD_TARGETS[arch]
     objects = code_objects(arch, sites_on(arch, models))
-    assert {found["kernel"] for found in objects} == launched_kernels()
+    # Without a matrix unit, integer weights stay with the few-rows kernel.
+    unused = set() if target.matrix_unit else {"_matrix_int_gemm"}
+    assert {found["kernel"] for found in objects} == launched_kernels() - unused
     for found in objects:
         assert found["spills"] == 0, found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
