@@ -1,6 +1,5 @@
 import os
 import sys
-from pathlib import Path
 
 # Tests run side by side, and OpenMP threads that spin for a busy core made servers ten times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,21 +8,20 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import DOUBLES, doubled
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before the package is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     # For the processes that tests start. Not on a GPU, where late collections would change what memory tests measure.
-    os.environ["COLLECT_RARELY"] = "1"
-    folders = str(Path(__file__).parent / "rehearsal" / "site"), os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.environ.update(doubled(COLLECT_RARELY="1"))
 
 from sglang_amd_layers import libraries, machine, routing
 from sglang_amd_layers import settings as package_settings
 from sglang_amd_layers.describe import ask
 from sglang_amd_layers.targets import target_named
 from tests.describer import Describers
-from tests.support import DOUBLES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

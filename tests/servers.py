@@ -17,7 +17,7 @@ from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
 from sglang_amd_layers.cli.main import app
-from tests.support import DEVICE, DOUBLES, ROOT
+from tests.support import DEVICE, ROOT, doubled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROBLEMS = ROOT / "tests" / "accuracy" / "problems.jsonl"
@@ -27,16 +27,6 @@ NO_INTERPRETER = {"TRITON_INTERPRET": "0"}
 
 def smollm_folder():
     return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-
-
-def doubled(aiter=None, **variables):
-    """The environment of a process with the test doubles on its path."""
-    folders = [
-        ROOT / "tests" / "rehearsal" / "site",
-        *([DOUBLES / aiter] if aiter else []),
-        os.environ.get("PYTHONPATH"),
-    ]
-    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))), **variables}
 
 
 def rehearsal(arch, aiter=None, **variables):

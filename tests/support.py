@@ -1,6 +1,7 @@
 """The test device, and float64 oracles that share no code with the package."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -20,6 +21,16 @@ FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 def slow(*values):
     """A case that only `scripts/test.sh --full` runs."""
     return pytest.param(*values, marks=pytest.mark.full)
+
+
+def doubled(aiter=None, **variables):
+    """The environment of a process with the test doubles on its path."""
+    folders = [
+        ROOT / "tests" / "rehearsal" / "site",
+        *([DOUBLES / aiter] if aiter else []),
+        os.environ.get("PYTHONPATH"),
+    ]
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))), **variables}
 
 
 def launched_kernels():

@@ -6,8 +6,8 @@ import pytest
 
 from sglang_amd_layers.accuracy import parity
 from tests import checkpoints
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, doubled, serve, token_prompts
-from tests.support import slow
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
+from tests.support import doubled, slow
 
 pytestmark = ON_THE_CPU
 

@@ -19,7 +19,8 @@ from sglang_amd_layers.checks.timing import Timing, time_replays
 from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
 from sglang_amd_layers.routing import Findings, adopt
 from sglang_amd_layers.settings import CACHE, settings
-from tests.servers import ON_THE_CPU, doubled
+from tests.servers import ON_THE_CPU
+from tests.support import doubled
 
 TINY = ModelShapes(hidden=64, intermediate=64, q_heads=2, kv_heads=1, head=32, vocab=64, dtype="float16")
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from tests import checkpoints
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, doubled
+from tests.servers import NO_INTERPRETER, ON_THE_CPU
+from tests.support import doubled
 
 pytestmark = ON_THE_CPU
 ON = {"SGLANG_AMD_LAYERS": "1"}

@@ -13,7 +13,8 @@ from sglang_amd_layers.checks import plan
 from sglang_amd_layers.checks.model import ModelShapes
 from sglang_amd_layers.settings import CACHE
 from tests.released.stored import FORMAT1, assert_keeps_the_format, released
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, doubled
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli
+from tests.support import doubled
 
 INSTINCT = doubled("strict", REHEARSE_ROUTES_ONLY="gfx942", **NO_INTERPRETER)
 

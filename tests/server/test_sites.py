@@ -3,7 +3,8 @@
 import pytest
 
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from tests.servers import ON_THE_CPU, doubled
+from tests.servers import ON_THE_CPU
+from tests.support import doubled
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 
 pytestmark = [ON_THE_CPU, pytest.mark.full]

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from tests import checkpoints, quantized_checkpoints
 from tests.released.stored import assert_keeps_the_format
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, doubled, smollm_folder
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, smollm_folder
+from tests.support import doubled
 
 pytestmark = [ON_THE_CPU, pytest.mark.full]
 SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50, "--chunked-prefill-size", 512]
