@@ -12,7 +12,7 @@ import torch
 from sglang_amd_layers import Machine, decode_attention, rms_norm
 from sglang_amd_layers.checks import defaults
 from sglang_amd_layers.checks.model import FALLBACK_SHAPES
-from tests.support import DOUBLES, ROOT, Pool, attention_oracle, norm_oracle, randn
+from tests.support import ROOT, Pool, attention_oracle, doubled, norm_oracle, randn
 
 
 def relative(actual, exact):
@@ -65,16 +65,16 @@ def inexactness():
 
 
 def doubles_inexactness(arch, **variables):
-    path = os.pathsep.join(map(str, [DOUBLES / "strict", ROOT / "tests" / "rehearsal" / "site", *sys.path]))
-    env = os.environ | {"PYTHONPATH": path, "AITER_DOUBLE_ARCH": arch} | variables
-    return json.loads(subprocess.check_output([sys.executable, __file__], env=env).splitlines()[-1])
+    env = os.environ | doubled("strict", AITER_DOUBLE_ARCH=arch, **variables)
+    output = subprocess.check_output([sys.executable, "-m", "tests.ops.test_aiter_double"], env=env, cwd=ROOT)
+    return json.loads(output.splitlines()[-1])
 
 
-def unlike(real, doubled):
+def unlike(real, double):
     return [
         name
         for name, (rms, bias) in real.items()
-        if not 2 / 3 < doubled[name][0] / rms < 3 / 2 or abs(doubled[name][1] - bias) > rms / 4
+        if not 2 / 3 < double[name][0] / rms < 3 / 2 or abs(double[name][1] - bias) > rms / 4
     ]
 
 
