@@ -47,6 +47,9 @@ class Tensors:
             return torch.empty(shape, dtype=dtype, device=self.device)
         return torch.randn(shape, dtype=dtype if dtype.itemsize > 1 else self.dtype, device=self.device).to(dtype)
 
+    def random_bytes(self, *shape: int, below: int = 256) -> Tensor:
+        return torch.randint(below, shape, dtype=torch.uint8, device=self.device)
+
     def activations(self, *shape: int, outliers: bool = True) -> Tensor:
         """Of every four tokens one is quiet, so that a norm's epsilon counts, and one has a massive channel."""
         values = self.random(*shape)
@@ -106,3 +109,5 @@ class Examples:
 
     One may also give `rows`, to reach a kernel that is for that many.
     """
+    turns: Callable[[Arguments], list[Arguments]] | None = None
+    """For timing an op that reads only a part of its weights: calls on the same weights that read other parts."""

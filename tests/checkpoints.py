@@ -20,6 +20,24 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "linear_key_head_dim": 64, "linear_value_head_dim": 64,
 }  # fmt: skip
+# A width of three groups of 128, which two ranks split inside one.
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 384, "norm_topk_prob": True}
+# Two ranks cannot split nine groups of 32 evenly.
+GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 288, "sliding_window": 16}
+GROUPED = {
+    "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 1,
+    "moe_intermediate_size": 128, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+}  # fmt: skip
+MLA = {
+    "num_key_value_heads": 8, "kv_lora_rank": 512, "q_lora_rank": 128, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}  # fmt: skip
+# Published configs have these keys, which SGLang reads and transformers does not write.
+PUBLISHED_KEYS = {
+    "qwen3_5": {"full_attention_interval": 2},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+}
 # Their norms' gain is one plus the weight.
 ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5")
 CONFIGS = {
@@ -33,9 +51,11 @@ CONFIGS = {
         **sizes | {"head_dim": 32, "tie_word_embeddings": True}
     ),
     "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**sizes | HYBRID),
-    "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(
-        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, **sizes
-    ),
+    "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(**QWEN3_MOE | sizes),
+    "mixtral": lambda **sizes: transformers.MixtralConfig(num_local_experts=6, num_experts_per_tok=2, **sizes),
+    "gpt_oss": lambda **sizes: transformers.GptOssConfig(**sizes | GPT_OSS),
+    "glm4_moe": lambda **sizes: transformers.Glm4MoeConfig(**sizes | GROUPED),
+    "deepseek_v3": lambda **sizes: transformers.DeepseekV3Config(**sizes | GROUPED | MLA),
 }
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -61,11 +81,12 @@ def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
         else:
             is_head = "lm_head" in name
             weight.data = noise * weight.shape[-1] ** -0.5 * (2 if is_head else 1.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
-    if family == "qwen3_5":
-        # Published configs have this key, which SGLang reads and transformers does not write.
-        change_config(folder, full_attention_interval=2)
+    change_config(folder, **PUBLISHED_KEYS.get(family, {}))
     return str(folder)
 
 
@@ -120,6 +141,22 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
 def with_kv_scales(folder):
     """As `seeded_fp8`, but a Llama: SGLang's Qwen3 does not load KV scales."""
     return seeded_fp8(folder, "tensor", kv_scales=(0.02, 0.03), family="llama")
+
+
+def seeded_mxfp4(folder, **sizes):
+    """A gpt-oss as it is published. Any bytes are valid codes. The gates are large enough to be clamped at times."""
+    seeded(folder, "gpt_oss", torch.bfloat16, **sizes)
+    stored, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, k, n = stored.pop(name).shape
+        lowest = 122 if "gate_up" in name else 116
+        stored[f"{name}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), generator=generator).byte()
+        stored[f"{name}_scales"] = torch.randint(lowest, lowest + 3, (experts, n, k // 32), generator=generator).byte()
+        stored[f"{name}_bias"] *= 8
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    change_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    return str(folder)
 
 
 def _pack_awq(codes):

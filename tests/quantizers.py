@@ -59,8 +59,8 @@ def set_method(folder, method):
         path.write_text(json.dumps(method))
 
 
-def write_source(folder, dtype):
-    checkpoints.seeded(folder, dtype=dtype, **SIZES)
+def write_source(folder, dtype, family):
+    checkpoints.seeded(folder, family, dtype, **SIZES)
     weights = weights_of(folder)
     for name, weight in weights.items():
         if name.endswith(("proj.weight", "lm_head.weight")):
@@ -187,8 +187,21 @@ def calibrate(layer, module):
     module.weight_scale.data, module.weight_zero_point.data = scale * signs, zero_point
 
 
+def with_linear_experts(source):
+    """transformers stacks a layer's experts, and the tools want them as the checkpoint has them."""
+    model, stored = transformers.AutoModelForCausalLM.from_pretrained(source), weights_of(source)
+    for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
+        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(model.config.num_experts))
+    for name in (name for name in layers_with("weight", stored) if ".experts." in name):
+        weight = stored[f"{name}.weight"]
+        linear = torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=weight.dtype)
+        linear.weight.data = weight
+        model.set_submodule(name, linear)
+    return model
+
+
 def by_compressed_tensors(source, folder, schemes, ignore=("lm_head",)):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model = with_linear_experts(source)
     groups = {f"group_{i}": {"targets": [target], **scheme} for i, (target, scheme) in enumerate(schemes.items())}
     ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups=groups, ignore=list(ignore)))
     for layer, module in model.named_modules():
@@ -208,7 +221,7 @@ def by_quark(source, folder, group_size, other_sizes, exclude):
 
     others = {pattern: groups_of(size) for pattern, size in other_sizes.items()}
     config = QConfig(global_quant_config=groups_of(group_size), layer_quant_config=others, exclude=exclude)
-    load = partial(transformers.AutoModelForCausalLM.from_pretrained, source)
+    load = partial(with_linear_experts, source)
     export_safetensors(ModelQuantizer(config).quantize_model(load()), folder)
     checkpoints.save_tokenizer(folder)
     model, read = import_model_from_safetensors(load(), str(folder), device="cpu").float(), {}
@@ -271,13 +284,27 @@ RECIPES = {
         "group_size": 128, "other_sizes": {"*0.mlp.down_proj": 32, "*0.self_attn.*": 64},
         "exclude": [SKIPPED, "lm_head"],
     }),
+    "moe-awq": (BF16, by_auto_round, {"packing": "auto_awq", "sym": False}),
+    "moe-gptq": (BF16, gptq_with_wrapped_zeros, {"sym": False, "group_size": 64}),
+    "moe-act-order": (BF16, gptq_in_act_order, {"sym": True, "group_size": 32}),
+    "moe-auto-round": (BF16, by_auto_round, {"packing": "auto_round", "sym": False}),
+    "moe-compressed": (FP16, by_compressed_tensors, {"schemes": {
+        r"re:.*0\.mlp\.experts.*_proj": integers(4, 32, symmetric=False),
+        r"re:.*1\.mlp\.experts.*_proj": integers(4, 128),
+        r"re:.*self_attn\..*_proj": integers(4, 32),
+    }}),
+    "moe-8-bit": (FP16, by_compressed_tensors, {"schemes": {
+        r"re:.*0\.mlp\.experts.*_proj": W8A8, r"re:.*1\.mlp\.experts.*_proj": FP8,
+        r"re:.*self_attn\..*_proj": integers(8, 64),
+    }}),
+    "moe-quark": (FP16, by_quark, {"group_size": 128, "other_sizes": {}, "exclude": ["lm_head", "*.mlp.gate"]}),
 }  # fmt: skip
 
 
 def write(folder, dtype, writer, settings):
     """The twin starts as the source, and takes what the tool stored: some round the biases to float16."""
     model, twin = folder / "model", folder / "twin"
-    write_source(twin, dtype)
+    write_source(twin, dtype, "qwen3_moe" if folder.name.startswith("moe-") else "qwen3")
     read = {f"{layer}.weight": weight for layer, weight in writer(twin, model, **deepcopy(settings)).items()}
     stored = weights_of(model) | read
     save_weights(twin, {name: stored[name].float() for name in weights_of(twin)})

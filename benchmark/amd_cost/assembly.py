@@ -117,7 +117,7 @@ def one_turn(loop: Loop, tile_bytes: float) -> Counts:
     if loop.inner:
         inner = loop.inner[0].counts
         return own + inner * _whole((tile_bytes - own.tile_bytes) / inner.tile_bytes)
-    return own * (1 / _whole(own.tile_bytes / tile_bytes))
+    return own * (1 / _whole((own.tile_bytes or own.loaded_bytes) / tile_bytes))
 
 
 def _whole(turns: float) -> int:

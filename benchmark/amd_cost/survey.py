@@ -1,9 +1,9 @@
-"""Rates every loop that serving Qwen3-8B runs on a card, and holds the ratings to their floors."""
+"""Rates the loops of Qwen3-8B, and of two other models' experts, on a card, and holds them to their floors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from benchmark.common import QWEN3_8B
+from benchmark.common import EXPERTS, QWEN3_8B, ROUTER
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import PREFILL_TOKENS, Case, site_cases
 from sglang_amd_layers.checks.dense import dense_sites
@@ -37,6 +37,11 @@ FLOORS = {
     "4-bit integer GEMM, up to 16 rows": Floor(0.8, 0.45),
     "8-bit integer GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
     "8-bit integer GEMM, up to 16 rows": Floor(0.8, 0.8),
+    "16-bit expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
+    "FP8 expert GEMM, one row": Floor(1.5, 1.5),
+    "4-bit integer expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
+    "8-bit integer expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
+    "MXFP4 expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
     "decode, 16-bit KV": Floor(2.0, 2.0, programs_per_cu=2),
     "decode, FP8 KV": Floor(1.1, 0.9),
     "extend, 16-bit prefix": Floor(0.5, 0.28),
@@ -81,6 +86,9 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
                 f"{layer}, {dtype}, groups of {group or k}",
             )
             yield from ((label, case) for case in site_cases(site, (2, *_ROWS)))
+    for label, facts in EXPERTS.items():
+        yield from ((label, case) for case in site_cases(Site(label, "experts", facts), (1, 32, PREFILL_TOKENS)))
+    yield from (("router", case) for case in site_cases(Site("router", "choose_experts", ROUTER), (1, 1)))
 
 
 def rate(call: str, launch: Launch, card: Card) -> Iterator[Rating]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
+import torch
 from torch import Tensor
 
 from sglang_amd_layers.kernels.decode import HEADS
@@ -52,6 +53,14 @@ def _int_gemm(launch: SimpleNamespace) -> list[Work]:
     return _gemm(launch, launch.ROWS, launch.DEPTH, f"{launch.BITS}-bit integer", launch.BITS / 8)
 
 
+def _experts(launch: SimpleNamespace, rows: int) -> list[Work]:
+    if launch.BITS:
+        kind = "MXFP4" if launch.scale.dtype == torch.uint8 else f"{launch.BITS}-bit integer"
+    else:
+        kind = _format(launch.weight)
+    return _gemm(launch, rows, launch.DEPTH, f"{kind} expert", launch.BITS / 8 or _value_bytes(launch.weight))
+
+
 def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source: Tensor) -> Work:
     query_bytes = rows * launch.DIM * launch.q.itemsize if launch.DEPTH < launch.DIM else 0
     return Work(name, 2 * keys * launch.DIM * _value_bytes(source), query_bytes, marker="v_exp_")
@@ -76,6 +85,9 @@ WORK: dict[str, Callable[[SimpleNamespace], list[Work]]] = {
     "_skinny_gemm": lambda launch: _float_gemm(launch, launch.ROWS, launch.SLICES * launch.DEPTH),
     "_few_rows_int_gemm": _int_gemm,
     "_matrix_int_gemm": _int_gemm,
+    "_one_row_experts": lambda launch: _experts(launch, 1),
+    "_sorted_experts": lambda launch: _experts(launch, launch.ROWS),
+    "_sort_pairs": lambda launch: [Work(f"sort by expert, {part}", 4 * launch.CHUNK) for part in ("count", "place")],
     "_decode": _decode,
     "_extend": _extend,
     "_merge": lambda launch: [Work("merge", 4 * launch.PIECES * launch.COLUMNS, marker="v_exp_")],

@@ -124,6 +124,14 @@ def _compressed_tensors(stored: Weights, method: Method) -> None:
     _scaled_bytes(stored, method)
 
 
+def _mxfp4(stored: Weights, method: Method) -> None:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:
+        blocks, scales = stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales")
+        stored[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).cpu()
+
+
 def _layout(method: Method) -> str:
     """The method, with whichever of its settings says how the tensors are laid out."""
     name = method.get("quant_method")
@@ -145,6 +153,7 @@ def _layout(method: Method) -> str:
 
 _READERS: dict[str, Callable[[Weights, Method], None]] = {
     "fp8": _scaled_bytes,
+    "mxfp4": _mxfp4,
     "awq gemm": _awq,
     "gptq": _gptq_v1,
     "gptq_v2": _gptq,
@@ -162,7 +171,7 @@ def dequantized(model: str, revision: str | None, method: Method) -> Weights:
     from safetensors.torch import load_file
 
     if (layout := _layout(method)) not in _READERS:
-        raise UserError(f"its {layout} weights cannot be read here, only FP8 and 4- or 8-bit integer ones")
+        raise UserError(f"its {layout} weights cannot be read here, only FP8, MXFP4 and 4- or 8-bit integer ones")
     folder = (
         model if Path(model).is_dir() else snapshot_download(model, revision=revision, allow_patterns="*.safetensors")
     )

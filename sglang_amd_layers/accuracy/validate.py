@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # Published for SGLang with AITER on an MI325X: 0.902. The floor is that less 1.96 standard errors at 1,319 questions.
 KNOWN_FLOORS = {"qwen3-8b": (0.886, "Qwen3-8B's published score is 0.902 on an MI325X; we have not reproduced it.")}
 # The hooks that read quantized weights.
-_READING_HOOKS = {"fp8", "int"}
+_READING_HOOKS = {"fp8", "int", "experts"}
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 

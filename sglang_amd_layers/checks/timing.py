@@ -26,6 +26,8 @@ class Timing(NamedTuple):
 
 def rotating_arguments(case: Case) -> list[Arguments]:
     first = case.arguments("cuda")
+    if turns := case.call()[0].examples.turns:
+        return turns(first)
     size = sum(value.nbytes for value in first.values() if isinstance(value, torch.Tensor))
     return [first, *(case.arguments("cuda") for _ in range(min(_MAX_COPIES, _ROTATED_BYTES // size + 1) - 1))]
 

@@ -19,9 +19,8 @@ ENCODER_BYTES = GIB
 _LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
 # Top-p sampling sorts the vocabulary, with 64-bit indices. Each request also has tables of slots for a whole context.
 _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
-# What users look for -> bytes per weight, with its scales. SGLang has no AWQ or GPTQ experts on ROCm.
-_EXPERT_FORMATS = {"an FP8 checkpoint": 1.0}
-_DENSE_FORMATS = _EXPERT_FORMATS | {"a 4-bit checkpoint (AWQ or GPTQ)": 0.52}
+# What users look for -> bytes per weight, with its scales.
+_FORMATS = {"an FP8 checkpoint": 1.0, "a 4-bit checkpoint (AWQ or GPTQ)": 0.52}
 
 
 @dataclass(frozen=True)
@@ -125,8 +124,7 @@ def _alternatives(needs: Needs, free_bytes: float) -> Iterator[str]:
     sizes = [
         size for size in (1, 2, 4, 8) if size >= needs.tp_size and heads_split(needs.q_heads, needs.kv_heads, size)
     ]
-    formats = _EXPERT_FORMATS if needs.has_experts else _DENSE_FORMATS
-    smaller = [(name, each * needs.linear_elements) for name, each in formats.items()]
+    smaller = [(name, each * needs.linear_elements) for name, each in _FORMATS.items()]
     for name, linear_bytes in [("", needs.linear_bytes), *smaller]:
         size = next((size for size in sizes if (rest + linear_bytes) * needs.tp_size / size <= room), None)
         if size and (linear_bytes < 0.9 * needs.linear_bytes if name else size > needs.tp_size):

@@ -8,6 +8,23 @@ _COLUMNS = 2048
 
 
 @triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr = None, LIMIT: tl.constexpr = None
+) -> tl.tensor:
+    if KIND == "silu":
+        share = tl.sigmoid(gate)
+    elif KIND == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
+        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
+        share = tl.sigmoid(ALPHA * gate)
+    return gate * share * up
+
+
+@triton.jit
 def _act_and_mul(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
@@ -17,14 +34,7 @@ def _act_and_mul(
     mask = columns < WIDTH
     gate = tl.load(x + row * x_stride + columns, mask=mask).to(tl.float32)
     up = tl.load(x + row * x_stride + WIDTH + columns, mask=mask).to(tl.float32)
-    if KIND == "silu":
-        share = tl.sigmoid(gate)
-    elif KIND == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    else:
-        # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
-        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    tl.store(out + row * WIDTH + columns, gate * share * up, mask=mask)
+    tl.store(out + row * WIDTH + columns, gated(gate, up, KIND), mask=mask)
 
 
 def launch_act_and_mul(x: torch.Tensor, kind: str, out: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """What can be chosen about a launch, and the variations that `tune` tries. Plans store the variations' names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -96,6 +97,28 @@ class IntGemmTiles(LoopTiles):
             found |= super().variations() | {"more programs": replace(self, splits=2 * self.splits)}
         if self.splits > 1:
             found["fewer programs"] = replace(self, splits=self.splits // 2)
+        return found
+
+
+@dataclass(frozen=True)
+class ExpertTiles:
+    """Both have the same `rows`. 1 takes the kernel that needs no sort."""
+
+    gate_up: IntGemmTiles
+    down: IntGemmTiles
+
+    def variations(self) -> dict[str, "ExpertTiles"]:
+        def both(change: Callable[[IntGemmTiles], IntGemmTiles]) -> ExpertTiles:
+            return ExpertTiles(change(self.gate_up), change(self.down))
+
+        found = {
+            "fewer columns": both(lambda tiles: replace(tiles, columns=tiles.columns // 2)),
+            "more columns": both(lambda tiles: replace(tiles, columns=2 * tiles.columns)),
+            "more waves": both(lambda tiles: replace(tiles, warps=2 * tiles.warps, depth=2 * tiles.depth)),
+        }
+        if self.down.uses_matrix_unit:
+            found["more rows"] = both(lambda tiles: replace(tiles, rows=2 * tiles.rows))
+            found["one more stage"] = both(lambda tiles: replace(tiles, stages=tiles.stages + 1))
         return found
 
 

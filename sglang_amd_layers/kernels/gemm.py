@@ -25,7 +25,7 @@ def _finish(
 
 
 @triton.jit
-def _load_runs(x: tl.tensor, starts: tl.tensor, K: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+def load_runs(x: tl.tensor, starts: tl.tensor, K: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """[runs] -> [runs, RUN], each run in one lane. Given 16 values to load at once, Triton would use two lanes."""
     k = starts[:, None] + tl.arange(0, 8)
     values = tl.load(x + k, mask=k < K, other=0.0)
@@ -52,7 +52,7 @@ def _one_row_gemm(
     for start in range(0, K, DEPTH):
         k = start + tl.arange(0, DEPTH // RUN) * RUN
         tile = load_rows(weights, start, K, DEPTH, tl.float32, FP8).reshape(COLUMNS, DEPTH // RUN, RUN)
-        sums = tl.sum(tile * _load_runs(x, k, K, RUN), axis=2)
+        sums = tl.sum(tile * load_runs(x, k, K, RUN), axis=2)
         if SCALE_K < K:
             # Such a scale covers 128 columns, and so all of this program's.
             scales = scale + tl.program_id(0) * COLUMNS // SCALE_N * scale_stride

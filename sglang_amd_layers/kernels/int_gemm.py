@@ -5,12 +5,24 @@ import triton
 import triton.language as tl
 
 from .configs import IntGemmTiles
+from .fp8 import exactly
 from .gemm import added_splits
-from .integers import K_MULTIPLE, SHRINK, add_products, format_of, load_groups, load_weights, load_words, offset_codes
+from .integers import (
+    K_MULTIPLE,
+    SHRINK,
+    add_products,
+    format_of,
+    load_groups,
+    load_weights,
+    load_words,
+    mxfp4_codes,
+    offset_codes,
+)
+from .mxfp4 import as_factors
 
 
 @triton.jit
-def _load_inputs(x: tl.tensor, m: tl.tensor, k: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+def load_inputs(x: tl.tensor, m: tl.tensor, k: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
     inputs = x + m.to(tl.int64) * K + k
     return tl.load(inputs) if K % DEPTH == 0 else tl.load(inputs, mask=k < K, other=0.0)
 
@@ -47,7 +59,7 @@ def _few_rows_int_gemm(
         input_sums = tl.zeros((ROWS, 1, RUNS, 4), tl.float32)
         for plane in tl.static_range(16 // BITS):
             k = start + run % RUNS * RUN + 8 * plane + tl.arange(0, 8)
-            even, odd = _load_inputs(x, rows, k, K, DEPTH).to(tl.float32).reshape(ROWS, 1, RUNS, 4, 2).split()
+            even, odd = load_inputs(x, rows, k, K, DEPTH).to(tl.float32).reshape(ROWS, 1, RUNS, 4, 2).split()
             sums = add_products(sums, words, even, plane * BITS, BITS)
             sums = add_products(sums, words, odd, 16 + plane * BITS, BITS)
             input_sums += even + odd
@@ -65,13 +77,38 @@ def _scaled_sums(
 ) -> tl.tensor:
     """[spans, columns, rows]. Each wave multiplies the bare codes of a span, and then corrects its sums."""
     SPANS: tl.constexpr = DEPTH // SPAN
-    codes, offset = offset_codes(load_words(weight, n, first, K, BITS, DEPTH), BITS, x.dtype.element_ty)
+    words = load_words(weight, n, first, K, BITS, DEPTH)
+    if scale.dtype.element_ty == tl.uint8:
+        codes = exactly(mxfp4_codes(words), x.dtype.element_ty)
+    else:
+        codes, offset = offset_codes(words, BITS, x.dtype.element_ty)
     k = first + tl.arange(0, SPANS)[:, None, None] * SPAN
-    factors = load_groups(scale, N, n, k, K, GROUP, DEPTH).to(tl.float32)
+    factors = as_factors(load_groups(scale, N, n, k, K, GROUP, DEPTH))
     zeros = 2 ** (BITS - 1) if zero is None else load_groups(zero, N, n, k, K, GROUP, DEPTH).to(tl.float32)
-    inputs = _load_inputs(x, m, k + tl.arange(0, SPAN)[:, None], K, DEPTH)
+    inputs = load_inputs(x, m, k + tl.arange(0, SPAN)[:, None], K, DEPTH)
     sums = tl.dot(codes.reshape(n.shape[0], SPANS, SPAN).permute(1, 0, 2), inputs)
-    return (sums - (zeros + offset) * tl.sum(inputs.to(tl.float32), axis=1, keep_dims=True)) * factors
+    if scale.dtype.element_ty != tl.uint8:
+        sums -= (zeros + offset) * tl.sum(inputs.to(tl.float32), axis=1, keep_dims=True)
+    return sums * factors
+
+
+@triton.jit
+def packed_products(
+    x: tl.tensor, weight: tl.tensor, scale: tl.tensor, zero: tl.tensor, m: tl.tensor, n: tl.tensor, split: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    SPLITS: tl.constexpr, STAGES: tl.constexpr, SCALES_SUMS: tl.constexpr,
+) -> tl.tensor:
+    """[1, rows] and [columns, 1] -> [columns, rows]: transposed, so that the weight is the tall matrix operand."""
+    COLUMNS: tl.constexpr = n.shape[0]
+    ROWS: tl.constexpr = m.shape[1]
+    total = tl.zeros((DEPTH // SPAN, COLUMNS, ROWS) if SCALES_SUMS else (COLUMNS, ROWS), tl.float32)
+    for start in tl.range(split * DEPTH, K, SPLITS * DEPTH, num_stages=STAGES):
+        if SCALES_SUMS:
+            total += _scaled_sums(x, weight, scale, zero, m, n, start, N, K, BITS, GROUP, DEPTH, SPAN)
+        else:
+            tile = load_weights(weight, scale, zero, N, n, start, K, BITS, GROUP, DEPTH, SPAN, x.dtype.element_ty)
+            total = tl.dot(tile, load_inputs(x, m, start + tl.arange(0, DEPTH)[:, None], K, DEPTH), total)
+    return tl.sum(total, axis=0) if SCALES_SUMS else total
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -85,23 +122,23 @@ def _matrix_int_gemm(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr,
     STAGES: tl.constexpr, SCALES_SUMS: tl.constexpr,
 ) -> None:
-    # The product is formed transposed, so that the weight is the matrix unit's tall operand.
     m = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[None, :]
     n = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     rows = tl.minimum(m, M - 1)
     columns = n if N % COLUMNS == 0 else tl.minimum(n, N - 1)
     split = tl.program_id(2) if SPLITS > 1 else 0
-    total = tl.zeros((DEPTH // SPAN, COLUMNS, ROWS) if SCALES_SUMS else (COLUMNS, ROWS), tl.float32)
-    for start in tl.range(split * DEPTH, K, SPLITS * DEPTH, num_stages=STAGES):
-        if SCALES_SUMS:
-            total += _scaled_sums(x, weight, scale, zero, rows, columns, start, N, K, BITS, GROUP, DEPTH, SPAN)
-        else:
-            tile = load_weights(weight, scale, zero, N, columns, start, K, BITS, GROUP, DEPTH, SPAN, x.dtype.element_ty)
-            total = tl.dot(tile, _load_inputs(x, rows, start + tl.arange(0, DEPTH)[:, None], K, DEPTH), total)
-    result = tl.sum(total, axis=0) if SCALES_SUMS else total
+    result = packed_products(
+        x, weight, scale, zero, rows, columns, split, N, K, BITS, GROUP, DEPTH, SPAN, SPLITS, STAGES, SCALES_SUMS
+    )
     if bias is not None:
         result += tl.load(bias + columns).to(tl.float32)
     tl.store(out + (split * M + m).to(tl.int64) * N + n, result, mask=(m < M) & (n < N))
+
+
+def span_of(tiles: IntGemmTiles, group: int) -> int:
+    """The codes for which a scale is loaded."""
+    # An H100 fetches a tile ahead only if each lane has four bytes of it, so there a large group's scale is repeated.
+    return min(group, tiles.depth // tiles.warps) if tiles.scales_sums else K_MULTIPLE
 
 
 def launch_int_gemm(
@@ -115,8 +152,7 @@ def launch_int_gemm(
     if not tiles.uses_matrix_unit:
         _few_rows_int_gemm[grid](x, weight, scale, zero, bias, out, m, **shared, **tiles.options())
         return
-    # An H100 fetches a tile ahead only if each lane has four bytes of it, so there a large group's scale is repeated.
-    span = min(shared["GROUP"], tiles.depth // tiles.warps) if tiles.scales_sums else K_MULTIPLE
+    span = span_of(tiles, shared["GROUP"])
     with added_splits(bias, out, tiles.splits) as results:
         _matrix_int_gemm[grid](
             x, weight, scale, zero, *results, m, **shared, SPAN=span, SPLITS=tiles.splits, STAGES=tiles.stages,

@@ -28,6 +28,10 @@ def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTile
         # On RDNA2, so do two rows and four columns of 4-bit codes.
         columns = 2 if hardware.family == "RDNA2" and rows > 1 and bits == 4 else 4
         return IntGemmTiles(rows=rows, columns=columns, depth=depth, warps=1, stages=1)
+    return amd_matrix_tiles(hardware, m, k, bits, group)
+
+
+def amd_matrix_tiles(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTiles:
     # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
     # fewest to spare.
     if hardware.family.startswith("RDNA3"):

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .fp8 import exactly
+from .mxfp4 import MXFP4_GAIN, as_factors, tiny_pairs
 
 K_MULTIPLE = 32
 # No float32 could make up for all of 2^-149. With this, inputs from 2^-40 to 2^52 keep their precision.
@@ -78,8 +79,14 @@ def _moved(words: tl.tensor, BIT: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _halves(words: tl.tensor) -> tl.tensor:
+def halves_of(words: tl.tensor) -> tl.tensor:
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+
+
+@triton.jit
+def _by_runs(planes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """[columns, words, joined planes] -> [columns, runs, planes, 4], which is the order of the codes."""
+    return planes.reshape(planes.shape[0], planes.shape[1] // 4, 4, 16 // BITS).permute(0, 1, 3, 2)
 
 
 @triton.jit
@@ -91,18 +98,16 @@ def _raised_codes(words: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr, BY_
     TOP: tl.constexpr = dtype.fp_mantissa_width - BITS
     MASK: tl.constexpr = (2**BITS - 1) << TOP
     EXPONENT: tl.constexpr = (dtype.exponent_bias + BITS) << dtype.fp_mantissa_width
-    COLUMNS: tl.constexpr = words.shape[0]
-    RUNS: tl.constexpr = words.shape[1] // 4
     planes = tl.join(_moved(words, 0, TOP), _moved(words, 8, TOP))
     if BITS == 4:
         planes = tl.join(planes, tl.join(_moved(words, 4, TOP), _moved(words, 12, TOP)))
-    planes = planes.reshape(COLUMNS, RUNS, 4, 16 // BITS).permute(0, 1, 3, 2)
+    planes = _by_runs(planes, BITS)
     if BY_HALVES:
         # If arithmetic follows, NVIDIA's compiler would take masked words apart and put them together again.
-        bits = _halves(planes) & MASK | EXPONENT
+        bits = halves_of(planes) & MASK | EXPONENT
     else:
-        bits = _halves(planes & MASK * 0x10001 | EXPONENT * 0x10001)
-    return bits.reshape(COLUMNS, RUNS * 128 // BITS).to(dtype, bitcast=True)
+        bits = halves_of(planes & MASK * 0x10001 | EXPONENT * 0x10001)
+    return bits.reshape(words.shape[0], words.shape[1] * 32 // BITS).to(dtype, bitcast=True)
 
 
 @triton.jit
@@ -112,6 +117,14 @@ def offset_codes(words: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr) -> t
         return _raised_codes(words, BITS, dtype, False), 2**BITS
     else:
         return exactly(_raised_codes(words, BITS, tl.float16, False) - 2**BITS, dtype), 0
+
+
+@triton.jit
+def mxfp4_codes(words: tl.tensor) -> tl.tensor:
+    """[columns, words] -> float16 [columns, codes]"""
+    even, odd = tl.join(tiny_pairs(words, 0), tiny_pairs(words, 2)), tl.join(tiny_pairs(words, 1), tiny_pairs(words, 3))
+    bits = halves_of(_by_runs(tl.join(even, odd), 4)).reshape(words.shape[0], words.shape[1] * 8)
+    return bits.to(tl.float16, bitcast=True) * MXFP4_GAIN
 
 
 @triton.jit
@@ -132,13 +145,16 @@ def load_weights(
     spans = first + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
     factors = load_groups(scale, group_stride, n, spans, K, GROUP, DEPTH)
     EXACT: tl.constexpr = tl.bfloat16 if BITS == 4 and factors.dtype == tl.bfloat16 else tl.float16
-    values = _raised_codes(load_words(weight, n, first, K, BITS, DEPTH), BITS, EXACT, True)
-    if zero is None:
-        values -= 2**BITS + 2 ** (BITS - 1)
+    words = load_words(weight, n, first, K, BITS, DEPTH)
+    if factors.dtype == tl.uint8:
+        values = mxfp4_codes(words)
+    elif zero is None:
+        values = _raised_codes(words, BITS, EXACT, True) - (2**BITS + 2 ** (BITS - 1))
     else:
+        values = _raised_codes(words, BITS, EXACT, True)
         zeros = load_groups(zero, group_stride, n, spans, K, GROUP, DEPTH)
         values -= _spread((zeros.to(tl.float32) + 2**BITS).to(EXACT), DEPTH)
     if factors.dtype == EXACT and dtype == EXACT:
         return values * _spread(factors, DEPTH)
     else:
-        return (values.to(tl.float32) * _spread(factors.to(tl.float32), DEPTH)).to(dtype)
+        return (values.to(tl.float32) * _spread(as_factors(factors), DEPTH)).to(dtype)

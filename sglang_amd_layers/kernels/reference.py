@@ -22,10 +22,13 @@ def rms_norm(
     return out if residual is None else (out, values.to(x.dtype).contiguous())
 
 
+def activated(gate: torch.Tensor, kind: str) -> torch.Tensor:
+    return F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+
 def act_and_mul(x: torch.Tensor, kind: str, out: torch.Tensor) -> None:
     gate, up = x.chunk(2, dim=-1)
-    activated = F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
-    torch.mul(activated, up, out=out)
+    torch.mul(activated(gate, kind), up, out=out)
 
 
 def qk_rope(

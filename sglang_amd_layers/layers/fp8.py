@@ -21,7 +21,7 @@ from .linear import adds_bias, rows_per_call
 from .override import LAYERS, REPLACE, Built, Hook, Override
 from .stored_config import stored_problem
 
-_CHECKPOINT_FORMAT = torch.float8_e4m3fn
+CHECKPOINT_FORMAT = torch.float8_e4m3fn
 MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
 Input = Tensor | tuple[Tensor, ...]
 
@@ -30,6 +30,12 @@ def _stock_reason(block: Any) -> str | None:
     if block is not None and list(block) != [BLOCK, BLOCK]:
         return f"our kernel takes {BLOCK} x {BLOCK} blocks only"
     return stock_fp8_reason(Machine.detect())
+
+
+def quantized_by_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight in FP8, and its scales [N, 1]."""
+    scale = weight.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / torch.finfo(CHECKPOINT_FORMAT).max
+    return (weight / scale).to(CHECKPOINT_FORMAT), scale
 
 
 def _keep_scale(layer: Any, scale: Tensor) -> None:
@@ -68,12 +74,10 @@ class Fp8LinearMethod(fp8.Fp8LinearMethod):
             super().process_weights_after_loading(layer)
         elif self.is_checkpoint_fp8_serialized:
             _keep_scale(layer, (layer.weight_scale_inv if self.block_quant else layer.weight_scale).data)
-        elif layer.weight.dtype != _CHECKPOINT_FORMAT:
-            weight = layer.weight.data.float()
-            _keep_scale(
-                layer, weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / torch.finfo(_CHECKPOINT_FORMAT).max
-            )
-            layer.weight = torch.nn.Parameter((weight / layer.fp8_scale).to(_CHECKPOINT_FORMAT), requires_grad=False)
+        elif layer.weight.dtype != CHECKPOINT_FORMAT:
+            weight, scale = quantized_by_rows(layer.weight.data)
+            _keep_scale(layer, scale)
+            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
 
     def apply(self, layer: Any, x: Input, bias: Tensor | None = None) -> Tensor:
         return _apply(self.stock_reason, partial(super().apply, layer), layer, x, bias)

@@ -15,15 +15,15 @@ from ..errors import UserError
 from .int_weights import IntScheme, Loader, wrap_loader
 
 
-def _unpack(words: Tensor, bits: int) -> Tensor:
-    """int32 [R, C] as uint8 [R, C * 32 / bits], from each word's lowest bits up."""
+def unpack_fields(words: Tensor, bits: int) -> Tensor:
+    """Each row of words or bytes as its fields in uint8, from the lowest bits up."""
     octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), -1).flatten(1)
 
 
 def _unpack_awq(words: Tensor) -> Tensor:
     """A word's nibbles hold columns 0, 2, 4, 6, 1, 3, 5, 7."""
-    return _unpack(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
+    return unpack_fields(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
 
 
 def _awq_rows(words: Tensor, rows: slice) -> Tensor:
@@ -32,7 +32,7 @@ def _awq_rows(words: Tensor, rows: slice) -> Tensor:
 
 
 class AWQLinearScheme(IntScheme, awq.AWQLinearScheme):
-    format_name, codes_name, scale_name = "AWQ", "qweight", "scales"
+    format_name, codes_name, scale_name, zero_name = "AWQ", "qweight", "scales", "qzeros"
     bits, has_zeros = 4, True
 
     def __init__(self, quant_config: Any) -> None:
@@ -60,7 +60,7 @@ class AWQLinearScheme(IntScheme, awq.AWQLinearScheme):
 
 
 class GPTQTritonLinearScheme(IntScheme, gptq.GPTQTritonLinearScheme):
-    format_name, codes_name, scale_name, index_name = "GPTQ", "qweight", "scales", "g_idx"
+    format_name, codes_name, scale_name, zero_name, index_name = "GPTQ", "qweight", "scales", "qzeros", "g_idx"
 
     def __init__(self, quant_config: Any) -> None:
         config = copy.copy(quant_config)
@@ -72,17 +72,17 @@ class GPTQTritonLinearScheme(IntScheme, gptq.GPTQTritonLinearScheme):
         self.has_zeros = not (config.is_sym or getattr(config, "sym", False))
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
-        return _unpack(layer.qweight.data[:, rows].T, self.bits)
+        return unpack_fields(layer.qweight.data[:, rows].T, self.bits)
 
     def zeros(self, layer: Any) -> Tensor:
-        stored = _unpack(layer.qzeros.data, self.bits)
+        stored = unpack_fields(layer.qzeros.data, self.bits)
         # Version 1 stores one less, so a zero point of 0 is all ones.
         return stored if self.use_v2_format else (stored + 1) & (2**self.bits - 1)
 
 
 class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
     format_name = "compressed-tensors INT4 or INT8"
-    codes_name, scale_name, index_name = "weight_packed", "weight_scale", "weight_g_idx"
+    codes_name, scale_name, zero_name, index_name = "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -95,13 +95,13 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
             wrap_loader(getattr(layer, name), lambda _, *args, **more: layer.weight_scale.weight_loader(*args, **more))
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
-        return _unpack(layer.weight_packed.data[rows], self.bits)
+        return unpack_fields(layer.weight_packed.data[rows], self.bits)
 
     def scales(self, layer: Any) -> Tensor:
         return layer.weight_scale.data.T
 
     def zeros(self, layer: Any) -> Tensor:
-        return _unpack(layer.weight_zero_point.data.T, self.bits)
+        return unpack_fields(layer.weight_zero_point.data.T, self.bits)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)

@@ -16,7 +16,7 @@ from ..ops.int_linear import BITS, K_MULTIPLE, pack_int_weight, routed_int_linea
 
 # Codes unpacked at a time. Packing widens them, so this is some tens of MB of scratch.
 _BLOCK_CODES = 2**23
-_NO_UPDATES = "Integer weights are repacked at load, and cannot be updated. Restart the server with the new checkpoint."
+NO_UPDATES = "Integer weights are repacked at load, and cannot be updated. Restart the server with the new checkpoint."
 Loader = Callable[..., None]
 
 
@@ -83,6 +83,7 @@ class IntScheme:
     format_name: ClassVar[str]
     codes_name: ClassVar[str]
     scale_name: ClassVar[str]
+    zero_name: ClassVar[str] = ""
     index_name: ClassVar[str] = ""
     bits: int
     group_size: int = -1
@@ -145,31 +146,24 @@ class IntScheme:
         """The checkpoint's tensors, until they are repacked."""
         return [getattr(layer, name) for name in self.stored_names]
 
-    def _load_index(self, stock: Loader, param: Any, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Each part of a fused projection brings its own, and SGLang would keep the last."""
-        before = param.data.clone()
-        stock(param, loaded, *args, **kwargs)
-        if self.packing.groups > 1 and not self.packing.act_order and bool((loaded.diff() < 0).any()):
+    def refuse_undeclared_order(self, index: Tensor) -> None:
+        if self.packing.groups > 1 and not self.packing.act_order and bool((index.diff() < 0).any()):
             raise UserError(
                 f"This {self.format_name} checkpoint has a shuffled g_idx, though its config gives no act-order. "
                 "Set desc_act to true and static_groups to false in config.json."
             )
+
+    def _load_index(self, stock: Loader, param: Any, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Each part of a fused projection brings its own, and SGLang would keep the last."""
+        before = param.data.clone()
+        stock(param, loaded, *args, **kwargs)
+        self.refuse_undeclared_order(loaded)
         if self.packing.act_order and self._has_index and not torch.equal(before, param.data):
             raise UserError(
                 f"The parts of a fused projection (q, k and v, or gate and up) differ in {self.index_name}, so SGLang "
                 "cannot run them as one. Use a checkpoint without act-order."
             )
         self._has_index = True
-
-    def _order(self, layer: Any) -> Tensor:
-        """The inputs, listed group by group."""
-        groups, order = getattr(layer, self.index_name).data.sort(stable=True)
-        if not torch.equal(groups.long(), torch.arange(len(order), device=order.device) // self.packing.group):
-            raise UserError(
-                f"This checkpoint's {self.index_name} does not put {self.packing.group} inputs in every group. "
-                "Use a checkpoint without act-order."
-            )
-        return order.int()
 
     def _packed(self, layer: Any, order: Tensor | None) -> Tensor:
         n, k = self.packing.n, self.packing.padded_k
@@ -186,7 +180,7 @@ class IntScheme:
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.is_repacked:
             return
-        order = self._order(layer) if self.packing.act_order else None
+        order = input_order(getattr(layer, self.index_name).data, self) if self.packing.act_order else None
         packed, stored_codes = self._packed(layer, order), getattr(layer, self.codes_name)
         kept = {
             "int_scale": self.scales(layer),
@@ -207,7 +201,7 @@ class IntScheme:
                 name, None if tensor is None else torch.nn.Parameter(tensor.contiguous(), requires_grad=False)
             )
         # SGLang gives this as its answer to any request for an update.
-        layer._derived_weight_cache_error = _NO_UPDATES
+        layer._derived_weight_cache_error = NO_UPDATES
         self.is_repacked = True
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -219,6 +213,17 @@ class IntScheme:
         return routed_int_linear(
             x, weight, layer.int_scale, layer.int_zero, bias, is_batch_invariant_mode_enabled(), None
         )
+
+
+def input_order(index: Tensor, scheme: IntScheme) -> Tensor:
+    """The inputs, listed group by group. `index` holds the group of each."""
+    groups, order = index.sort(stable=True)
+    if not torch.equal(groups.long(), torch.arange(len(order), device=order.device) // scheme.packing.group):
+        raise UserError(
+            f"This checkpoint's {scheme.index_name} does not put {scheme.packing.group} inputs in every group. "
+            "Use a checkpoint without act-order."
+        )
+    return order.int()
 
 
 def int_scheme(layer: Any) -> IntScheme | None:

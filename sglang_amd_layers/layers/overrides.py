@@ -1,7 +1,7 @@
 """Every override, and the one list of a model's sites."""
 
 from ..sites import Site, merged, under_hook
-from . import attention, fp8, int_linear, linear, norm, qk_rope, stand_in_sites, unrouted
+from . import attention, experts, fp8, int_linear, linear, norm, qk_rope, router, stand_in_sites, unrouted
 from .override import Built
 
 # In the order of the start-up table and of `explain`.
@@ -10,6 +10,8 @@ OVERRIDES = (
     linear.OVERRIDE,
     fp8.OVERRIDE,
     int_linear.OVERRIDE,
+    router.OVERRIDE,
+    experts.OVERRIDE,
     linear.HEAD_OVERRIDE,
     stand_in_sites.OVERRIDE,
     qk_rope.OVERRIDE,

@@ -16,10 +16,19 @@ def scheme_of(layer: Any) -> Any:
     return getattr(layer, "scheme", None) or layer.quant_method
 
 
+def expert_paths(prefix: str) -> dict[str, str]:
+    """What a checkpoint calls its first expert's projections, by SGLang's names for them. Those are Mixtral's."""
+    names = ("w1", "w3", "w2") if "block_sparse_moe" in prefix else ("gate_proj", "up_proj", "down_proj")
+    return {shard: f"{prefix}.0.{name}" for shard, name in zip(("w1", "w3", "w2"), names, strict=True)}
+
+
 def is_left_unloaded(layer: Any, built: Built) -> bool:
     """For AWQ experts SGLang builds 16-bit ones, which the checkpoint cannot fill."""
     unquantized = type(scheme_of(layer)).__name__ == "UnquantizedFusedMoEMethod"
-    return unquantized and built.config.quantization == "awq" and built.machine.target.family != "NVIDIA"
+    if not unquantized or built.config.quantization != "awq" or built.machine.target.family == "NVIDIA":
+        return False
+    skipped = getattr(layer.quant_config, "modules_to_not_convert", [""])
+    return not any(name in expert_paths(layer.layer_name)["w2"] for name in skipped)
 
 
 def _nvidia_only(scheme: Any, built: Built) -> str:

@@ -1,11 +1,11 @@
-"""The functions of sgl_kernel that a dense model calls on ROCm, under its names and signatures."""
+"""The functions of sgl_kernel that a model calls on ROCm, under its names and signatures."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import reference
+from ..kernels import expert_twins, reference
 from ..ops.activation import ACT_AND_MUL, act_and_mul
 from ..ops.rope import QK_ROPE, qk_rope
 from ..settings import settings
@@ -53,6 +53,35 @@ def rotary_embedding(
         QK_ROPE.count_stock(TURNED_OFF)
         no_norm_or_write: Any = dict.fromkeys(("q_weight", "k_weight", "eps", "v", "k_cache", "v_cache", "slots"))
         reference.qk_rope(q, k, cos_sin_cache, positions.flatten(), is_neox, **no_norm_or_write)
+
+
+def topk_softmax(
+    topk_weights: Tensor, topk_ids: Tensor, gating_output: Tensor, renormalize: bool = False,
+    moe_softcapping: float = 0.0, correction_bias: Tensor | None = None,
+) -> None:  # fmt: skip
+    logits = (gating_output.float() / moe_softcapping).tanh() * moe_softcapping if moe_softcapping else gating_output
+    shares, ids = expert_twins.choose_experts(logits, topk_ids.shape[1], "softmax", renormalize, correction_bias, 1, 1)
+    topk_weights.copy_(shares)
+    topk_ids.copy_(ids)
+
+
+def moe_align_block_size(
+    topk_ids: Tensor, num_experts: int, block_size: int, sorted_token_ids: Tensor, experts_ids: Tensor,
+    num_tokens_post_pad: Tensor, cumsum_buffer: Tensor, pad_sorted_token_ids: bool = False,
+    ignore_invalid_expert: bool = False,
+) -> None:  # fmt: skip
+    """Lists the pairs expert by expert, in whole blocks. `num_experts` counts -1, which comes first."""
+    if ignore_invalid_expert:
+        raise NotImplementedError("ignore_invalid_expert needs sgl_kernel.")
+    buckets, pairs = (topk_ids.flatten().long() + 1).sort(stable=True)
+    starts = torch.searchsorted(buckets, torch.arange(num_experts + 1, device=buckets.device))
+    padded = (starts.diff() + block_size - 1) // block_size * block_size
+    ends = padded.cumsum(0)
+    places = torch.arange(len(pairs), device=pairs.device) + (ends - padded - starts[:-1])[buckets]
+    sorted_token_ids.fill_(len(pairs))[places] = pairs.int()
+    blocks = torch.arange(len(experts_ids), device=pairs.device) * block_size
+    experts_ids.copy_(torch.searchsorted(ends, blocks, right=True).clamp(max=num_experts - 1) - 1)
+    num_tokens_post_pad.copy_(ends[-1:])
 
 
 def apply_token_bitmask_inplace_cuda(logits: Tensor, bitmask: Tensor, indices: Any = None) -> None:

@@ -5,46 +5,20 @@ from typing import Any
 
 from sglang.srt.layers.attention.vision import VisionAttention
 from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
-from ..libraries import HOW_TO_INSTALL
 from ..ops.gates import no_aiter
 from ..sites import Site
 from .fp8 import fp8_method
 from .int_weights import int_scheme
 from .linear import is_unquantized
-from .override import Built, Placed
-from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, is_left_unloaded, scheme_of, scheme_refusal
-
-# On ROCm without AITER, these scale their experts' sum by a factor that SGLang's Triton runner has already applied.
-_SCALING_AGAIN = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock")
+from .override import Built
+from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, scheme_refusal
 
 
 def _left(name: str, op: str, refusal: str | None = None) -> Site:
     return Site(name, op, stock=f"this plugin leaves {name} to SGLang", refusal=refusal)
-
-
-def _experts_refusal(placed: Placed, built: Built) -> str | None:
-    experts, machine = placed.module, built.machine
-    instead = "Use a dense model." if machine.needs_stand_ins else INSTEAD_FOR_EXPERTS
-    if is_left_unloaded(experts, built):
-        return f"AWQ experts cannot run here: SGLang would leave them unloaded, and answer wrongly. {instead}"
-    if why := scheme_refusal(experts, built):
-        return f"Experts in {why} {instead}"
-    in_aiter = not no_aiter(machine) and "WNA16" not in type(scheme_of(experts)).__name__
-    if machine.needs_stand_ins and not in_aiter:
-        fix = f", or {HOW_TO_INSTALL['sgl_kernel']}" if machine.target.suits_aiter else ""
-        return f"Mixture-of-experts layers need sgl_kernel, which is missing here. Use a dense model{fix}."
-    factor = experts.moe_runner_config.routed_scaling_factor
-    scales_again = any(cls.__name__ in _SCALING_AGAIN for cls in type(placed.parent).__mro__)
-    if machine.is_rocm and scales_again and factor not in (None, 1) and (why := no_aiter(machine)):
-        return (
-            f"Without AITER, SGLang applies this model's routed_scaling_factor of {factor:g} twice, and answers "
-            f"wrongly ({why}). Serve it with AITER on gfx942 or gfx950."
-        )
-    return None
 
 
 def _mla_refusal(attention: Any, built: Built) -> str | None:
@@ -70,9 +44,7 @@ def _linear_attention_refusal(built: Built) -> str | None:
 def sites(built: Built) -> Iterator[Site]:
     for placed in built.modules():
         layer = placed.module
-        if isinstance(layer, FusedMoE):
-            yield _left("MoE experts", "experts", _experts_refusal(placed, built))
-        elif isinstance(layer, RadixLinearAttention):
+        if isinstance(layer, RadixLinearAttention):
             yield _left("linear attention", "linear_attention", _linear_attention_refusal(built))
         elif isinstance(layer, VisionAttention):
             yield _left("encoder attention", "encoder_attention")

@@ -53,6 +53,13 @@ def _shape(layer: Any) -> tuple[int, int]:
     return n, getattr(layer, "input_size_per_partition", layer.input_size)
 
 
+def _outputs(layer: Any) -> int:
+    """Of one token. Each of its experts leaves a result, and what lies between its two GEMMs."""
+    if isinstance(layer, FusedMoE):
+        return (layer.top_k or 1) * (layer.hidden_size + layer.intermediate_size_per_partition)
+    return _shape(layer)[0]
+
+
 def _quantized_at_load(layer: Any) -> bool:
     config = getattr(layer.quant_method, "quant_config", None)
     return getattr(config, "is_checkpoint_fp8_serialized", None) is False
@@ -74,5 +81,5 @@ def weights_of(built: Built) -> Weights:
         copy_bytes=max(
             (_copy_bytes(placed.module, itemsize) for placed in built.modules() if not placed.in_tower), default=0
         ),
-        widest=max((_shape(layer)[0] for layer in dense), default=0),
+        widest=max(map(_outputs, layers), default=0),
     )

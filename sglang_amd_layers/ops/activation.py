@@ -46,13 +46,17 @@ def example(make: Tensors, rows: int, width: int, kind: str) -> Arguments:
     return {"x": x, "kind": kind, "out": make.random(rows, width)}
 
 
+def exact_activation(gate: Tensor, kind: str) -> Tensor:
+    if kind == "silu":
+        return gate / (1 + (-gate).exp())
+    if kind == "gelu":
+        return gate * torch.erfc(-gate / math.sqrt(2)) / 2
+    return gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+
+
 def _exact(arguments: Arguments) -> Tensor:
     gate, up = arguments["x"].double().chunk(2, -1)
-    if arguments["kind"] == "silu":
-        return up * gate / (1 + (-gate).exp())
-    if arguments["kind"] == "gelu":
-        return up * gate * torch.erfc(-gate / math.sqrt(2)) / 2
-    return up * gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+    return up * exact_activation(gate, arguments["kind"])
 
 
 _OPTIONS = tuple({"width": 2100, "kind": kind} for kind in KINDS)

@@ -42,6 +42,11 @@ def pack_int_weight(codes: Tensor, bits: int) -> Tensor:
     return integers.pack(codes, bits)
 
 
+def validate_groups(groups: int, k: int) -> None:
+    if not any(groups * size == k for size in (k, *(2**power for power in range(5, k.bit_length())))):
+        raise ValueError(f"{groups} groups do not suit K = {k}. A group is a whole row, or a power of two from 32 up.")
+
+
 @dataclass(frozen=True)
 class IntLinearCall(GemmCall):
     scale: Layout
@@ -70,11 +75,7 @@ class IntLinearCall(GemmCall):
             raise ValueError(
                 f"scale must be 16- or 32-bit floats [groups, {weight.rows}], not {scale.dtype} {tuple(scale.shape)}."
             )
-        sizes = (x.width, *(2**power for power in range(5, x.width.bit_length())))
-        if not any(scale.rows * size == x.width for size in sizes):
-            raise ValueError(
-                f"{scale.rows} groups do not suit K = {x.width}. A group is a whole row, or a power of two from 32 up."
-            )
+        validate_groups(scale.rows, x.width)
         if zero and (zero.shape, zero.dtype) != (scale.shape, torch.uint8):
             raise ValueError(f"zero must be uint8 {tuple(scale.shape)}, not {zero.dtype} {tuple(zero.shape)}.")
         validate_bias(x, weight, self.bias)
@@ -128,9 +129,6 @@ def _through_copy(
 def example(
     make: Tensors, rows: int, n: int, k: int, bits: int, group: int, zeros: bool, scale_dtype: str, bias: bool = False
 ) -> Arguments:
-    def random_bytes(*shape: int, below: int = 256) -> Tensor:
-        return torch.randint(below, shape, dtype=torch.uint8, device=make.device)
-
     scale = make.random(k // group + 1, n, dtype=torch.float32)
     if make.has_values:
         # Of both signs, as symmetric checkpoints have them. The weights are about 1, like the other ops'.
@@ -138,23 +136,31 @@ def example(
         # For a kernel that reads past the last group.
         scale[-1] = torch.nan
     return gemm_inputs(make, rows, n, k, bias) | {
-        "weight": random_bytes(n, k * bits // 8).view(torch.int32),
+        "weight": make.random_bytes(n, k * bits // 8).view(torch.int32),
         "scale": scale.to(getattr(torch, scale_dtype))[:-1],
-        "zero": random_bytes(k // group, n, below=2**bits) if zeros else None,
+        "zero": make.random_bytes(k // group, n, below=2**bits) if zeros else None,
     }
 
 
-def _exact(arguments: Arguments) -> Tensor:
-    weight, scale, zero = arguments["weight"], arguments["scale"], arguments.get("zero")
-    k = torch.arange(arguments["x"].shape[-1], device=weight.device)
-    bits, group = 32 * weight.shape[1] // len(k), k * len(scale) // len(k)
+def exact_codes(weight: Tensor, inputs: int) -> Tensor:
+    """[N, words] -> [N, inputs], each code from the place that the layout gives it."""
+    k, bits = torch.arange(inputs, device=weight.device), 32 * weight.shape[1] // inputs
     run, place = k // (128 // bits), k % (128 // bits)
     bit = 128 * run + 16 * (place % 8) + bits * (place // 8)
+    return weight[:, bit // 32] >> (bit % 32).int() & 2**bits - 1
+
+
+def exact_integers(weight: Tensor, scale: Tensor, zero: Tensor | None, inputs: int) -> Tensor:
+    group = torch.arange(inputs, device=weight.device) * len(scale) // inputs
+    zeros = 2 ** (32 * weight.shape[1] // inputs - 1) if zero is None else zero[group].T
+    return (exact_codes(weight, inputs) - zeros).double() * scale[group].T
+
+
+def _exact(arguments: Arguments) -> Tensor:
+    weight, scale, zero, k = arguments["weight"], arguments["scale"], arguments.get("zero"), arguments["x"].shape[-1]
 
     def weight_rows(rows: slice) -> Tensor:
-        codes = weight[rows][:, bit // 32] >> (bit % 32).int() & 2**bits - 1
-        zeros = 2 ** (bits - 1) if zero is None else zero[:, rows][group].T
-        return (codes - zeros).double() * scale[:, rows][group].T
+        return exact_integers(weight[rows], scale[:, rows], None if zero is None else zero[:, rows], k)
 
     return exact_gemm(arguments, weight_rows)
 

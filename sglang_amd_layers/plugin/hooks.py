@@ -22,10 +22,6 @@ from . import arguments, cpu, gpus, methods, repairs, toolchain
 _TREE = "sglang.kernels.ops.speculative.tree"
 
 
-def _reads_integers(machine: Machine) -> bool:
-    return "int" in settings().hooks and machine.target.family != "NVIDIA"
-
-
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
     from ..layers.overrides import OVERRIDES
@@ -33,12 +29,20 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
-    if _reads_integers(machine):
-        methods.add_gptq()
+    methods.admit(machine)
     if not machine.hardware.is_gpu:
         yield cpu.ANY_SCHEME
     if machine.is_rocm and toolchain.no_jit(machine):
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
+
+
+def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
+    """SGLang's registry takes one round of hooks for a target, so these two share one."""
+    from ..layers.expert_scaling import scale_once
+    from . import report
+
+    scale_once(model, Machine.detect())
+    report.refuse_before_loading(model, *args, **kwargs)
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
@@ -48,7 +52,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     yield from model_hooks(machine)
     yield from repairs.HOOKS
     yield from kv_cache.HOOKS
-    yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, report.refuse_before_loading)
+    yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.get_internal_state", AFTER, report.add_routes)
     if not machine.hardware.is_gpu:
@@ -84,7 +88,7 @@ def install() -> None:
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
-    if _reads_integers(machine):
+    if machine.target.family != "NVIDIA":
         hooks.append(methods.HOOK)
     if machine.target.is_amd:
         hooks.append(Hook("sglang.srt.utils.device.get_amdgpu_memory_capacity", REPLACE, gpus.capacity_mib))

@@ -1,24 +1,31 @@
-"""Admits the quantization methods that SGLang knows only on other platforms, since our integer layers read them."""
+"""Admits the quantization methods that SGLang knows only on other platforms, since our layers read them."""
 
 from collections.abc import Callable
 from typing import Any
 
 from ..layers.override import AROUND, Hook
+from ..machine import Machine
+from ..settings import settings
 
 
-def add_gptq() -> None:
+def admit(machine: Machine) -> None:
     from sglang.srt.layers.quantization import QUANTIZATION_METHODS, GPTQConfig
 
-    QUANTIZATION_METHODS.setdefault("gptq", GPTQConfig)
+    from ..layers.mxfp4_config import Mxfp4Config
+
+    for hook, name, config in (("int", "gptq", GPTQConfig), ("experts", "mxfp4", Mxfp4Config)):
+        if hook in settings().hooks and machine.target.family != "NVIDIA":
+            QUANTIZATION_METHODS.setdefault(name, config)
 
 
 def _verify_quantization(stock: Callable[[Any], None], config: Any) -> None:
-    add_gptq()
+    admit(Machine.detect())
     try:
         stock(config)
     except ValueError as error:
         # This is the last of its checks.
-        if config.quantization != "w8a8_int8" or "not supported in ROCm" not in str(error):
+        is_ours = config.quantization == "w8a8_int8" and "int" in settings().hooks
+        if not is_ours or "not supported in ROCm" not in str(error):
             raise
 
 

@@ -17,7 +17,7 @@ from ..machine import Machine
 
 _WORKING = (
     "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick", "rotary_embedding", "weak_ref_tensor",
-    "apply_token_bitmask_inplace_cuda",
+    "apply_token_bitmask_inplace_cuda", "topk_softmax", "moe_align_block_size",
 )  # fmt: skip
 _QUARK = "Quark, MXFP4 or INT4 quantization"
 # module -> the feature, and the names that can be imported but not called

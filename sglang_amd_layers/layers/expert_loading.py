@@ -1,0 +1,136 @@
+"""Loads quantized experts. Each tensor goes into our op's layout as it is read, so no second copy is ever held."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.moe import MoeRunner, MoeRunnerBackend
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from torch import Tensor
+
+from ..errors import UserError
+from ..kernels.experts import Matrices
+from ..ops.int_linear import K_MULTIPLE
+from ..settings import STOCK
+from .expert_methods import RoutedExperts, gating_of, mark_unloaded, refuse_unloaded
+
+
+class Part(NamedTuple):
+    """Where one projection of one expert goes."""
+
+    name: str
+    expert: int
+    kept: Matrices
+    """Views of it, each with N first."""
+    rows: range
+    columns: range
+    """This rank's share of the checkpoint's weight."""
+
+
+def add_parameter(
+    layer: Any, name: str, loader: Callable[..., None], shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    param = torch.nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+    vars(param)["weight_loader"] = loader
+    layer.register_parameter(name, param)
+    return param
+
+
+class QuantizedExperts(RoutedExperts, FusedMoEMethodBase):
+    names: tuple[str, str, str, str]
+    """What the checkpoint calls the fields of `Matrices`."""
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        # Never run. SGLang asks it how tokens are dispatched.
+        self.runner = MoeRunner(MoeRunnerBackend.TRITON, moe_runner_config)
+        self.gating = gating_of(moe_runner_config)
+
+    def matrices(self, layer: Any, name: str) -> Matrices:
+        return Matrices._make(getattr(layer, f"{name}_{part}") if part else None for part in self.names)
+
+    def get_triton_quant_info(self, layer: Any) -> Any:
+        raise UserError(
+            "LoRA cannot adapt quantized experts. Name --lora-target-modules without the MLP's projections, or leave "
+            f"the experts to SGLang where it reads them: {STOCK}=experts."
+        )
+
+
+class LinearExperts(QuantizedExperts):
+    """Those that a checkpoint stores as linear layers. `probes` are such layers, by shard, on the meta device."""
+
+    interleaves = False
+
+    def __init__(self, probes: dict[str, Any]) -> None:
+        self.probes = probes
+
+    def create_matrices(self, add: Callable[..., Tensor], probe: Any, n: int, k: int) -> None:
+        """Calls `add(name, a method that loads it into a Part, its shape for one expert, dtype)` for each tensor."""
+        raise NotImplementedError
+
+    def create_weights(self, layer: Any, num_experts: int, hidden_size: int, **more: Any) -> None:
+        def add(prefix: str, name: str, load: Callable[..., None], *shape: int, dtype: torch.dtype) -> Tensor:
+            loader = partial(self._load, layer, load)
+            return add_parameter(layer, f"{prefix}_{name}", loader, (num_experts, *shape), dtype)
+
+        width = more["intermediate_size_per_partition"]
+        if width % K_MULTIPLE or hidden_size % K_MULTIPLE:
+            fix = "a smaller --tp-size, or --ep-size with it" if layer.moe_tp_size > 1 else "a 16-bit checkpoint"
+            raise UserError(
+                f"Quantized experts of {hidden_size} x {width} on each GPU cannot run here: our kernels need multiples "
+                f"of {K_MULTIPLE}. Use {fix}."
+            )
+        for prefix, probe, n, k in (("w13", "w1", 2 * width, hidden_size), ("w2", "w2", hidden_size, width)):
+            self.create_matrices(partial(add, prefix), self.probes[probe], n, k)
+            mark_unloaded(getattr(layer, f"{prefix}_{self.names[1]}"))
+            for name, _ in self.probes[probe].named_parameters():
+                if not hasattr(layer, f"{prefix}_{name}"):
+                    # The model's loader looks for each of the checkpoint's tensors, such as an input's scale.
+                    add_parameter(layer, f"{prefix}_{name}", lambda *args, **kwargs: None, (0,), torch.uint8)
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        super().create_moe_runner(layer, moe_runner_config)
+        self.gating = self.gating._replace(interleaved=self.interleaves)
+
+    def part(self, layer: Any, shard: str, expert: int) -> Part:
+        width, rank = layer.intermediate_size_per_partition, 0 if layer.use_presharded_weights else layer.moe_tp_rank
+        own, hidden = range(rank * width, (rank + 1) * width), range(layer.hidden_size)
+        name = "w2" if shard == "w2" else "w13"
+        weight, scale, zero, _ = self.matrices(layer, name)
+        views = [weight.data[expert], *(None if table is None else table.data[expert].T for table in (scale, zero))]
+        if shard == "w2":
+            return Part(name, expert, Matrices._make([*views, None]), hidden, own)
+        half = int(shard == "w3")
+        halves = (v if v is None else v[half::2] if self.interleaves else v.chunk(2)[half] for v in views)
+        return Part(name, expert, Matrices._make([*halves, None]), own, hidden)
+
+    def _load(
+        self, layer: Any, load: Callable[..., None], param: Tensor, loaded_weight: Tensor, weight_name: str,
+        shard_id: str, expert_id: int,
+    ) -> None:  # fmt: skip
+        for expert in layer._weight_loader_expert_ids(param, expert_id):
+            load(self.part(layer, shard_id, expert), self.probes[shard_id], loaded_weight.to(param.device))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for prefix in ("w13", "w2"):
+            refuse_unloaded(layer, getattr(layer, f"{prefix}_{self.names[1]}"))
+
+
+def kept_groups(k: int, group: int, whole_k: int) -> int:
+    """A rank's share of the inputs may end inside a group. Smaller groups then repeat its scale."""
+    return 1 if group >= whole_k else k // math.gcd(k, group)
+
+
+def fill_table(table: Tensor | None, part: Part, stored: Tensor, block: tuple[int, int]) -> None:
+    """Both tables are [rows, groups]. Each entry of `stored` covers `block` of the whole weight."""
+    assert table is not None
+    rows, columns = (
+        torch.arange(share.start, share.stop, len(share) // kept, device=table.device) // side
+        for share, kept, side in zip((part.rows, part.columns), table.shape, block, strict=True)
+    )
+    table.copy_(stored[rows[:, None], columns])
+
+
+def share_of(weight: Tensor, part: Part) -> Tensor:
+    return weight[part.rows.start : part.rows.stop, part.columns.start : part.columns.stop]

@@ -1,0 +1,109 @@
+"""What every method of ours for SGLang's `FusedMoE` shares, and the one for 16-bit experts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.quantization import unquant
+from torch import Tensor
+
+from ..errors import UserError
+from ..kernels.experts import Gating, Matrices
+from ..ops.activation import KINDS
+from ..ops.attention import hand_over
+from ..ops.experts import EXPERTS, routed_experts, select
+
+_OTHER_FORMS = ("no_combine", "no_combine_rows", "apply_router_weight_on_input", "swiglu_limit")
+
+
+def unsupported(options: Mapping[str, Any]) -> str | None:
+    """Why our op cannot compute a layer. `options` are `FusedMoE`'s arguments, or its runner's copy of them."""
+    if not get_moe_a2a_backend().is_none():
+        return "--moe-a2a-backend sends tokens between GPUs in a form of its own"
+    if (backend := get_moe_runner_backend().value) not in ("auto", "triton", "aiter"):
+        return f"--moe-runner-backend is {backend}"
+    if name := next((name for name in _OTHER_FORMS if options[name]), None):
+        return f"our kernels have no {name}"
+    activation, clamps = options["activation"], [options["gemm1_alpha"], options["gemm1_clamp_limit"]]
+    is_gpt_oss = activation == "silu" and None not in clamps and options["gemm1_beta"] in (None, 1)
+    if not options["is_gated"] or not (is_gpt_oss or (activation in KINDS and clamps == [None, None])):
+        return f"our kernels lack this model's form of {activation}"
+    return None
+
+
+def gating_of(config: Any) -> Gating:
+    if config.gemm1_alpha is None:
+        return Gating(config.activation)
+    # The flag is set for every model, and means something only for these.
+    return Gating("clamped", float(config.gemm1_alpha), float(config.gemm1_clamp_limit), config.gate_up_interleaved)
+
+
+def mark_unloaded(tensor: Tensor) -> None:
+    """SGLang's models skip a tensor whose name they do not expect, without a word. Loading replaces these NaNs."""
+    for end in (0, -1):
+        tensor.data[:, end, end] = torch.nan
+
+
+def refuse_unloaded(layer: Any, tensor: Tensor) -> None:
+    if not tensor.is_meta and bool((tensor[:, 0, 0] + tensor[:, -1, -1]).isnan().any()):
+        raise UserError(
+            f"The checkpoint left some of {layer.layer_name or 'the experts'} unloaded, so they are not stored as its "
+            "quantization_config says. Use a checkpoint whose experts are all in the format that it names."
+        )
+
+
+class RoutedExperts:
+    """Goes before one of SGLang's classes of expert method."""
+
+    stock_reason: str | None = None
+    has_stock = False
+    weights = "plain"
+    """The format, as the op's example names it."""
+    gating: Gating
+
+    def matrices(self, layer: Any, name: str) -> Matrices:
+        """`name` is SGLang's: w13 for the gate and up projections, and w2 for the down one."""
+        raise NotImplementedError
+
+    def compute(self, layer: Any, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor | None:
+        """None leaves the call to SGLang."""
+        matrices, steady = (self.matrices(layer, "w13"), self.matrices(layer, "w2")), is_batch_invariant_mode_enabled()
+        if torch.compiler.is_compiling():
+            kind, *rest = self.gating
+            return routed_experts(x, shares, ids, *map(list, matrices), kind, *rest, steady, None)  # type: ignore
+        run = select(x, shares, ids, *matrices, self.gating, steady, self.has_stock)
+        return None if run is hand_over else run(x, shares, ids, *matrices, self.gating)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        x, chosen = dispatch_output.hidden_states, dispatch_output.topk_output
+        if self.stock_reason:
+            EXPERTS.count_stock(self.stock_reason)
+            return super().apply(layer, dispatch_output)  # type: ignore[misc]
+        if not len(x):
+            return StandardCombineInput(torch.empty_like(x))
+        shares, factor = chosen.topk_weights.float(), layer.moe_runner_config.routed_scaling_factor
+        out = self.compute(layer, x, shares if factor in (None, 1) else shares * factor, chosen.topk_ids.int())
+        return super().apply(layer, dispatch_output) if out is None else StandardCombineInput(out)  # type: ignore[misc]
+
+
+class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod):
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        super().create_moe_runner(layer, moe_runner_config)
+        self.stock_reason = "AITER runs them" if self._aiter_runner else unsupported(vars(moe_runner_config))
+        # Beside AITER, SGLang's Triton kernels would drop the factor.
+        self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
+        if not self.stock_reason:
+            self.gating = gating_of(moe_runner_config)
+        if layer.quant_config is not None:
+            mark_unloaded(layer.w13_weight)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if layer.quant_config is not None:
+            refuse_unloaded(layer, layer.w13_weight)
+        super().process_weights_after_loading(layer)
+
+    def matrices(self, layer: Any, name: str) -> Matrices:
+        return Matrices(getattr(layer, f"{name}_weight"), None, None, getattr(layer, f"{name}_weight_bias", None))

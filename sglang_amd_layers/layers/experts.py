@@ -1,0 +1,148 @@
+"""SGLang's `FusedMoE` layers: which method each one gets, and their sites."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.runtime_context import get_parallel
+
+from ..errors import UserError
+from ..layout import dtype_name
+from ..machine import Machine
+from ..ops.experts import EXPERTS
+from ..ops.fp8_linear import BLOCK, stock_fp8_reason
+from ..ops.gates import no_aiter
+from ..sites import Site
+from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
+from .expert_methods import RoutedExperts, UnquantizedFusedMoEMethod, unsupported
+from .expert_scaling import is_scaled_elsewhere
+from .fp8 import fp8_method
+from .int_weights import int_scheme
+from .linear import is_unquantized
+from .override import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
+from .schemes import INSTEAD_FOR_EXPERTS, expert_paths, is_left_unloaded, scheme_of, scheme_refusal
+from .stored_config import stored_problem
+
+_NAME, _UNREAD = "MoE experts", "no kernel reads them"
+_STORED_AS_LINEAR_LAYERS = ("awq", "gptq", "auto-round", "compressed_tensors", "quark", "w8a8_int8", "fp8")
+# With one of these, a config treats its experts unlike its linear layers.
+_EXPERTS_APART = ("is_fp4_experts", "use_mxfp8", "linear_fp8_config")
+
+
+def _probes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The first expert as linear layers. The config then tells its format, by its own rules on what it skips."""
+    hidden, width = options["hidden_size"], options["intermediate_size"]
+    shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
+    sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
+    paths = expert_paths(options["prefix"])
+    with torch.device("meta"):
+        return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in sizes}
+
+
+def _integer_method(probes: dict[str, Any]) -> IntExperts:
+    schemes = [scheme for probe in probes.values() if (scheme := int_scheme(probe))]
+    packings = [replace(scheme.packing, splits_k=get_parallel().moe_tp_size > 1) for scheme in schemes]
+    kinds = {(type(scheme), scheme.bits, scheme.has_zeros, scheme.act_order) for scheme in schemes}
+    why = next(filter(None, (packing.problem for packing in packings)), None)
+    if len(schemes) < len(probes) or len(kinds) > 1 or packings[0] != packings[1]:
+        why = "its gate, up and down projections differ in format. Use a checkpoint whose experts are all in one."
+    if why:
+        raise UserError(f"An expert in {schemes[0].format_name} cannot run here: {why}")
+    return ActOrderExperts(probes) if any(packing.act_order for packing in packings) else IntExperts(probes)
+
+
+def _method_for(options: Mapping[str, Any], machine: Machine) -> Any:
+    """None leaves the choice to the checkpoint's config."""
+    config = options["quant_config"]
+    if config is None or unsupported(options):
+        return None
+    if config.get_name() == "mxfp4":
+        in_aiter = machine.target.family == "CDNA4" and not no_aiter(machine)
+        return Mxfp4Experts() if config.is_static_cfg() and options["with_bias"] and not in_aiter else None
+    is_apart = options["with_bias"] or any(getattr(config, name, None) for name in _EXPERTS_APART)
+    if is_apart or config.get_name() not in _STORED_AS_LINEAR_LAYERS:
+        return None
+    try:
+        probes = _probes(options)
+    except (NotImplementedError, ValueError):  # A scheme that SGLang has for experts alone, or not at all.
+        return None
+    if any(map(int_scheme, probes.values())):
+        return _integer_method(probes)
+    if all(map(is_unquantized, probes.values())):
+        # Only GPTQ's config has no answer of its own for experts.
+        return UnquantizedFusedMoEMethod() if config.get_name() == "gptq" else None
+    methods = [fp8_method(probe) for probe in probes.values()]
+    block = getattr(methods[0], "weight_block_size", None)
+    if all(methods) and list(block or (BLOCK, BLOCK)) == [BLOCK, BLOCK] and not stock_fp8_reason(machine):
+        return Fp8Experts(probes, in_blocks=block is not None)
+    return None
+
+
+def _build(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    call.apply_defaults()
+    call.arguments["quant_method"] = call.arguments["quant_method"] or _method_for(call.arguments, Machine.detect())
+    stock(*call.args, **call.kwargs)
+
+
+def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
+    gate_up, down, gating = method.matrices(layer, "w13"), method.matrices(layer, "w2"), method.gating
+    experts, rows, _ = gate_up.weight.shape
+    facts = {
+        "experts": experts, "top_k": 1 if isinstance(method, ActOrderExperts) else layer.top_k,
+        "hidden": layer.hidden_size, "width": rows // 2, "ranks": layer.moe_ep_size, "bias": down.bias is not None,
+        "activation": gating.kind, "interleaved": gating.interleaved, "alpha": gating.alpha, "limit": gating.limit,
+    }  # fmt: skip
+    if gate_up.scale is None or down.scale is None:
+        return facts
+    return facts | {
+        "weights": method.weights, "groups": gate_up.scale.shape[1], "down_groups": down.scale.shape[1],
+        "scale_rows": rows // gate_up.scale.shape[2], "scale_dtype": dtype_name(down.scale.dtype),
+        "zeros": down.zero is not None,
+    }  # fmt: skip
+
+
+def _stock_refusal(placed: Placed, built: Built) -> str | None:
+    """Why SGLang's own method cannot run a layer rightly."""
+    layer, machine, config = placed.module, built.machine, placed.module.moe_runner_config
+    cause = unsupported(vars(config))
+    instead = f"They are not ours to run either: {cause}. " * bool(cause) + INSTEAD_FOR_EXPERTS
+    if is_left_unloaded(layer, built):
+        return f"AWQ experts cannot run here: SGLang would leave them unloaded, and answer wrongly. {instead}"
+    if why := scheme_refusal(layer, built):
+        return f"Experts in {why} {instead}"
+    must_scale = config.routed_scaling_factor not in (None, 1) and not is_scaled_elsewhere(placed.parent)
+    if not machine.hardware.is_gpu and (cause or must_scale or layer.moe_ep_size > 1):
+        return "SGLang's own experts for a CPU lack this model's options. Serve it on a GPU."
+    return None
+
+
+def sites(built: Built) -> Iterator[Site]:
+    misread = stored_problem(built)
+    for placed in built.modules(FusedMoE):
+        layer, method = placed.module, placed.module.quant_method
+        why = getattr(method, "stock_reason", f"{type(scheme_of(layer)).__name__} is SGLang's to run")
+        if hasattr(getattr(placed.parent, placed.name), "base_layer"):
+            why = "LoRA adapts them with SGLang's kernels"
+        if why or is_left_unloaded(layer, built) or not layer.top_k:
+            yield Site(_NAME, EXPERTS.name, stock=why or _UNREAD, refusal=_stock_refusal(placed, built))
+        elif misread:
+            yield Site(_NAME, EXPERTS.name, stock=_UNREAD, refusal=f"Experts cannot run here: {misread}")
+        else:
+            conditions = {"batch_invariant": is_batch_invariant_mode_enabled(), "has_stock": method.has_stock}
+            facts = {"dtype": built.dtype, **_facts(layer, method)}
+            yield Site(_NAME, EXPERTS.name, facts, conditions=conditions, optional=placed.in_tower)
+
+
+def hooks(machine: Machine) -> Iterator[Hook]:
+    if machine.target.family != "NVIDIA":
+        yield Hook(f"{LAYERS}.quantization.unquant.UnquantizedFusedMoEMethod", REPLACE, UnquantizedFusedMoEMethod)
+        yield Hook(f"{LAYERS}.moe.fused_moe_triton.layer.FusedMoE.__init__", AROUND, _build)
+
+
+OVERRIDE = Override("experts", sites, hooks)

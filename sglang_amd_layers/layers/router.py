@@ -1,0 +1,70 @@
+"""SGLang's choice of experts, routed. On ROCm its own needs sgl_kernel for softmax, and torch.compile for groups."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from torch import Tensor
+
+from ..layout import dtype_name
+from ..machine import Machine
+from ..ops.router import ROUTER, SCORINGS, choose_experts
+from ..sites import Site
+from .override import AROUND, LAYERS, Built, Hook, Override, child_of
+
+
+def _stock_reason(config: Any) -> str | None:
+    if topk._use_aiter or topk._is_cuda:
+        return f"SGLang has routers for {'AITER' if topk._use_aiter else 'NVIDIA GPUs'}"
+    if config.custom_routing_function or config.scoring_func not in SCORINGS:
+        return "the model has a router of its own"
+    return "the shared experts are among the routed ones" if config.num_shared_topk_slots else None
+
+
+def _options(config: Any) -> dict[str, Any]:
+    options = {"top_k": config.top_k, "scoring": config.scoring_func, "renormalize": bool(config.renormalize)}
+    if not config.use_grouped_topk:
+        return options
+    # With groups and a bias SGLang takes the sigmoid, and models leave `scoring_func` at its default.
+    scoring = config.scoring_func if config.correction_bias is None else "sigmoid"
+    return options | {"scoring": scoring, "groups": config.num_expert_group, "kept_groups": config.topk_group}
+
+
+def select_experts(
+    stock: Callable[..., Any], hidden_states: Tensor, router_logits: Tensor, topk_config: Any, **more: Any
+) -> Any:
+    """Ours goes in as a model's own router would, so SGLang still scales, maps, masks and records the choice."""
+
+    def choose(gating_output: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+        return choose_experts(gating_output, bias=topk_config.correction_bias, **_options(topk_config))
+
+    has_token_bias = more.get("dynamic_expert_bias") is not None
+    if why := "each token has a bias of its own" if has_token_bias else _stock_reason(topk_config):
+        ROUTER.count_stock(why)
+        return stock(hidden_states, router_logits, topk_config, **more)
+    ours = replace(topk_config, use_grouped_topk=False, custom_routing_function=choose)
+    return stock(hidden_states, router_logits, ours, **more)
+
+
+def sites(built: Built) -> Iterator[Site]:
+    for placed in built.modules(topk.TopK):
+        config, experts = placed.module.topk_config, child_of(placed.parent, FusedMoE)
+        if why := _stock_reason(config) or (None if experts else "its experts lie elsewhere in the model"):
+            yield Site("MoE router", ROUTER.name, stock=why)
+            continue
+        bias = config.correction_bias
+        facts = {"dtype": built.dtype, "experts": experts.num_global_routed_experts, **_options(config)}
+        facts["bias_dtype"] = None if bias is None else dtype_name(bias.dtype)
+        # A module does not show whether its gate gives logits in float32.
+        for dtype in dict.fromkeys([built.dtype, dtype_name(torch.float32)]):
+            yield Site("MoE router", ROUTER.name, facts | {"logits_dtype": dtype}, optional=True)
+
+
+def hooks(machine: Machine) -> list[Hook]:
+    return [Hook(f"{LAYERS}.moe.topk.select_experts", AROUND, select_experts)]
+
+
+OVERRIDE = Override("router", sites, hooks)

@@ -1,0 +1,110 @@
+"""Seeded mixture-of-experts models through the real server, against transformers."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.server import ServerFailed
+from tests import checkpoints
+from tests.quantized_checkpoints import EXPERT_NAMES, pair
+from tests.server.test_quantized import LONG, on_a_radeon, on_the_cpu
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
+from tests.support import slow
+
+# Enough tokens that one near tie between two experts, which may rightly go either way, does not decide the mean.
+PROMPTS = token_prompts(5, 40, 90)
+FP8 = ("fp8 block", "fp8 channel", "fp8 tensor")
+EVERY_KIND = ("qwen3_moe", "mixtral", "gpt_oss", "glm4_moe", "deepseek_v3", "mxfp4", *FP8, *EXPERT_NAMES)
+TWO_RANKS = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+
+
+def checkpoint(folder, name):
+    """The tests of `accuracy.reference` hold its reading of a quantized one to that of the format's own tool."""
+    if name in EXPERT_NAMES:
+        return pair(name)[0]
+    if name in FP8:
+        return checkpoints.seeded_fp8(folder, name.split()[1], family="qwen3_moe")[0]
+    if name == "mxfp4":
+        return checkpoints.seeded_mxfp4(folder / "model")
+    return checkpoints.seeded(folder / "model", name)
+
+
+def dtype_of(name):
+    """SGLang serves MXFP4 in nothing else."""
+    return "bfloat16" if name == "mxfp4" else "float16"
+
+
+def assert_agrees(server, model, name, prompts=PROMPTS, new_tokens=24):
+    assert server.error(parity.load_reference(model), prompts, new_tokens).within(DRIFT_BOUNDS[dtype_of(name)])
+
+
+def expert_routes(server, rank=0):
+    return [server.routes(rank).get(op) for op in ("choose_experts", "experts")]
+
+
+@ON_THE_CPU
+class TestOnTheCpu:
+    @pytest.mark.parametrize("name", [name if name in ("glm4_moe", "moe-awq") else slow(name) for name in EVERY_KIND])
+    def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
+        model = checkpoint(tmp_path, name)
+        with on_the_cpu(model, tmp_path, dtype=dtype_of(name)) as server:
+            assert_agrees(server, model, name)
+            assert expert_routes(server) == [{"torch"}] * 2
+
+    @pytest.mark.full
+    @pytest.mark.parametrize(
+        "name, ep_size",
+        [("moe-awq", 1), ("moe-compressed", 2), ("fp8 block", 1), ("mxfp4", 1), ("mxfp4", 2), ("glm4_moe", 2)],
+    )
+    def test_two_ranks(self, tmp_path, name, ep_size):
+        model, flags = checkpoint(tmp_path, name), ("--tp-size", "2", "--ep-size", str(ep_size))
+        with on_the_cpu(model, tmp_path, *flags, dtype=dtype_of(name), env=TWO_RANKS) as server:
+            assert_agrees(server, model, name)
+            assert expert_routes(server, 0) == expert_routes(server, 1) == [{"torch"}] * 2
+
+    @pytest.mark.full
+    def test_experts_that_are_not_stored_as_the_config_says_stop_the_start(self, tmp_path):
+        path = shutil.copytree(pair("moe-awq")[0], tmp_path / "model") / "model.safetensors"
+        kept = {name: one for name, one in load_file(path).items() if "1.mlp.experts.4.up_proj" not in name}
+        save_file(kept, path, {"format": "pt"})
+        with pytest.raises(ServerFailed), on_the_cpu(str(path.parent), tmp_path):
+            pass
+        assert "left some of model.layers.1.mlp.experts unloaded" in next(tmp_path.glob("*.log")).read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+class TestOnARehearsedRadeon:
+    @pytest.mark.parametrize("name", EVERY_KIND)
+    def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
+        model = checkpoint(tmp_path, name)
+        with on_a_radeon(model, tmp_path, dtype=dtype_of(name)) as server:
+            # Three requests leave a graph of four a padded row. One alone decodes with the kernel for a single row.
+            for prompts in (LONG, LONG[1:2]):
+                assert_agrees(server, model, name, prompts, 48)
+            assert expert_routes(server) == [{"triton"}] * 2
+        assert "cuda graph: True" in server.log.read_text()
+
+    def test_sglangs_own_kernels_scale_once_too(self, tmp_path):
+        model = checkpoint(tmp_path, "glm4_moe")
+        with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="experts,router") as server:
+            assert_agrees(server, model, "glm4_moe", LONG)
+            assert expert_routes(server) == [None, None]
+
+    def test_the_stand_ins_serve_with_every_hook_off(self, tmp_path):
+        model = checkpoint(tmp_path, "qwen3_moe")
+        with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="all") as server:
+            assert_agrees(server, model, "qwen3_moe", LONG)
+
+    def test_torch_compile(self, tmp_path):
+        model, flags = checkpoint(tmp_path, "moe-awq"), ("--enable-torch-compile", "--cuda-graph-bs-decode", "4")
+        env = {"SGLANG_TORCH_COMPILE_MODE": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        with on_a_radeon(model, tmp_path, *flags, **env) as server:
+            assert_agrees(server, model, Path(model).name, LONG)
+            assert expert_routes(server) == [{"triton"}] * 2
