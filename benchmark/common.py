@@ -1,4 +1,4 @@
-"""The model that is benchmarked, and the file that results go to."""
+"""The models that are benchmarked, and the file that results go to."""
 
 import json
 from pathlib import Path
@@ -9,19 +9,20 @@ from sglang_amd_layers.checks.environment import versions
 from sglang_amd_layers.libraries import installed_version
 
 QWEN3_8B = Path(__file__).parent / "qwen3-8b"
+QWEN3_MOE, GPT_OSS = QWEN3_8B.with_name("qwen3-30b-a3b"), QWEN3_8B.with_name("gpt-oss-20b")
 FORMAT = 1
 # The facts of Qwen3-30B-A3B's sites in each format, and of gpt-oss-20b's experts.
 ROUTER = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "scoring": "softmax", "renormalize": True}
-_QWEN3_MOE = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "hidden": 2048, "width": 768}
-_GROUPS_OF_128 = _QWEN3_MOE | {"groups": 16, "down_groups": 6}
+_EXPERTS = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "hidden": 2048, "width": 768}
+_GROUPS_OF_128 = _EXPERTS | {"groups": 16, "down_groups": 6}
 _INT4 = _GROUPS_OF_128 | {"weights": "int4", "scale_dtype": "float16", "zeros": True, "interleaved": True}
 EXPERTS: dict[str, dict[str, Any]] = {
-    "bfloat16": _QWEN3_MOE,
+    "bfloat16": _EXPERTS,
     "FP8": _GROUPS_OF_128 | {"weights": "fp8", "scale_rows": 128},
     "4-bit, float16": _INT4 | {"dtype": "float16"},
     "4-bit, bfloat16": _INT4,
     "4-bit, groups of 32": _INT4 | {"groups": 64, "down_groups": 24, "zeros": False},
-    "8-bit": _QWEN3_MOE | {"weights": "int8", "scale_dtype": "float16", "interleaved": True},
+    "8-bit": _EXPERTS | {"weights": "int8", "scale_dtype": "float16", "interleaved": True},
     "gpt-oss-20b": {
         "dtype": "bfloat16", "experts": 32, "top_k": 4, "hidden": 2880, "width": 2880, "weights": "mxfp4", "groups": 90,
         "down_groups": 90, "scale_dtype": "uint8", "bias": True, "activation": "clamped", "alpha": 1.702, "limit": 7.0,

@@ -19,6 +19,10 @@ TITLES = {
     "gemm_int4_small_groups": "Linear, 4-bit weights in groups of 32, float16",
     "gemm_int4_bfloat16": "Linear, 4-bit weights in groups of 128, bfloat16",
     "gemm_int8": "Linear, 8-bit integer weights in groups of 128, float16",
+    "experts_bfloat16": "Qwen3-30B-A3B's experts, bfloat16",
+    "experts_int4": "Qwen3-30B-A3B's experts, 4 bits in groups of 128, bfloat16",
+    "experts_others": "Experts in other formats",
+    "router": "The choice of 8 experts from 128",
 }
 STOCK = ("stock", "stock_lean")
 
@@ -53,8 +57,7 @@ def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
     return f"## {title}\n\n{table(header, body)}{summary}"
 
 
-def serving_sections(arms: dict[str, Any]) -> str:
-    shapes = [batch["shape"] for batch in next(iter(arms.values()))["batches"]]
+def _batch_table(arms: dict[str, Any], shapes: list[str]) -> str:
     batches = [
         [
             arm,
@@ -63,13 +66,18 @@ def serving_sections(arms: dict[str, Any]) -> str:
             f"{got['kv_tokens']:,}",
         ]
         for arm, got in sorted(arms.items())
+        if [batch["shape"] for batch in got["batches"]] == shapes
     ]
+    return table(["Arm", *shapes, "Weights, GiB", "KV tokens"], batches)
+
+
+def serving_sections(arms: dict[str, Any]) -> str:
+    shapes = dict.fromkeys(tuple(batch["shape"] for batch in got["batches"]) for got in arms.values())
     client = [
         (arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()
     ]
-    text = "## Server: prefill in s / decode step in ms\n\n" + table(
-        ["Arm", *shapes, "Weights, GiB", "KV tokens"], batches
-    )
+    tables = (_batch_table(arms, list(timed)) for timed in shapes)
+    text = "\n\n".join(["## Server: prefill in s / decode step in ms", *tables])
     if client:
         rows = [[arm, lengths, *metrics.values()] for arm, lengths, metrics in client]
         text += "\n\n## Server, by SGLang's client at 64 requests in flight\n\n" + table(

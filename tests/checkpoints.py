@@ -31,6 +31,10 @@ GROUPED = {
 MLA = {
     "num_key_value_heads": 8, "kv_lora_rank": 512, "q_lora_rank": 128, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024, "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
 }  # fmt: skip
 # Published configs have these keys, which SGLang reads and transformers does not write.
 PUBLISHED_KEYS = {
@@ -52,7 +56,7 @@ CONFIGS = {
     ),
     "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**sizes | HYBRID),
     "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(**QWEN3_MOE | sizes),
-    "mixtral": lambda **sizes: transformers.MixtralConfig(num_local_experts=6, num_experts_per_tok=2, **sizes),
+    "mixtral": lambda **sizes: transformers.MixtralConfig(num_local_experts=6, **sizes | {"head_dim": 32}),
     "gpt_oss": lambda **sizes: transformers.GptOssConfig(**sizes | GPT_OSS),
     "glm4_moe": lambda **sizes: transformers.Glm4MoeConfig(**sizes | GROUPED),
     "deepseek_v3": lambda **sizes: transformers.DeepseekV3Config(**sizes | GROUPED | MLA),

@@ -4,7 +4,12 @@ import json
 
 from tests.support import ROOT
 
-QWEN3_8B = json.loads((ROOT / "benchmark" / "qwen3-8b" / "config.json").read_text())
+
+def _benchmarked(name):
+    return json.loads((ROOT / "benchmark" / name / "config.json").read_text())
+
+
+QWEN3_8B = _benchmarked("qwen3-8b")
 
 
 def _config(architecture, family, **sizes):
@@ -73,10 +78,7 @@ MODELS = {
     "Qwen3-Next": _config(
         "Qwen3NextForCausalLM", "qwen3_next", **_sizes(8, 2048, 16, 2, 5120, 151936, 262144), **_HYBRID
     ),
-    "Qwen3-30B-A3B": _config(
-        "Qwen3MoeForCausalLM", "qwen3_moe", **_sizes(48, 2048, 32, 4, 6144, 151936, 40960), head_dim=128,
-        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
-    ),
+    "Qwen3-30B-A3B": _benchmarked("qwen3-30b-a3b"),
     "DeepSeek-V2-Lite": _config(
         "DeepseekV2ForCausalLM", "deepseek_v2", **_DEEPSEEK, scoring_func="softmax", topk_method="greedy"
     ),
@@ -84,14 +86,7 @@ MODELS = {
         "DeepseekV3ForCausalLM", "deepseek_v3", **_DEEPSEEK, scoring_func="sigmoid", topk_method="noaux_tc",
         routed_scaling_factor=2.5,
     ),
-    "gpt-oss-20b": _config(
-        "GptOssForCausalLM", "gpt_oss", **_sizes(24, 2880, 64, 8, 2880, 201088, 131072), head_dim=64,
-        num_local_experts=32, num_experts_per_tok=4, sliding_window=128, swiglu_limit=7.0,
-        quantization_config={
-            "quant_method": "mxfp4",
-            "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
-        },
-    ),
+    "gpt-oss-20b": _benchmarked("gpt-oss-20b"),
 }  # fmt: skip
 
 

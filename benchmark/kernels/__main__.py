@@ -1,6 +1,7 @@
 """Times our kernels beside every installed peer, each after its result has been checked."""
 
 import argparse
+import os
 import timeit
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from sglang_amd_layers.layout import layout_key
 from sglang_amd_layers.ops.attention import DECODE
 from sglang_amd_layers.ops.linear import LINEAR
 from sglang_amd_layers.ops.norm import RMS_NORM
+from sglang_amd_layers.settings import ENABLE
 
 
 def measure(row: Row) -> dict[str, Any]:
@@ -83,6 +85,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no GPU to time kernels on")
     torch.manual_seed(0)
+    # On a Radeon, SGLang's kernels for experts need the plugin's stand-ins.
+    os.environ[ENABLE] = "1"
     save(
         args.output, {"copy_bytes_per_second": round(copy_bandwidth()), "routing_microseconds": routing_microseconds()}
     )

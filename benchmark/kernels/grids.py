@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from benchmark.common import QWEN3_8B
-from benchmark.kernels import int_peers, peers
+from benchmark.common import EXPERTS, QWEN3_8B, ROUTER
+from benchmark.kernels import expert_peers, int_peers, peers
 from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
 from sglang_amd_layers.checks import cases
 from sglang_amd_layers.checks.model import ModelShapes
 from sglang_amd_layers.layout import dtype_name
 from sglang_amd_layers.ops.int_linear import example as int_arguments
+from sglang_amd_layers.sites import Site
 
 SHAPES = ModelShapes.load(str(QWEN3_8B))
 BF16 = cases.Tensors(torch.bfloat16, torch.bfloat16)
@@ -156,7 +157,44 @@ def gemm_int8() -> Iterator[Row]:
     return _int_gemm((1, 16, 64, 2048), FP16, 8, 128, {})
 
 
+def _at_site(name: str, op: str, facts: dict[str, Any], tokens: int) -> cases.Case:
+    return cases.site_cases(Site(name, op, facts), (tokens, tokens))[0]
+
+
+def _experts(form: str, counts: tuple[int, ...], label: str = "", **others: peers.Peer) -> Iterator[Row]:
+    facts = EXPERTS[form]
+    for tokens in counts:
+        case = _at_site(f"{label}{tokens} token{'s' * (tokens > 1)}", "experts", facts, tokens)
+        stored = [tensor for name, tensor in case.arguments("meta").items() if name.startswith(("gate_up", "down"))]
+        # The limit counts the experts that uniform routing is expected to use.
+        used = 1 - (1 - facts["top_k"] / facts["experts"]) ** tokens
+        size = round(used * sum(tensor.nbytes for tensor in stored))
+        yield Row(case, ("triton",) if "weights" in facts else ("triton", "stock"), size, others)
+
+
+_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048)
+_TWO_GEMMS = {"stock's two GEMMs": expert_peers.stock_gemms}
+
+
+def experts_bfloat16() -> Iterator[Row]:
+    return _experts("bfloat16", _TOKENS, **_TWO_GEMMS)
+
+
+def experts_int4() -> Iterator[Row]:
+    return _experts("4-bit, bfloat16", _TOKENS, **_TWO_GEMMS)
+
+
+def experts_others() -> Iterator[Row]:
+    for form in ("4-bit, float16", "4-bit, groups of 32", "8-bit", "FP8", "gpt-oss-20b"):
+        yield from _experts(form, (1, 8, 32, 128, 2048), f"{form}: ")
+
+
+def router() -> Iterator[Row]:
+    for tokens in (1, 128, 2048):
+        case = _at_site(f"{tokens} token{'s' * (tokens > 1)}", "choose_experts", ROUTER, tokens)
+        yield Row(case, ("triton", "torch"), None, {"SGLang's Triton router": expert_peers.stock_router})
+
+
 _INT_GRIDS = gemm_int4, gemm_int4_small_groups, gemm_int4_bfloat16, gemm_int8
-GRIDS = {
-    grid.__name__: grid for grid in (decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8, *_INT_GRIDS)
-}
+_DENSE_GRIDS = decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8, *_INT_GRIDS
+GRIDS = {grid.__name__: grid for grid in (*_DENSE_GRIDS, experts_bfloat16, experts_int4, experts_others, router)}

@@ -1,4 +1,4 @@
-"""Serves Qwen3-8B's shapes with dummy weights, and times fixed batches and SGLang's own benchmark client."""
+"""Serves published models' shapes with dummy weights, and times fixed batches and SGLang's own benchmark client."""
 
 import argparse
 import json
@@ -14,13 +14,14 @@ from typing import Any
 
 import requests
 
-from benchmark.common import save
+from benchmark.common import GPT_OSS, QWEN3_8B, QWEN3_MOE, save
 from benchmark.serving.workload import write_conversations, write_dummy_model
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
 from sglang_amd_layers.processes import unwind_on_sigterm
 from sglang_amd_layers.settings import CACHE, PREFER, STOCK
 
+WITH_EXPERTS = {"Qwen3-30B-A3B": QWEN3_MOE, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS}
 ARMS = {
     "stock": {STOCK: "all"},
     "default": {},
@@ -28,9 +29,14 @@ ARMS = {
     "tuned": {},
     "fp8": {},
     "awq": {},
+    **{arm: {} for arm in WITH_EXPERTS},
 }
-FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode", "1", "8", "16", "32", "64", "128"]
+FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode"]
+GRAPH_SIZES = (1, 8, 16, 32, 64, 128)
 BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
+# For the cards that these models are meant for.
+SMALL_BATCHES = ((1, 1024), (16, 512))
+_LAUNCHER = "benchmark.serving.launch"
 NEW_TOKENS = 128
 METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
 
@@ -120,11 +126,14 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
 
 
 def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
-    model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm == "awq")
+    shapes, batches = WITH_EXPERTS.get(arm, QWEN3_8B), SMALL_BATCHES if arm in WITH_EXPERTS else BATCHES
+    model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
+    flags = [*FLAGS, *(str(size) for size in GRAPH_SIZES if size <= batches[-1][0])]
+    command = [_LAUNCHER if word == "sglang.launch_server" else word for word in launch_command(str(model), flags)]
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
-    with running(launch_command(str(model), FLAGS), folder / f"{arm}.log", env) as url:
-        result: dict[str, Any] = {"batches": [time_batch(url, batch, prompt, repeats) for batch, prompt in BATCHES]}
+    with running(command, folder / f"{arm}.log", env) as url:
+        result: dict[str, Any] = {"batches": [time_batch(url, batch, prompt, repeats) for batch, prompt in batches]}
         info = get_json(url, "/server_info")
         memory = info["internal_states"][0]["memory_usage"]
         routes = sorted({f"{used['op']}: {used['route']}" for used in rank_reports(info)[0]["routes"]})

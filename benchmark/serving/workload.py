@@ -1,4 +1,4 @@
-"""A model with Qwen3-8B's shapes that needs no download, and prompts with ShareGPT-like lengths for it."""
+"""Models with published shapes that need no download, and prompts with ShareGPT-like lengths for them."""
 
 import json
 import random
@@ -13,9 +13,9 @@ FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_blo
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 
 
-def write_dummy_model(folder: Path, fp8: bool = False, awq: bool = False) -> Path:
+def write_dummy_model(folder: Path, fp8: bool = False, awq: bool = False, shapes: Path = QWEN3_8B) -> Path:
     """For --load-format dummy. Every token is a word, so that the client sees text for each one it times."""
-    config = json.loads((QWEN3_8B / "config.json").read_text())
+    config = json.loads((shapes / "config.json").read_text())
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(config["vocab_size"])}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

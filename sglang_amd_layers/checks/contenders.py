@@ -1,4 +1,4 @@
-"""Ways to run a case: its op's routes, and the attention kernels of other backends, which need set-up first."""
+"""Ways to run a case: its op's routes, and the kernels that SGLang calls itself, which need set-up first."""
 
 from collections.abc import Callable
 from functools import partial
@@ -77,6 +77,7 @@ _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
     ("decode_attention", "stock_lean"): partial(_stock, stock_kernels.prepare_lean_decode, _DECODE),
     ("extend_attention", "aiter"): _aiter_extend,
     ("extend_attention", "stock"): partial(_stock, stock_kernels.prepare_extend, _EXTEND),
+    ("experts", "stock"): lambda arguments: stock_kernels.prepare_experts(**arguments),
 }
 
 

@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -5,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import UserError
-from ..settings import STOCK
+from ..settings import ENABLE, STOCK
 from . import options
 from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
@@ -146,6 +147,8 @@ def tune(
     routes = _check(model_here, machine, Patience(timeout, build_timeout), losses)
     if problem := _why_not_judged(routes, strict=False) or next(iter(losses), None):
         raise UserError(problem)
+    # SGLang's own kernels are timed too, and must find it set up as in a server.
+    os.environ[ENABLE] = "1"
     groups = tuning.groups_for(model_here, machine)
     with progress_bar("Timing routes", len(groups)) as advance:
         contests = tuning.tune(groups, machine, plan.load(machine, model_here).findings, advance)

@@ -1,7 +1,7 @@
-"""SGLang's own Triton attention kernels, set up as its backend does on ROCm, to be timed beside ours."""
+"""SGLang's own Triton kernels for attention and experts, set up as on ROCm, to be timed beside ours."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -83,3 +83,26 @@ def prepare_extend(
         return out
 
     return run
+
+
+@cache
+def set_up_sglang() -> None:
+    """Its code for experts reads a server's arguments, and on a Radeon needs the plugin's stand-ins."""
+    from sglang.srt.platforms import current_platform  # noqa: F401
+    from sglang.srt.runtime_context import get_context
+
+    get_context().override_server_args().install()
+
+
+def prepare_experts(
+    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None, activation: str = "silu", alpha: float = 0, limit: float = 0,
+    interleaved: bool = False,
+) -> Callable[[], Tensor]:  # fmt: skip
+    """For 16-bit weights only. It writes over its input, so each call is charged a copy of x."""
+    set_up_sglang()
+    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
+
+    clamped = {"gemm1_alpha": alpha, "gemm1_limit": limit, "gate_up_interleaved": interleaved}
+    gating = clamped if activation == "clamped" else {"activation": activation}
+    return lambda: fused_experts_impl(x.clone(), gate_up, down, shares, ids, gate_up_bias, down_bias, True, **gating)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from sglang.srt.layers.attention.vision import VisionAttention
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -26,10 +27,14 @@ def _mla_refusal(attention: Any, built: Built) -> str | None:
     if any(map(int_scheme, attention.modules())):
         return f"MLA attention with 4-bit or 8-bit integer projections cannot run here. {INSTEAD_FOR_EXPERTS}"
     output, machine = getattr(attention, "o_proj", None), built.machine
+    if not machine.hardware.is_gpu and not machine.interpreted:
+        return "SGLang's attention for a CPU fails on MLA. Serve it on a GPU."
     if not machine.is_rocm or output is None:
         return None
     if not hasattr(output, "weight"):
         return f"MLA attention with 4-bit projections cannot run on ROCm. {INSTEAD_FOR_EXPERTS}"
+    if built.config.dtype == torch.float16 and no_aiter(machine):
+        return "SGLang's MLA attention on ROCm gives bfloat16 whatever the model's dtype. Pass --dtype bfloat16."
     in_blocks = getattr(fp8_method(output), "weight_block_size", None) is not None
     has_kernel = machine.target.family == "CDNA3" or not no_aiter(machine)
     if in_blocks and not has_kernel:

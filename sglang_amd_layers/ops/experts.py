@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import expert_twins
-from ..kernels.configs import ExpertTiles
-from ..kernels.expert_tiles import expert_tiles, rows_for
+from ..kernels.configs import ExpertTiles, IntGemmTiles
+from ..kernels.expert_tiles import Gemm, expert_tiles, rows_for
 from ..kernels.experts import Gating, Matrices, launch_experts
 from ..kernels.integers import K_MULTIPLE
 from ..kernels.mxfp4 import trade_bits
@@ -70,7 +70,7 @@ class ExpertsCall(Call):
     def tile_rows(self) -> int:
         """In deterministic mode, the same at every batch size."""
         tokens, top_k = self.ids.shape
-        return rows_for(2**20 if self.batch_invariant else tokens, top_k, self.down.shape[0])
+        return rows_for(2**20 if self.batch_invariant else tokens, top_k, self.down.shape[0], self.bits)
 
     @property
     def timing_key(self) -> str:
@@ -138,9 +138,11 @@ def _stock_refusal(call: ExpertsCall, machine: Machine) -> str | None:
 
 
 def _tiles(call: ExpertsCall, machine: Machine) -> ExpertTiles:
-    scales = (call.x.width, call.gate_up_scale), (call.width, call.down_scale)
-    shapes = [(k, k // scale.shape[1] if scale else k) for k, scale in scales]
-    return expert_tiles(machine.hardware, call.tile_rows, call.bits, call.is_packed, *shapes)
+    def tiles(k: int, scale: Layout | None, slots: int) -> IntGemmTiles:
+        gemm = Gemm(k, k // scale.shape[1] if scale else k, slots)
+        return expert_tiles(machine.hardware, call.tile_rows, call.bits, call.is_packed, gemm)
+
+    return ExpertTiles(tiles(call.x.width, call.gate_up_scale, 1), tiles(call.width, call.down_scale, call.ids.width))
 
 
 def _triton(
