@@ -10,7 +10,7 @@ from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
 from tests.support import DEVICE, launched_kernels
 
-FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq"]
+FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq", "qwen3_moe"]
 
 
 def checkpoint(folder, family, **sizes):

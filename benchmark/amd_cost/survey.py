@@ -25,7 +25,7 @@ _INTEGER_FORMATS = (("float16", 4, 128), ("bfloat16", 4, 32), ("bfloat16", 8, No
 class Floor:
     rdna: float
     cdna: float
-    programs_per_cu: int = 0
+    programs_per_cu: float = 0
 
 
 FLOORS = {
@@ -37,10 +37,11 @@ FLOORS = {
     "4-bit integer GEMM, up to 16 rows": Floor(0.8, 0.45),
     "8-bit integer GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
     "8-bit integer GEMM, up to 16 rows": Floor(0.8, 0.8),
-    "16-bit expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
+    # An MI300X gets 1.7 programs for each CU, of two waves each, from the second GEMM of a hidden size of 2,048.
+    "16-bit expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=1.5),
     "FP8 expert GEMM, one row": Floor(1.5, 1.5),
-    "4-bit integer expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
-    "8-bit integer expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
+    "4-bit integer expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=1.5),
+    "8-bit integer expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=1.5),
     "MXFP4 expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
     "decode, 16-bit KV": Floor(2.0, 2.0, programs_per_cu=2),
     "decode, FP8 KV": Floor(1.1, 0.9),

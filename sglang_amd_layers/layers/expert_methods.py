@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..kernels.experts import Gating, Matrices
+from ..machine import Machine
 from ..ops.activation import KINDS
 from ..ops.attention import hand_over
 from ..ops.experts import EXPERTS, routed_experts, select
+from ..ops.gates import no_aiter
 
 _OTHER_FORMS = ("no_combine", "no_combine_rows", "apply_router_weight_on_input", "swiglu_limit")
 
@@ -90,9 +92,17 @@ class RoutedExperts:
 
 
 class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod):
+    def _is_for_aiter(self, layer: Any) -> bool:
+        machine = Machine.detect()
+        if machine.device_name or no_aiter(machine):
+            return self._aiter_runner is not None
+        # SGLang does not know the GPU that is being described, so this is what it would find there.
+        is_asked = get_moe_runner_backend().value != "triton" and layer.moe_runner_config.gemm1_alpha is None
+        return is_asked and self._aiter_ck_moe_unsupported_reason(layer) is None
+
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
-        self.stock_reason = "AITER runs them" if self._aiter_runner else unsupported(vars(moe_runner_config))
+        self.stock_reason = "AITER runs them" if self._is_for_aiter(layer) else unsupported(vars(moe_runner_config))
         # Beside AITER, SGLang's Triton kernels would drop the factor.
         self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
         if not self.stock_reason:

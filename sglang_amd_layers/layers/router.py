@@ -11,14 +11,19 @@ from torch import Tensor
 
 from ..layout import dtype_name
 from ..machine import Machine
+from ..ops.gates import no_aiter
 from ..ops.router import ROUTER, SCORINGS, choose_experts
 from ..sites import Site
 from .override import AROUND, LAYERS, Built, Hook, Override, child_of
 
 
+def _machine_reason(machine: Machine) -> str | None:
+    if machine.target.family == "NVIDIA":
+        return "SGLang has routers for NVIDIA GPUs"
+    return "AITER has routers of its own" if topk._use_aiter or (machine.is_rocm and not no_aiter(machine)) else None
+
+
 def _stock_reason(config: Any) -> str | None:
-    if topk._use_aiter or topk._is_cuda:
-        return f"SGLang has routers for {'AITER' if topk._use_aiter else 'NVIDIA GPUs'}"
     if config.custom_routing_function or config.scoring_func not in SCORINGS:
         return "the model has a router of its own"
     return "the shared experts are among the routed ones" if config.num_shared_topk_slots else None
@@ -50,13 +55,16 @@ def select_experts(
 
 
 def sites(built: Built) -> Iterator[Site]:
+    any_experts = next((placed.module for placed in built.modules(FusedMoE)), None)
     for placed in built.modules(topk.TopK):
-        config, experts = placed.module.topk_config, child_of(placed.parent, FusedMoE)
-        if why := _stock_reason(config) or (None if experts else "its experts lie elsewhere in the model"):
+        config = placed.module.topk_config
+        if why := _machine_reason(built.machine) or _stock_reason(config):
             yield Site("MoE router", ROUTER.name, stock=why)
             continue
-        bias = config.correction_bias
-        facts = {"dtype": built.dtype, "experts": experts.num_global_routed_experts, **_options(config)}
+        # Some models keep their experts apart from the router.
+        bias, experts = config.correction_bias, child_of(placed.parent, FusedMoE) or any_experts
+        count = len(bias) if bias is not None else getattr(experts, "num_global_routed_experts", config.top_k)
+        facts = {"dtype": built.dtype, "experts": count, **_options(config)}
         facts["bias_dtype"] = None if bias is None else dtype_name(bias.dtype)
         # A module does not show whether its gate gives logits in float32.
         for dtype in dict.fromkeys([built.dtype, dtype_name(torch.float32)]):
@@ -64,7 +72,7 @@ def sites(built: Built) -> Iterator[Site]:
 
 
 def hooks(machine: Machine) -> list[Hook]:
-    return [Hook(f"{LAYERS}.moe.topk.select_experts", AROUND, select_experts)]
+    return [] if _machine_reason(machine) else [Hook(f"{LAYERS}.moe.topk.select_experts", AROUND, select_experts)]
 
 
 OVERRIDE = Override("router", sites, hooks)

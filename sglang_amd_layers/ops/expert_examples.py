@@ -38,7 +38,7 @@ def example(
     bias: bool = False, ranks: int = 1, **gating: object,
 ) -> Arguments:  # fmt: skip
     """Each product is about 1. With several `ranks`, only one's share of the chosen experts is here."""
-    arguments = {"x": gemm_inputs(make, rows, 0, hidden, bias=False)["x"], **gating}
+    arguments = {"x": gemm_inputs(make, rows, 0, hidden, bias=False)["x"], "activation": "silu", **gating}
     for name, n, k, count in (("gate_up", 2 * width, hidden, groups), ("down", hidden, width, down_groups)):
         if weights == "plain":
             arguments[name] = make.random(experts, n, k).mul_(k**-0.5)
@@ -88,7 +88,7 @@ def _exact_projection(arguments: Arguments, name: str, expert: int, x: Tensor) -
 
 def _exact_gating(both: Tensor, arguments: Arguments) -> Tensor:
     gate, up = both.unflatten(1, (-1, 2)).unbind(2) if arguments.get("interleaved") else both.chunk(2, 1)
-    if (kind := arguments.get("activation", "silu")) != "clamped":
+    if (kind := arguments["activation"]) != "clamped":
         return exact_activation(gate, kind) * up
     alpha, limit = arguments["alpha"], arguments["limit"]
     gate = gate.where(gate < limit, limit)

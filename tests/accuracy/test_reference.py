@@ -26,7 +26,7 @@ def test_an_fp8_checkpoint_gives_its_dequantized_weights(tmp_path, scheme):
     torch.testing.assert_close(read, exact, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", quantized_checkpoints.NAMES)
+@pytest.mark.parametrize("name", quantized_checkpoints.NAMES + quantized_checkpoints.EXPERT_NAMES)
 def test_each_format_is_read_as_its_own_tool_reads_it(name):
     read, exact = (parity.load_reference(model).state_dict() for model in quantized_checkpoints.pair(name))
     torch.testing.assert_close(read, exact, rtol=0, atol=0)

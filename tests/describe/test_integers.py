@@ -97,17 +97,12 @@ def test_what_would_be_misread_is_refused_by_name(tmp_path, method, flags, messa
 @pytest.mark.parametrize(
     "model, method, flags, arch, message",
     [
-        ("DeepSeek-V2-Lite", FORMATS["quark int4"], [], "gfx942", "quark experts"),
+        ("DeepSeek-V2-Lite", FORMATS["quark int4"], [], "gfx942", "MLA attention with 4-bit"),
         ("DeepSeek-V2-Lite", compressed(), [], "gfx942", "MLA attention with 4-bit"),
         ("DeepSeek-V2-Lite", FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], "gfx942", "MLA attention"),
-        ("Qwen3-30B-A3B", FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], "gfx942", "Experts in W8A8"),
-        ("Qwen3-30B-A3B", compressed(TOKENS), [], "gfx942", "xperts"),
-        ("Qwen3-30B-A3B", compressed(), [], None, "xperts"),
-        ("Qwen3-30B-A3B", FORMATS["auto-round"] | {"packing_format": "auto_round", "sym": False}, [], "gfx942",
-         "one too high"),
     ],
 )  # fmt: skip
-def test_our_dense_layers_let_in_no_attention_or_experts_that_cannot_run(tmp_path, model, method, flags, arch, message):
+def test_our_dense_layers_let_in_no_attention_that_cannot_run(tmp_path, model, method, flags, arch, message):
     verdict = described(tmp_path, method, *flags, model=model, arch=arch, intermediate_size=11008).verdict
     assert not verdict.starts and message in " ".join(verdict.why)
 

@@ -32,10 +32,15 @@ MODELS = {
     "8 bits": ("Qwen3-8B", "compressed int8", {}, []),
     "head 64, biases": ("gpt-oss-20b", None, {"quantization_config": None, "dtype": "float16"}, []),
     "head 256, q/k norms": ("Gemma-4", None, {}, []),
+    "experts": ("Qwen3-30B-A3B", "awq", {}, []),
+    "MXFP4 experts": ("gpt-oss-20b", None, {}, []),
+    "FP8 experts": ("Qwen3-30B-A3B", "fp8", {}, []),
+    "8-bit experts": ("Qwen3-30B-A3B", "gptq 8-bit", {"moe_intermediate_size": 1408}, []),
+    "16-bit experts": ("DeepSeek-V3-like", None, {"n_routed_experts": 256, "n_group": 8, "topk_group": 4}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
 # Few enough for CI, and they reach every kernel.
-QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ"]
+QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ", "experts"]
 # The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
 OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
@@ -77,6 +82,8 @@ def sites_on(arch, labels=MODELS):
             found[label] = [
                 site for site in describe(Request(path, Machine.for_arch(arch), flags)).model.sites if not site.stock
             ]
+        if label.endswith("experts"):
+            found[label] = [site for site in found[label] if site.op.endswith("experts")]
         if any(site.op == "int_linear" for site in found[label]):
             # The other sites are Qwen3-8B's.
             found[label] = [site for site in found[label] if site.op == "int_linear"]

@@ -13,8 +13,14 @@ from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
 from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, odd_heads_on, sites_on
 from tests.support import ROOT, launched_kernels, slow
 
-MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm"}
-READ_INTEGERS = {"_few_rows_int_gemm", "_matrix_int_gemm", "_dequantize_integers"}
+MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm", "_sorted_experts"}
+READ_INTEGERS = {
+    "_one_row_experts",
+    "_sorted_experts",
+    "_few_rows_int_gemm",
+    "_matrix_int_gemm",
+    "_dequantize_integers",
+}
 READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_one_row_gemm", "_dequantize", "_store_kv", "_rms_norm"} - READ_INTEGERS
 
 

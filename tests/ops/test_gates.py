@@ -7,7 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_amd_layers import Machine, decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
+from sglang_amd_layers import (
+    Machine,
+    choose_experts,
+    decode_attention,
+    experts,
+    extend_attention,
+    fp8_linear,
+    int_linear,
+    linear,
+    rms_norm,
+)
 from sglang_amd_layers.ops.activation import act_and_mul
 from sglang_amd_layers.ops.rope import qk_rope, store_kv
 from sglang_amd_layers.routing import Findings, adopt, call_of
@@ -69,6 +79,15 @@ def activation(**given):
     return act_and_mul, {"x": meta(4, 128), "kind": "silu", "out": meta(4, 64)} | given
 
 
+def moe(width=64, **given):
+    chosen = {"shares": meta(4, 2, dtype=F32), "ids": meta(4, 2, dtype=torch.int32)}
+    return experts, {"x": meta(4, 64), "gate_up": meta(3, 2 * width, 64), "down": meta(3, 64, width), **chosen} | given
+
+
+def router(count):
+    return choose_experts, {"logits": meta(4, count), "top_k": 2}
+
+
 def refusal(route, call, machine=INSTINCT, **conditions):
     op, facts = call_of(call[0], **call[1])
     return op.routes[route].refusal(replace(facts, **conditions), machine)
@@ -76,6 +95,10 @@ def refusal(route, call, machine=INSTINCT, **conditions):
 
 # (route, just inside, just outside, the reason). A side is a call, or a call and how it is made.
 BOUNDARIES = [
+    ("triton", moe(), moe(down=padded(3, 64, 64)), "that are contiguous"),
+    ("triton", moe(width=72), moe(width=68), "multiples of 8"),
+    ("stock", (moe(), {"has_stock": True}), moe(), "a server's 16-bit experts"),
+    ("triton", router(1024), router(1025), "up to 1024 experts"),
     ("aiter", norm(), (norm(), {"machine": RADEON}), "gfx942 and gfx950 only"),
     ("aiter", norm(), (norm(), {"machine": Machine.for_arch("gfx950")}), "aiter is unavailable"),
     ("aiter", norm(width=8192), norm(width=8200), "width 8200 is over 8192"),

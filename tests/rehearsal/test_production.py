@@ -6,7 +6,7 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import product
 
 import pytest
 import requests
@@ -17,6 +17,7 @@ from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
 from tests.servers import rehearsal, serve, token_prompts
+from tests.within import compiled_kernels
 
 pytestmark = [
     pytest.mark.gpu,
@@ -159,16 +160,18 @@ def one_request(url, draw):
     assert len(logprobs) == sampling["max_new_tokens"] and all(math.isfinite(entry[0]) for entry in logprobs)
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "fp8"])
-@pytest.mark.parametrize("kv", ["auto", "fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize(
+    "weights, kv", [*product(["bfloat16", "fp8"], ["auto", "fp8_e4m3", "fp8_e5m2"]), ("4-bit experts", "auto")]
+)
 def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
-    """Six runs of SOAK_SECONDS each: no error, no NaN, no growth in memory and no recompilation of our kernels."""
+    """Runs of SOAK_SECONDS each: no error, no NaN, no growth in memory and no recompilation of our kernels."""
     seconds, sizes = float(os.environ.get("SOAK_SECONDS", 100)), {"dtype": torch.bfloat16, "head_dim": 128}
-    model = (
-        checkpoints.seeded_fp8(tmp_path, "block", **sizes)[0]
-        if weights == "fp8"
-        else checkpoints.seeded(tmp_path / "model", **sizes)
-    )
+    if weights == "4-bit experts":
+        model, _ = checkpoints.seeded_awq(tmp_path, family="qwen3_moe", num_experts=32, **sizes)
+    elif weights == "fp8":
+        model, _ = checkpoints.seeded_fp8(tmp_path, "block", **sizes)
+    else:
+        model = checkpoints.seeded(tmp_path / "model", **sizes)
     flags = [
         "--kv-cache-dtype",
         kv,
@@ -181,20 +184,7 @@ def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
     ]
 
     def compiled():
-        ours = (
-            "_rms_norm",
-            "_decode",
-            "_merge",
-            "_extend",
-            "_qk_rope",
-            "_store_kv",
-            "_act_and_mul",
-            "_skinny_gemm",
-            "_one_row_gemm",
-            "_add_splits",
-            "_dequantize",
-        )
-        return {path for path in Path(tmp_path / "triton").rglob("*.cubin") if path.stem in ours}
+        return compiled_kernels({"TRITON_CACHE_DIR": tmp_path / "triton"})
 
     def load(seed):
         draw, until, done = random.Random(seed), time.monotonic() + seconds / 3, 0

@@ -69,7 +69,7 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
     "model, form, message",
     [
         ("Qwen3-8B", "gptq 3-bit", "3 bits"),
-        slow("Qwen3-30B-A3B", "gptq", "gptq experts"),
+        slow("DeepSeek-V2-Lite", "fp8", "MLA attention with block FP8"),
         slow("Llama-70B", None, "What would fit: tensor parallelism over 2"),
     ],
 )
