@@ -19,6 +19,9 @@ def checkpoint(folder, family, **sizes):
         return checkpoints.seeded_awq(folder, **sizes)
     if family == "fp8":
         return checkpoints.seeded_fp8(folder, "block", attention_bias=True, **sizes)
+    if family == "qwen3_moe":
+        # Every token takes every expert, so that no near tie between two can add to the drift.
+        sizes |= {"num_experts": 3, "num_experts_per_tok": 3}
     if family == "llama with biases":
         family, sizes = "llama", sizes | {"attention_bias": True}
     return (checkpoints.seeded(folder / "model", family, **sizes),) * 2

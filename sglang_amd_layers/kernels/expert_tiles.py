@@ -45,7 +45,10 @@ def _amd(hardware: Target, rows: int, bits: int, is_packed: bool, gemm: Gemm) ->
         warps = 2 if gemm.slots > 1 else 1
         return IntGemmTiles(rows=1, columns=4, depth=warps * hardware.wave_size * 128 // bits, warps=warps, stages=1)
     if hardware.matrix_unit is None:
-        return IntGemmTiles(rows=min(rows, 32), columns=64, depth=32, warps=4, stages=1)
+        # 32 4-bit codes are one load of 128 bits, so each lane needs a column.
+        return IntGemmTiles(
+            rows=min(rows, 32), columns=128 if bits == 4 and rows == 16 else 64, depth=32, warps=4, stages=1
+        )
     if is_packed:
         return amd_matrix_tiles(hardware, rows, gemm.k, bits, gemm.group)
     if rows == 16:

@@ -51,9 +51,10 @@ def mark_unloaded(tensor: Tensor) -> None:
 
 def refuse_unloaded(layer: Any, tensor: Tensor) -> None:
     if not tensor.is_meta and bool((tensor[:, 0, 0] + tensor[:, -1, -1]).isnan().any()):
+        fix = "Pass --disable-shared-experts-fusion, or use" if layer.num_fused_shared_experts else "Use"
         raise UserError(
             f"The checkpoint left some of {layer.layer_name or 'the experts'} unloaded, so they are not stored as its "
-            "quantization_config says. Use a checkpoint whose experts are all in the format that it names."
+            f"quantization_config says. {fix} a checkpoint whose experts are all in the format that it names."
         )
 
 

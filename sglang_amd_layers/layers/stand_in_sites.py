@@ -6,10 +6,11 @@ from typing import Any
 
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 
-from ..ops.activation import ACT_AND_MUL
+from ..ops.activation import ACT_AND_MUL, KINDS
 from ..ops.gates import no_stand_ins
 from ..ops.rope import QK_ROPE
 from ..sites import Site
@@ -29,6 +30,16 @@ def _activation_sites(built: Built) -> Iterator[Site]:
             kind = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(placed.module, "approximate", None)]
             facts = {"dtype": built.dtype, "width": width, "kind": kind}
             yield Site("activation", ACT_AND_MUL.name, facts, stock=no_stand_ins(built.machine), optional=True)
+
+
+def _expert_activation_sites(built: Built) -> Iterator[Site]:
+    """SGLang's own kernels for experts call it between their GEMMs."""
+    for placed in built.modules(FusedMoE) if built.machine.needs_stand_ins else ():
+        config = placed.module.moe_runner_config
+        is_plain = config.is_gated and config.activation in KINDS and config.gemm1_alpha is None
+        if is_plain and getattr(placed.module.quant_method, "has_stock", True):
+            facts = {"dtype": built.dtype, "width": config.intermediate_size_per_partition, "kind": config.activation}
+            yield Site("activation", ACT_AND_MUL.name, facts, optional=True)
 
 
 def _rope_stock_reason(layer: Any, rope: Any) -> str | None:
@@ -56,4 +67,6 @@ def _rope_sites(built: Built) -> Iterator[Site]:
         yield Site("RoPE", QK_ROPE.name, facts, optional=True)
 
 
-OVERRIDE = Override("stand_ins", lambda built: [*_activation_sites(built), *_rope_sites(built)])
+OVERRIDE = Override(
+    "stand_ins", lambda built: [*_activation_sites(built), *_expert_activation_sites(built), *_rope_sites(built)]
+)

@@ -20,6 +20,7 @@ from ..describe.memory import as_flags
 from ..errors import UserError
 from ..libraries import how_to_get
 from ..machine import GPU_IN_USE, Machine
+from ..ops.gates import no_aiter
 from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, settings
 from . import cpu, early, gpus, stop_on_failure
@@ -68,6 +69,9 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
         # A token's keys depend on the rest of its prompt, so none can be reused or made in parts.
         chosen |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
         chosen["max_prefill_tokens"] = server_args.max_prefill_tokens or _ENCODER_BATCH_TOKENS
+    if machine.is_rocm and no_aiter(machine) and "experts" in settings().hooks:
+        # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
+        chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion
     if not machine.hardware.is_gpu:
         if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):
             chosen["attention_backend"] = "torch_native"

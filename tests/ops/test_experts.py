@@ -147,7 +147,7 @@ def test_a_graph_follows_new_choices_and_repeats_its_result(route, tokens):
     assert all(torch.equal(replay, replays[0]) for replay in replays)
 
 
-@pytest.mark.gpu(gib=6)
+@pytest.mark.gpu(gib=8)
 @pytest.mark.parametrize("tokens", [1, 600])
 def test_experts_past_two_to_the_31_elements(tokens):
     gate_up, down = (torch.empty(1100, n, k, dtype=torch.float16, device=DEVICE) for n, k in ((512, 4096), (4096, 256)))

@@ -1,6 +1,8 @@
 """Seeded mixture-of-experts models through the real server, against transformers."""
 
+import math
 import shutil
+from statistics import median
 
 import pytest
 import torch
@@ -11,11 +13,12 @@ from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.server import ServerFailed
 from tests import checkpoints
 from tests.quantized_checkpoints import EXPERT_NAMES, pair
-from tests.server.test_quantized import LONG, on_a_radeon, on_the_cpu
+from tests.server.test_quantized import on_a_radeon, on_the_cpu
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
 from tests.support import DEVICE, slow
 
-PROMPTS = token_prompts(5, 40, 90)
+# Seven requests leave a graph of eight a padded row.
+PROMPTS = token_prompts(3, 20, 40, 50, 60, 70, 100)
 FP8 = ("fp8 block", "fp8 channel", "fp8 tensor")
 EVERY_KIND = ("qwen3_moe", "mixtral", "gpt_oss", "glm4_moe", "mxfp4", *FP8, *EXPERT_NAMES)
 TWO_RANKS = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
@@ -39,17 +42,18 @@ def dtype_of(name):
     return "bfloat16" if name in ("mxfp4", "deepseek_v3") else "float16"
 
 
-def assert_agrees(server, model, name, prompts=PROMPTS, new_tokens=24):
-    """In 16 bits a near tie between two experts may rightly go either way, and that token is then far off."""
-    traces, bound = parity.collect(server.url, prompts, new_tokens), DRIFT_BOUNDS[dtype_of(name)]
-    exact = parity.reference_traces(parity.load_reference(model), traces)
-    print(f"{name}: {parity.drift(traces, exact)}")
-    assert dtype_of(name) != "float32" or parity.drift(traces, exact).within(bound)
+def assert_agrees(server, model, name, batches=(PROMPTS,)):
+    """In 16 bits a near tie between two experts may rightly go either way, and the rest of that prompt is then off.
+
+    So there the median error is judged, over several prompts.
+    """
+    traces = [trace for prompts in batches for trace in parity.collect(server.url, prompts)]
+    exact, bound = parity.reference_traces(parity.load_reference(model), traces), DRIFT_BOUNDS[dtype_of(name)]
     pairs = [pair for both in zip(traces, exact, strict=True) for pair in parity._pairs(*both)]
-    for in_decode in (False, True):
-        errors = torch.tensor([abs(ours - theirs) for step, ours, theirs in pairs if step == in_decode])
-        print(f"median {errors.median():.2g}, ninth decile {errors.quantile(0.9):.2g}")
-        assert errors.median() <= bound and errors.quantile(0.9) <= 3 * bound
+    medians = [median(abs(a - b) for in_decode, a, b in pairs if in_decode == wanted) for wanted in (False, True)]
+    drift = parity.drift(traces, exact)
+    print(f"{name}: medians {medians[0]:.2g} and {medians[1]:.2g}, means {drift}")
+    assert drift.within(bound) if dtype_of(name) == "float32" else max(medians) <= bound and drift.worst < math.inf
 
 
 def expert_routes(server, rank=0):
@@ -94,26 +98,26 @@ class TestOnARehearsedRadeon:
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
         model = checkpoint(tmp_path, name)
         with on_a_radeon(model, tmp_path, dtype=dtype_of(name)) as server:
-            # Three requests leave a graph of four a padded row. One alone decodes with the kernel for a single row.
-            for prompts in (LONG, LONG[1:2]):
-                assert_agrees(server, model, name, prompts, 48)
+            assert_agrees(server, model, name)
+            # One request alone decodes with the kernel for a single row.
+            assert_agrees(server, model, name, [[prompt] for prompt in PROMPTS[:5]])
             assert expert_routes(server) == [{"triton"}] * 2
         assert "cuda graph: True" in server.log.read_text()
 
     def test_sglangs_own_kernels_scale_once_too(self, tmp_path):
         model = checkpoint(tmp_path, "glm4_moe")
         with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="experts,router") as server:
-            assert_agrees(server, model, "glm4_moe", LONG)
+            assert_agrees(server, model, "glm4_moe")
             assert expert_routes(server) == [None, None]
 
     def test_the_stand_ins_serve_with_every_hook_off(self, tmp_path):
         model = checkpoint(tmp_path, "qwen3_moe")
         with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="all") as server:
-            assert_agrees(server, model, "qwen3_moe", LONG)
+            assert_agrees(server, model, "qwen3_moe")
 
     def test_torch_compile(self, tmp_path):
         model, flags = checkpoint(tmp_path, "moe-awq"), ("--enable-torch-compile", "--cuda-graph-bs-decode", "4")
         env = {"SGLANG_TORCH_COMPILE_MODE": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with on_a_radeon(model, tmp_path, *flags, **env) as server:
-            assert_agrees(server, model, "moe-awq", LONG)
+            assert_agrees(server, model, "moe-awq")
             assert expert_routes(server) == [{"triton"}] * 2
