@@ -51,6 +51,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
 
     yield from model_hooks(machine)
     yield from repairs.HOOKS
+    yield from repairs.ROCM_HOOKS if machine.is_rocm else ()
     yield from kv_cache.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from ..errors import UserError
 from ..layers.int_weights import int_scheme
@@ -34,6 +34,14 @@ def _refuse_lora_on_integers(stock: Callable[..., None], wrapper: Any, base_laye
     stock(wrapper, base_layer, *args)
 
 
+def _fuses_the_kv_write(stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """Under torch.compile SGLang takes the torch form of RoPE, which fails if a model asks it to write KV too."""
+    return not get_exec().graph.enable_torch_compile and stock(*args, **kwargs)
+
+
+ROCM_HOOKS = [
+    Hook("sglang.srt.layers.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer", AROUND, _fuses_the_kv_write)
+]
 HOOKS = [
     *(
         Hook(f"sglang.srt.models.{model}.__init__", AFTER, _run_every_layer)

@@ -115,8 +115,13 @@ class TestOnARehearsedRadeon:
         with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="all") as server:
             assert_agrees(server, model, "qwen3_moe")
 
+    def test_deterministic_mode(self, tmp_path):
+        with on_a_radeon(checkpoint(tmp_path, "moe-awq"), tmp_path, "--enable-deterministic-inference") as server:
+            assert parity.collect(server.url, PROMPTS[2:3])[0] == parity.collect(server.url, PROMPTS)[2]
+            assert expert_routes(server) == [{"triton"}] * 2
+
     def test_torch_compile(self, tmp_path):
-        model, flags = checkpoint(tmp_path, "moe-awq"), ("--enable-torch-compile", "--cuda-graph-bs-decode", "4")
+        model, flags = checkpoint(tmp_path, "moe-awq"), ("--enable-torch-compile", "--cuda-graph-bs-decode", "8")
         env = {"SGLANG_TORCH_COMPILE_MODE": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with on_a_radeon(model, tmp_path, *flags, **env) as server:
             assert_agrees(server, model, "moe-awq")
