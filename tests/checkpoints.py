@@ -176,7 +176,7 @@ def seeded_awq(folder, group=128, **sizes):
         seeded(path, **sizes)
     stored = load_file(quantized / "model.safetensors")
     exact = {name: weight.float() for name, weight in stored.items()}
-    for name in [name for name in stored if name.endswith("proj.weight")]:
+    for name in [name for name in stored if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
         groups = stored.pop(name).float().T.unflatten(0, (-1, group))
         low, high = groups.aminmax(dim=1, keepdim=True)
         scales = ((high - low) / 15).half()
@@ -188,5 +188,7 @@ def seeded_awq(folder, group=128, **sizes):
     save_file(stored, quantized / "model.safetensors", {"format": "pt"})
     save_file(exact, plain / "model.safetensors", {"format": "pt"})
     method = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
-    change_config(quantized, quantization_config=method)
+    # As Mixtral's is published: the name of its router, which is also a part of "gate_proj".
+    skipped = {"modules_to_not_convert": ["gate"]} if sizes.get("family") == "mixtral" else {}
+    change_config(quantized, quantization_config=method | skipped)
     return str(quantized), str(plain)

@@ -85,7 +85,7 @@ def _load_weight_runs(rows: tl.tensor, runs: tl.tensor, SIZE: tl.constexpr) -> t
 def _packed_run_sums(
     words: tl.tensor, inputs: tl.tensor, zeros: tl.tensor, BITS: tl.constexpr, IS_MXFP4: tl.constexpr
 ) -> tl.tensor:
-    """[columns, runs, 4] and where each run's inputs start -> [columns, runs], before the scale."""
+    """[columns, runs, 4] and where each run's inputs start -> [columns, runs], before the scale and the gain."""
     RUNS: tl.constexpr = words.shape[1]
     sums = tl.zeros(words.shape, tl.float32)
     input_sums = tl.zeros((1, RUNS, 4), tl.float32)
@@ -98,10 +98,7 @@ def _packed_run_sums(
             sums = add_products(sums, words, even, plane * BITS, BITS)
             sums = add_products(sums, words, odd, 16 + plane * BITS, BITS)
             input_sums += even + odd
-    if IS_MXFP4:
-        return tl.sum(sums, axis=2) * MXFP4_GAIN
-    else:
-        return (tl.sum(sums, axis=2) - tl.sum(input_sums, axis=2) * SHRINK * zeros) * (1 / SHRINK)
+    return tl.sum(sums, axis=2) - tl.sum(input_sums, axis=2) * SHRINK * zeros
 
 
 @triton.jit
@@ -165,6 +162,8 @@ def _one_row_experts(
         # The input for another rank's expert was never written.
         total += tl.where(is_local(chosen, EXPERTS) & (at == wanted), sums, 0.0)
     result = tl.sum(total, axis=1, keep_dims=True)
+    if BITS:
+        result *= MXFP4_GAIN if scale.dtype.element_ty == tl.uint8 else 1 / SHRINK
     if bias is not None:
         for slot in tl.static_range(SLOTS):
             owner = tl.load(ids + row * SLOTS + slot)

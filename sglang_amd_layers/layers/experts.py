@@ -17,6 +17,7 @@ from ..machine import Machine
 from ..ops.experts import EXPERTS
 from ..ops.fp8_linear import BLOCK, stock_fp8_reason
 from ..ops.gates import no_aiter
+from ..settings import settings
 from ..sites import Site
 from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
 from .expert_methods import RoutedExperts, UnquantizedFusedMoEMethod, unsupported
@@ -24,7 +25,7 @@ from .expert_scaling import is_scaled_elsewhere
 from .fp8 import fp8_method
 from .int_weights import int_scheme
 from .linear import is_unquantized
-from .override import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
+from .override import AFTER, AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
 from .schemes import INSTEAD_FOR_EXPERTS, expert_paths, is_left_unloaded, scheme_of, scheme_refusal
 from .stored_config import stored_problem
 
@@ -90,6 +91,15 @@ def _build(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     stock(*call.args, **call.kwargs)
 
 
+def _fuse_mixtral(result: tuple[Any, str], config: Any) -> tuple[Any, str]:
+    """For AWQ and GPTQ, SGLang has another class of Mixtral, which runs every expert on every token."""
+    if result[1] != "QuantMixtralForCausalLM" or config.quantization not in ("awq", "gptq", "auto-round"):
+        return result
+    from sglang.srt.models.mixtral import MixtralForCausalLM
+
+    return MixtralForCausalLM, MixtralForCausalLM.__name__
+
+
 def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
     gate_up, down, gating = method.matrices(layer, "w13"), method.matrices(layer, "w2"), method.gating
     experts, rows, _ = gate_up.weight.shape
@@ -143,6 +153,8 @@ def hooks(machine: Machine) -> Iterator[Hook]:
     if machine.target.family != "NVIDIA":
         yield Hook(f"{LAYERS}.quantization.unquant.UnquantizedFusedMoEMethod", REPLACE, UnquantizedFusedMoEMethod)
         yield Hook(f"{LAYERS}.moe.fused_moe_triton.layer.FusedMoE.__init__", AROUND, _build)
+        if "int" in settings().hooks:
+            yield Hook("sglang.srt.model_loader.utils.get_model_architecture", AFTER, _fuse_mixtral)
 
 
 OVERRIDE = Override("experts", sites, hooks)

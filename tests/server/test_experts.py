@@ -20,7 +20,7 @@ from tests.support import DEVICE, slow
 # Seven requests leave a graph of eight a padded row.
 PROMPTS = token_prompts(3, 20, 40, 50, 60, 70, 100)
 FP8 = ("fp8 block", "fp8 channel", "fp8 tensor")
-EVERY_KIND = ("qwen3_moe", "mixtral", "gpt_oss", "glm4_moe", "mxfp4", *FP8, *EXPERT_NAMES)
+EVERY_KIND = ("qwen3_moe", "mixtral", "mixtral awq", "gpt_oss", "glm4_moe", "mxfp4", *FP8, *EXPERT_NAMES)
 TWO_RANKS = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 
 
@@ -30,6 +30,8 @@ def checkpoint(folder, name):
         return pair(name)[0]
     if name in FP8:
         return checkpoints.seeded_fp8(folder, name.split()[1], family="qwen3_moe", num_key_value_heads=4)[0]
+    if name == "mixtral awq":
+        return checkpoints.seeded_awq(folder, family="mixtral")[0]
     if name == "mxfp4":
         return checkpoints.seeded_mxfp4(folder / "model")
     return checkpoints.seeded(folder / "model", name)
@@ -79,6 +81,14 @@ class TestOnTheCpu:
         with on_the_cpu(model, tmp_path, *flags, dtype=dtype_of(name), env=TWO_RANKS) as server:
             assert_agrees(server, model, name)
             assert expert_routes(server, 0) == expert_routes(server, 1) == [{"torch"}] * 2
+
+    @pytest.mark.full
+    def test_fp8_made_at_load(self, tmp_path):
+        """It rounds as the checkpoint with a scale for each channel was rounded."""
+        rounded, source = checkpoint(tmp_path, "fp8 channel"), tmp_path / "source"
+        checkpoints.seeded(source, "qwen3_moe", num_key_value_heads=4)
+        with on_the_cpu(str(source), tmp_path, "--quantization", "fp8") as server:
+            assert_agrees(server, rounded, "fp8 channel")
 
     @pytest.mark.full
     def test_experts_that_are_not_stored_as_the_config_says_stop_the_start(self, tmp_path):
