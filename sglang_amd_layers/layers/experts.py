@@ -38,6 +38,8 @@ _EXPERTS_APART = ("is_fp4_experts", "use_mxfp8", "linear_fp8_config")
 def _probes(options: Mapping[str, Any]) -> dict[str, Any]:
     """The first expert as linear layers. The config then tells its format, by its own rules on what it skips."""
     hidden, width = options["hidden_size"], options["intermediate_size"]
+    if options["use_presharded_weights"]:  # Each rank has a file with only its share, as Grok's do.
+        width //= get_parallel().moe_tp_size
     shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
     sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
     paths = expert_paths(options["prefix"])
