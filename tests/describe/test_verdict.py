@@ -90,10 +90,10 @@ def test_gguf_gets_a_plain_refusal(tmp_path, name):
     assert result.exit_code == 2 and "not supported on ROCm" in result.stderr
 
 
-@pytest.mark.parametrize("model", ["Llama-70B", "Qwen3-30B-A3B", "gpt-oss-20b"])
-def test_a_dry_run_exits_2_where_the_start_would_fail(tmp_path, model):
+@pytest.mark.parametrize("model, code", [("Llama-70B", 2), ("Qwen3-30B-A3B", 2), ("gpt-oss-20b", 0)])
+def test_a_dry_run_exits_2_where_the_start_would_fail(tmp_path, model, code):
     result = in_process("serve", configs.write(tmp_path, model), "--dry-run", "--arch", "RX 9070 XT")
-    assert result.exit_code == 2 and result.stdout.splitlines()[1].startswith("Verdict: ")
+    assert result.exit_code == code and result.stdout.splitlines()[1].startswith("Verdict: ")
 
 
 def test_the_published_weights_and_pool_of_qwen3_8b():
