@@ -70,6 +70,11 @@ def test_what_would_be_misread_is_refused_by_name(tmp_path, method, flags, messa
     assert description.certain and not description.verdict.starts and message in " ".join(description.verdict.why)
 
 
+def test_gpt_oss_is_refused_in_another_dtype_than_it_is_stored_in(tmp_path):
+    verdict = described(tmp_path, None, "--dtype", "float16", model="gpt-oss-20b", quantization_config=None).verdict
+    assert not verdict.starts and "Use --dtype bfloat16" in " ".join(verdict.why)
+
+
 @pytest.mark.parametrize(
     "model, form, machine, is_ours",
     [

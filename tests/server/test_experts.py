@@ -38,9 +38,9 @@ def checkpoint(folder, name):
 
 
 def dtype_of(name):
-    """SGLang serves MXFP4, and MLA on ROCm, in bfloat16 only, and FP8 in no wider dtype than 16 bits."""
+    """SGLang serves MXFP4, and MLA on ROCm, in bfloat16 only, FP8 in 16 bits, and gpt-oss as it is stored."""
     if DEVICE == "cpu":
-        return "bfloat16" if name == "mxfp4" else "float16" if name in FP8 else "float32"
+        return "bfloat16" if name == "mxfp4" else "float16" if name in (*FP8, "gpt_oss") else "float32"
     return "bfloat16" if name in ("mxfp4", "deepseek_v3") else "float16"
 
 
