@@ -134,16 +134,8 @@ def _stock_refusal(placed: Placed, built: Built) -> str | None:
     return None
 
 
-def _dtype_problem(built: Built) -> str | None:
-    stored = built.config.hf_config.dtype
-    if built.config.hf_config.model_type != "gpt_oss" or stored in (None, built.config.dtype):
-        return None
-    name = dtype_name(stored)
-    return f"SGLang builds gpt-oss's router and attention in {name}, whatever --dtype says. Use --dtype {name}."
-
-
 def sites(built: Built) -> Iterator[Site]:
-    misread = stored_problem(built) or _dtype_problem(built)
+    misread = stored_problem(built)
     for placed in built.modules(FusedMoE):
         layer, method = placed.module, placed.module.quant_method
         why = getattr(method, "stock_reason", f"{type(scheme_of(layer)).__name__} is SGLang's to run")

@@ -9,6 +9,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
+from ..layout import dtype_name
 from ..ops.gates import no_aiter
 from ..sites import Site
 from .fp8 import fp8_method
@@ -46,7 +47,17 @@ def _linear_attention_refusal(built: Built) -> str | None:
     return None if built.machine.hardware.is_gpu else "SGLang has no linear attention for a CPU. Serve it on a GPU."
 
 
+def _dtype_refusal(built: Built) -> str | None:
+    stored = built.config.hf_config.dtype
+    if built.config.hf_config.model_type != "gpt_oss" or stored in (None, built.config.dtype):
+        return None
+    name = dtype_name(stored)
+    return f"SGLang builds gpt-oss's router and attention in {name}, whatever --dtype says. Use --dtype {name}."
+
+
 def sites(built: Built) -> Iterator[Site]:
+    if why := _dtype_refusal(built):
+        yield _left("layers of another dtype", "mixed_dtypes", why)
     for placed in built.modules():
         layer = placed.module
         if isinstance(layer, RadixLinearAttention):

@@ -70,8 +70,13 @@ def test_what_would_be_misread_is_refused_by_name(tmp_path, method, flags, messa
     assert description.certain and not description.verdict.starts and message in " ".join(description.verdict.why)
 
 
-def test_gpt_oss_is_refused_in_another_dtype_than_it_is_stored_in(tmp_path):
-    verdict = described(tmp_path, None, "--dtype", "float16", model="gpt-oss-20b", quantization_config=None).verdict
+@pytest.mark.parametrize(
+    "machine, stock", [(RADEON, ""), (RADEON, "all"), (MI355X, "")], ids=["ours", "stock", "aiter"]
+)
+def test_gpt_oss_is_refused_in_another_dtype_than_it_is_stored_in(tmp_path, monkeypatch, machine, stock):
+    monkeypatch.setenv("SGLANG_AMD_LAYERS_STOCK", stock)
+    in_16_bits = {"model": "gpt-oss-20b", "quantization_config": None}
+    verdict = described(tmp_path, None, "--dtype", "float16", machine=machine, **in_16_bits).verdict
     assert not verdict.starts and "Use --dtype bfloat16" in " ".join(verdict.why)
 
 
