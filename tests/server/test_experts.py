@@ -1,8 +1,6 @@
 """Seeded mixture-of-experts models through the real server, against transformers."""
 
-import math
 import shutil
-from statistics import median
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.server import ServerFailed
 from tests import checkpoints
+from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
 from tests.quantized_checkpoints import EXPERT_NAMES, pair
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
@@ -21,7 +20,8 @@ from tests.support import DEVICE, slow
 PROMPTS = token_prompts(3, 20, 40, 50, 60, 70, 100)
 FP8 = ("fp8 block", "fp8 channel", "fp8 tensor")
 EVERY_KIND = ("qwen3_moe", "mixtral", "mixtral awq", "gpt_oss", "glm4_moe", "mxfp4", *FP8, *EXPERT_NAMES)
-TWO_RANKS = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+ONE_RANK = NO_INTERPRETER | NOTHING_TO_PIN
+TWO_RANKS = ONE_RANK | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 
 
 def checkpoint(folder, name):
@@ -45,17 +45,11 @@ def dtype_of(name):
 
 
 def assert_agrees(server, model, name, batches=(PROMPTS,)):
-    """In 16 bits a near tie between two experts may rightly go either way, and the rest of that prompt is then off.
-
-    So there the median error is judged, over several prompts.
-    """
-    traces = [trace for prompts in batches for trace in parity.collect(server.url, prompts)]
-    exact, bound = parity.reference_traces(parity.load_reference(model), traces), DRIFT_BOUNDS[dtype_of(name)]
-    pairs = [pair for both in zip(traces, exact, strict=True) for pair in parity._pairs(*both)]
-    medians = [median(abs(a - b) for in_decode, a, b in pairs if in_decode == wanted) for wanted in (False, True)]
-    drift = parity.drift(traces, exact)
-    print(f"{name}: medians {medians[0]:.2g} and {medians[1]:.2g}, means {drift}")
-    assert drift.within(bound) if dtype_of(name) == "float32" else max(medians) <= bound and drift.worst < math.inf
+    traces, exact, overruled = traces_with_the_same_experts(server, parity.load_reference(model), batches)
+    drift, bound = parity.drift(traces, exact), DRIFT_BOUNDS[dtype_of(name)]
+    print(f"{name}: drift {drift}, {overruled:.2%} of choices differ")
+    # Rounding moves a router's logits about as far as it moves the head's, and few gaps are that narrow.
+    assert drift.within(bound) and overruled <= bound
 
 
 def expert_routes(server, rank=0):
@@ -67,7 +61,7 @@ class TestOnTheCpu:
     @pytest.mark.parametrize("name", [name if name in ("glm4_moe", "moe-awq") else slow(name) for name in EVERY_KIND])
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
         model = checkpoint(tmp_path, name)
-        with on_the_cpu(model, tmp_path, dtype=dtype_of(name)) as server:
+        with on_the_cpu(model, tmp_path, REPORT_CHOICES, dtype=dtype_of(name), env=ONE_RANK) as server:
             assert_agrees(server, model, name)
             assert expert_routes(server) == [{"torch"}] * 2
 
@@ -78,7 +72,7 @@ class TestOnTheCpu:
     )
     def test_two_ranks(self, tmp_path, name, ep_size):
         model, flags = checkpoint(tmp_path, name), ("--tp-size", "2", "--ep-size", str(ep_size))
-        with on_the_cpu(model, tmp_path, *flags, dtype=dtype_of(name), env=TWO_RANKS) as server:
+        with on_the_cpu(model, tmp_path, REPORT_CHOICES, *flags, dtype=dtype_of(name), env=TWO_RANKS) as server:
             assert_agrees(server, model, name)
             assert expert_routes(server, 0) == expert_routes(server, 1) == [{"torch"}] * 2
 
@@ -87,7 +81,7 @@ class TestOnTheCpu:
         """It rounds as the checkpoint with a scale for each channel was rounded."""
         rounded, source = checkpoint(tmp_path, "fp8 channel"), tmp_path / "source"
         checkpoints.seeded(source, "qwen3_moe", num_key_value_heads=4)
-        with on_the_cpu(str(source), tmp_path, "--quantization", "fp8") as server:
+        with on_the_cpu(str(source), tmp_path, REPORT_CHOICES, "--quantization", "fp8", env=ONE_RANK) as server:
             assert_agrees(server, rounded, "fp8 channel")
 
     @pytest.mark.full
@@ -106,8 +100,8 @@ class TestOnTheCpu:
 class TestOnARehearsedRadeon:
     @pytest.mark.parametrize("name", [*EVERY_KIND, "deepseek_v3"])
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
-        model = checkpoint(tmp_path, name)
-        with on_a_radeon(model, tmp_path, dtype=dtype_of(name)) as server:
+        model, flags = checkpoint(tmp_path, name), (REPORT_CHOICES, "--decode-log-interval", "8")
+        with on_a_radeon(model, tmp_path, *flags, dtype=dtype_of(name)) as server:
             assert_agrees(server, model, name)
             # One request alone decodes with the kernel for a single row.
             assert_agrees(server, model, name, [[prompt] for prompt in PROMPTS[:5]])
@@ -116,13 +110,13 @@ class TestOnARehearsedRadeon:
 
     def test_sglangs_own_kernels_scale_once_too(self, tmp_path):
         model = checkpoint(tmp_path, "glm4_moe")
-        with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="experts,router") as server:
+        with on_a_radeon(model, tmp_path, REPORT_CHOICES, SGLANG_AMD_LAYERS_STOCK="experts,router") as server:
             assert_agrees(server, model, "glm4_moe")
             assert expert_routes(server) == [None, None]
 
     def test_the_stand_ins_serve_with_every_hook_off(self, tmp_path):
         model = checkpoint(tmp_path, "qwen3_moe")
-        with on_a_radeon(model, tmp_path, SGLANG_AMD_LAYERS_STOCK="all") as server:
+        with on_a_radeon(model, tmp_path, REPORT_CHOICES, SGLANG_AMD_LAYERS_STOCK="all") as server:
             assert_agrees(server, model, "qwen3_moe")
 
     def test_deterministic_mode(self, tmp_path):
@@ -133,6 +127,6 @@ class TestOnARehearsedRadeon:
     def test_torch_compile(self, tmp_path):
         model, flags = checkpoint(tmp_path, "moe-awq"), ("--enable-torch-compile", "--cuda-graph-bs-decode", "8")
         env = {"SGLANG_TORCH_COMPILE_MODE": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        with on_a_radeon(model, tmp_path, *flags, **env) as server:
+        with on_a_radeon(model, tmp_path, REPORT_CHOICES, *flags, **env) as server:
             assert_agrees(server, model, "moe-awq")
             assert expert_routes(server) == [{"triton"}] * 2

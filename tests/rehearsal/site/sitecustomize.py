@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import sys
+from types import SimpleNamespace
 
 
 class AfterImport:
@@ -48,6 +49,9 @@ if os.environ.get("INTERPRET_HYBRIDS"):
     import interpreted_hybrids
 
     hooks.patches |= interpreted_hybrids.PATCHES
+if os.environ.get("NOTHING_TO_PIN"):
+    runtime = SimpleNamespace(cudaHostRegister=lambda *args: 0)
+    hooks.patches["torch.cuda"] = lambda cuda: setattr(cuda, "cudart", lambda: runtime)
 if os.environ.get("PLANTED_FAULT"):
     import planted_faults
 
