@@ -66,15 +66,16 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
 
 
 @pytest.mark.parametrize(
-    "model, form, message",
+    "model, form, changes, message",
     [
-        ("Qwen3-8B", "gptq 3-bit", "3 bits"),
-        slow("DeepSeek-V2-Lite", "fp8", "MLA attention with block FP8"),
-        slow("Llama-70B", None, "What would fit: tensor parallelism over 2"),
+        ("Qwen3-8B", "gptq 3-bit", {}, "3 bits"),
+        # Its own width is not whole blocks, which SGLang would reject first.
+        slow("DeepSeek-V2-Lite", "fp8", {"intermediate_size": 11008}, "MLA attention with block FP8"),
+        slow("Llama-70B", None, {}, "What would fit: tensor parallelism over 2"),
     ],
 )
-def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, model, form, message):
-    error = start("gfx1100", None, "--model-path", configs.write(tmp_path, model, form))["error"]
+def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, model, form, changes, message):
+    error = start("gfx1100", None, "--model-path", configs.write(tmp_path, model, form, **changes))["error"]
     assert error.startswith("SystemExit: --amd-layers: ") and message in error
 
 

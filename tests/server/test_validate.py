@@ -72,7 +72,7 @@ def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
     assert "suspect the checkpoint" in report["checks"][2]["detail"]
 
 
-@pytest.mark.parametrize("name, stock_hooks", [("awq", []), ("compressed-mixed", ["fp8", "int"])])
+@pytest.mark.parametrize("name, stock_hooks", [("awq", []), ("compressed-mixed", ["experts", "fp8", "int"])])
 def test_a_quantized_checkpoint_is_held_to_its_own_weights(tmp_path, name, stock_hooks):
     """SGLang's own layers serve the first, and cannot serve the second."""
     model, _ = quantized_checkpoints.pair(name)
