@@ -10,6 +10,8 @@ from sglang_amd_layers.libraries import installed_version
 
 QWEN3_8B = Path(__file__).parent / "qwen3-8b"
 QWEN3_MOE, GPT_OSS = QWEN3_8B.with_name("qwen3-30b-a3b"), QWEN3_8B.with_name("gpt-oss-20b")
+# Their language models alone. The last is quantized as Qwen publishes it: the routed experts, and nothing else.
+OTHER_FAMILIES = {name: QWEN3_8B.with_name(name.lower()) for name in ("Gemma-3-4B", "Qwen3.5-9B", "Qwen3.5-35B-A3B")}
 FORMAT = 1
 # The facts of Qwen3-30B-A3B's sites in each format, and of gpt-oss-20b's experts.
 ROUTER = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "scoring": "softmax", "renormalize": True}
@@ -29,6 +31,16 @@ EXPERTS: dict[str, dict[str, Any]] = {
         "interleaved": True,
     },
 }  # fmt: skip
+_LATENT = {"kv_heads": 1, "head": 576, "value_head": 512, "latent": True}
+WIDE_HEADS: dict[str, dict[str, Any]] = {
+    "DeepSeek-V2-Lite": _LATENT | {"q_heads": 16},
+    "GLM-4.7-Flash": _LATENT | {"q_heads": 20},
+    "Gemma 4": {"q_heads": 16, "kv_heads": 2, "head": 512},
+}
+EXPANDED_HEADS: dict[str, dict[str, Any]] = {
+    "DeepSeek-V2-Lite, expanded": {"q_heads": 16, "kv_heads": 16, "head": 192, "value_head": 128},
+    "GLM-4.7-Flash, expanded": {"q_heads": 20, "kv_heads": 20, "head": 256},
+}
 
 
 def save(path: Path, results: dict[str, Any]) -> None:

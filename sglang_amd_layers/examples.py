@@ -1,6 +1,5 @@
 """What an op says of itself so that it can be explained, checked, timed and compiled without a server."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -65,13 +64,13 @@ class Tensors:
     def indptr(self, lengths: Sequence[int], dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor([0, *accumulate(lengths)], dtype=dtype).to(self.device)
 
-    def caches(self, slots: int, kv_heads: int, head: int) -> Arguments:
+    def caches(self, slots: int, kv_heads: int, head: int, value_head: int = 0) -> Arguments:
         """A KV pool for `self.slots(slots)`."""
-        shape = (slots + 1, kv_heads, head)
-        caches = {name: self.random(*shape, dtype=self.kv_dtype) for name in ("k_cache", "v_cache")}
+        sizes = {"k_cache": head, "v_cache": value_head or head}
+        caches = {name: self.random(slots + 1, kv_heads, size, dtype=self.kv_dtype) for name, size in sizes.items()}
         for name, cache in caches.items() if self.huge_pool else ():
-            storage = cache.new_empty(HUGE_BYTES // cache.itemsize + math.prod(shape))
-            caches[name] = storage[: cache.numel()].view(shape).copy_(cache)
+            storage = cache.new_empty(HUGE_BYTES // cache.itemsize + cache.numel())
+            caches[name] = storage[: cache.numel()].view(cache.shape).copy_(cache)
         return caches
 
     def packed_qkv(self, tokens: int, q_heads: int, kv_heads: int, head: int) -> list[Tensor]:
@@ -111,3 +110,5 @@ class Examples:
     """
     turns: Callable[[Arguments], list[Arguments]] | None = None
     """For timing an op that reads only a part of its weights: calls on the same weights that read other parts."""
+    rounded_steps: int = 0
+    """For a chain of kernels that hand on steps in the first result's dtype: how many. Every result bears them."""

@@ -19,7 +19,19 @@ USE_AITER = "SGLANG_USE_AITER"
 # Not for users: it marks the child process that describes a model.
 DESCRIBING = "SGLANG_AMD_LAYERS_DESCRIBING"
 
-HOOKS = ("norm", "linear", "lm_head", "fp8", "int", "router", "experts", "attention", "qk_rope", "stand_ins")
+HOOKS = (
+    "norm",
+    "linear",
+    "lm_head",
+    "fp8",
+    "int",
+    "router",
+    "experts",
+    "attention",
+    "qk_rope",
+    "stand_ins",
+    "linear_attention",
+)
 PREFERABLE = {"rms_norm": ("aiter", "flashinfer", "triton", "torch"), "linear": ("aiter", "triton", "torch")}
 
 

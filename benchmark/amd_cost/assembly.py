@@ -116,7 +116,9 @@ def one_turn(loop: Loop, tile_bytes: float) -> Counts:
         raise ValueError("A hot loop may hold only one other loop.")
     if loop.inner:
         inner = loop.inner[0].counts
-        return own + inner * _whole((tile_bytes - own.tile_bytes) / inner.tile_bytes)
+        turns = (tile_bytes - own.tile_bytes) / inner.tile_bytes
+        # A body that holds two turns is left half way by an odd number of them.
+        return own + inner * (turns if turns % 1 == 0.5 else _whole(turns))
     return own * (1 / _whole((own.tile_bytes or own.loaded_bytes) / tile_bytes))
 
 

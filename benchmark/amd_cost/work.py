@@ -7,8 +7,6 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from sglang_amd_layers.kernels.decode import HEADS
-
 from .assembly import Counts, Loop, one_turn, parse
 from .compiler import Launch
 
@@ -62,18 +60,26 @@ def _experts(launch: SimpleNamespace, rows: int) -> list[Work]:
 
 
 def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source: Tensor) -> Work:
-    query_bytes = rows * launch.DIM * launch.q.itemsize if launch.DEPTH < launch.DIM else 0
-    return Work(name, 2 * keys * launch.DIM * _value_bytes(source), query_bytes, marker="v_exp_")
+    head = launch.HEAD
+    query_bytes = 0 if head.is_held else rows * head.key * launch.q.itemsize
+    loaded = keys * (head.key + (0 if launch.IN_KEYS and source is launch.k_cache else head.columns * head.parts))
+    # What is read again, by a value's other programs or as the value in a latent cache, is not streamed twice.
+    is_latent = launch.k_cache.untyped_storage() is launch.v_cache.untyped_storage() and source is launch.k_cache
+    streamed = keys * (head.key + (0 if is_latent else head.value)) // head.slices
+    size = _value_bytes(source)
+    return Work(name, streamed * size, query_bytes + (loaded - streamed) * size, marker="v_exp_")
 
 
 def _decode(launch: SimpleNamespace) -> list[Work]:
-    return [_attention(f"decode, {_format(launch.k_cache)} KV", launch, HEADS.value, launch.KEYS, launch.k_cache)]
+    return [_attention(f"decode, {_format(launch.k_cache)} KV", launch, launch.ROWS, launch.KEYS, launch.k_cache)]
 
 
 def _extend(launch: SimpleNamespace) -> list[Work]:
     def part(name: str, keys: int, source: Tensor) -> Work:
         work = _attention(f"extend, {name}", launch, launch.ROWS, keys, source)
-        return replace(work, multiply_adds=2 * launch.ROWS * keys * launch.DIM)
+        return replace(
+            work, multiply_adds=launch.ROWS * keys * (launch.HEAD.key + launch.HEAD.value) // launch.HEAD.slices
+        )
 
     prefix = part(f"{_format(launch.k_cache)} prefix", launch.KEYS, launch.k_cache)
     return [prefix, part("new tokens", launch.KEYS, launch.k), part("diagonal", launch.KEYS, launch.k)]

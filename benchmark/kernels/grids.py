@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from benchmark.common import EXPERTS, QWEN3_8B, ROUTER
+from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from benchmark.kernels import expert_peers, int_peers, peers
 from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
 from sglang_amd_layers.checks import cases
 from sglang_amd_layers.checks.model import ModelShapes
 from sglang_amd_layers.layout import dtype_name
+from sglang_amd_layers.ops.attention_examples import decode_at, extend_at
 from sglang_amd_layers.ops.int_linear import example as int_arguments
 from sglang_amd_layers.sites import Site
 
@@ -92,6 +93,24 @@ def extend() -> Iterator[Row]:
             None,
             {"flashinfer": peers.flashinfer_extend, "torch": peers.torch_dense_attention},
         )
+
+
+def decode_wide() -> Iterator[Row]:
+    for name, facts in WIDE_HEADS.items():
+        row_bytes = 2 * facts["kv_heads"] * facts["head"] * (1 if "latent" in facts else 2)
+        for label in ("1 x 1024", "1 x 8192", "8 x 2048", "64 x 1024", "32768 + 31 x 512"):
+            case = _case(f"{label}, {name}", decode_attention, decode_at, lengths=DECODE_LENGTHS[label], **facts)
+            yield Row(case, ("triton", "stock"), row_bytes * sum(DECODE_LENGTHS[label]))
+
+
+def extend_wide() -> Iterator[Row]:
+    """MLA reads its latent cache only where there is a prefix, and expands its heads otherwise."""
+    fresh, cached = ((1, 4096, 0), (8, 1024, 0)), ((1, 512, 4096), (8, 512, 4096), (64, 96, 704))
+    for name, facts in (WIDE_HEADS | EXPANDED_HEADS).items():
+        for batch, new, prefix in cached if "latent" in facts else fresh if name in EXPANDED_HEADS else fresh + cached:
+            label = f"{batch} x {new}" + (f" + {prefix}" if prefix else "") + f", {name}"
+            case = _case(label, extend_attention, extend_at, new=[new] * batch, prefixes=[prefix] * batch, **facts)
+            yield Row(case, ("triton", "stock"))
 
 
 def norm() -> Iterator[Row]:
@@ -196,5 +215,16 @@ def router() -> Iterator[Row]:
 
 
 _INT_GRIDS = gemm_int4, gemm_int4_small_groups, gemm_int4_bfloat16, gemm_int8
-_DENSE_GRIDS = decode, decode_other_heads, decode_fp8, extend, norm, gemm, gemm_fp8, *_INT_GRIDS
+_DENSE_GRIDS = (
+    decode,
+    decode_other_heads,
+    decode_fp8,
+    decode_wide,
+    extend,
+    extend_wide,
+    norm,
+    gemm,
+    gemm_fp8,
+    *_INT_GRIDS,
+)
 GRIDS = {grid.__name__: grid for grid in (*_DENSE_GRIDS, experts_bfloat16, experts_int4, experts_others, router)}

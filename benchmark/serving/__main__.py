@@ -14,7 +14,7 @@ from typing import Any
 
 import requests
 
-from benchmark.common import GPT_OSS, QWEN3_8B, QWEN3_MOE, save
+from benchmark.common import GPT_OSS, OTHER_FAMILIES, QWEN3_8B, QWEN3_MOE, save
 from benchmark.serving.workload import write_conversations, write_dummy_model
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
@@ -29,7 +29,7 @@ ARMS = {
     "tuned": {},
     "fp8": {},
     "awq": {},
-    **{arm: {} for arm in WITH_EXPERTS},
+    **{arm: {} for arm in WITH_EXPERTS | OTHER_FAMILIES},
 }
 FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode"]
 GRAPH_SIZES = (1, 8, 16, 32, 64, 128)
@@ -127,6 +127,8 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
 
 def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
     shapes, batches = WITH_EXPERTS.get(arm, QWEN3_8B), SMALL_BATCHES if arm in WITH_EXPERTS else BATCHES
+    if arm in OTHER_FAMILIES:
+        shapes, batches = OTHER_FAMILIES[arm], BATCHES[:2]
     model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
     flags = [*FLAGS, *(str(size) for size in GRAPH_SIZES if size <= batches[-1][0])]
     command = [_LAUNCHER if word == "sglang.launch_server" else word for word in launch_command(str(model), flags)]

@@ -62,9 +62,9 @@ def _floored(sizes: Tensor) -> Tensor:
     return sizes.clamp(min=max(float(sizes.median()) * _FAINTEST_ROW, 1e-30))
 
 
-def _numeric_mismatch(actual: Tensor, exact: Tensor, unbiased: bool) -> str | None:
+def _numeric_mismatch(actual: Tensor, exact: Tensor, unbiased: bool, least_unit: float = 0) -> str | None:
     """Each row is measured against its own size, so that neither an outlier nor a large batch hides a wrong one."""
-    unit = max(torch.finfo(actual.dtype).eps / 2, 1e-5)
+    unit = max(torch.finfo(actual.dtype).eps / 2, 1e-5, least_unit)
     width = exact.shape[-1] if exact.shape[-1] >= _NARROWEST_ROW else exact.numel()
     exact = exact.double().reshape(-1, width)
     error = actual.double().reshape(exact.shape) - exact
@@ -87,10 +87,13 @@ def mismatch(function: Callable[..., Any], outputs: list[Tensor], expected: list
         return "nothing was compared: the op returned no result, and `mutates` names none of its arguments"
     if len(outputs) != len(expected):
         return f"{len(outputs)} results, where the exact answer has {len(expected)}"
+    examples = _examples(function)
+    # Roundings add in quadrature, and the limits already allow for two.
+    chained = examples.rounded_steps and (examples.rounded_steps / 2) ** 0.5 * torch.finfo(outputs[0].dtype).eps / 2
     for actual, exact in zip(outputs, expected, strict=True):
         if not actual.is_floating_point():
             if not torch.equal(actual, exact):
                 return "wrong bytes"
-        elif problem := _numeric_mismatch(actual, exact, _examples(function).unbiased):
+        elif problem := _numeric_mismatch(actual, exact, examples.unbiased, chained):
             return problem
     return None

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..examples import Arguments
 from ..kernels.softmax import Scoring
-from ..layers import stock_fp8, stock_kernels
+from ..layers import stock_delta_rule, stock_fp8, stock_kernels
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..ops.attention import ExtendCall
+from ..ops.delta_rule import DeltaRuleCall
 from ..ops.fp8_linear import BLOCK, Fp8LinearCall, block_of
-from ..ops.gates import no_aiter
+from ..ops.gates import no_aiter, no_triton
 from .cases import EVERY_OPTION, Case
 
 Run = Callable[[], Any]
@@ -23,7 +24,7 @@ _EXTEND = ("q", "k", "v", "k_cache", "v_cache", "qo_indptr", "kv_indptr", "kv_in
 
 
 def _scoring(arguments: Arguments) -> Scoring:
-    options = {name: arguments[name] for name in ("logit_cap", "k_scale", "v_scale") if name in arguments}
+    options = {name: arguments[name] for name in ("logit_cap", "k_scale", "v_scale", "causal") if name in arguments}
     return Scoring(arguments.get("scale") or arguments["q"].shape[-1] ** -0.5, **options)
 
 
@@ -77,6 +78,7 @@ _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
     ("decode_attention", "stock_lean"): partial(_stock, stock_kernels.prepare_lean_decode, _DECODE),
     ("extend_attention", "aiter"): _aiter_extend,
     ("extend_attention", "stock"): partial(_stock, stock_kernels.prepare_extend, _EXTEND),
+    ("delta_rule", "stock"): lambda arguments: stock_delta_rule.prepare(**arguments),
     ("experts", "stock"): lambda arguments: stock_kernels.prepare_experts(**arguments),
 }
 
@@ -106,8 +108,12 @@ def eligible(case: Case, machine: Machine) -> list[str]:
     if isinstance(call, ExtendCall) and call.k_cache.dtype == call.q.dtype:
         options = case.arguments("meta")
         pools = call.k_cache, call.v_cache
-        if not aiter_attention.contract_refusal(call.q, *pools, options.get("window", 0), "sinks" in options, machine):
+        why = aiter_attention.contract_refusal(call.q, *pools, options.get("window", 0), "sinks" in options, machine)
+        if not why and options.get("causal", True):
             routes.insert(0, "aiter")
+    if isinstance(call, DeltaRuleCall):
+        # Its torch route is the definition.
+        return routes if no_triton(machine, call.qkv) else ["stock"]
     in_blocks = isinstance(call, Fp8LinearCall) and block_of(call.weight.shape, call.scale.shape) == (BLOCK, BLOCK)
     if in_blocks and case.phase != EVERY_OPTION and machine.is_rocm and not no_aiter(machine):
         routes.insert(0, "aiter")

@@ -69,7 +69,7 @@ def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
 
 def _attention_facts(model: Model | None) -> list[dict[str, Any]]:
     sites = model.sites if model and not _has_mla(model) and "attention" in settings().hooks else []
-    return [site.facts for site in sites if site.op == "extend_attention" and site.facts]
+    return [site.facts for site in sites if site.op == "extend_attention" and site.conditions.get("in_backend")]
 
 
 def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:

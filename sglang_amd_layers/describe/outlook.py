@@ -130,7 +130,7 @@ def outlook(
         by_phase = named.setdefault(site.layer, {phase: [] for phase in PHASES})
         for phase in site.phases:
             if outcome := _routed(site, phase, machine):
-                is_attention = site.op in IN_BACKEND and site.facts
+                is_attention = site.op in IN_BACKEND and site.conditions.get("in_backend")
                 by_phase[phase].append(
                     _in_backend(outcome, site, machine, backends[phase]) if is_attention else outcome
                 )

@@ -126,7 +126,13 @@ class ExpertTiles:
 class AttentionTiles(LoopTiles):
     keys: int
     depth: int = 256
-    """How much of a head is multiplied at once."""
+    """How much of a key is multiplied at once."""
+    cuts_tail: bool = False
+    """Takes a key of 192 as 128 + 64, and not as 256."""
+    columns: int = 256
+    """Of a value, in one program. Each further program forms the scores again."""
+    part: int = 512
+    """How many of those columns are multiplied at once."""
     low_words: bool = False
     """Loads only half of an int64 index, which makes a slot's address one multiply."""
     round_by_adding: bool = False
@@ -137,7 +143,7 @@ class AttentionTiles(LoopTiles):
         if self.is_estimated:
             found["more keys"] = replace(self, keys=2 * self.keys)
             found["more waves"] = replace(self, warps=2 * self.warps)
-        if self.is_estimated and self.depth < AttentionTiles.depth:
+        if self.is_estimated and self.depth < AttentionTiles.depth and self.part == AttentionTiles.part:
             found["whole heads"] = replace(self, depth=AttentionTiles.depth)
         return found
 
@@ -154,6 +160,8 @@ class DecodeTiles(AttentionTiles):
     programs: int
     search_width: int
     merge: MergeTiles
+    heads: int = 16
+    """The query heads of one KV head that ride together in a program. 16 is the height of a matrix instruction."""
 
     def variations(self) -> dict[str, Self]:
         return super().variations() | {

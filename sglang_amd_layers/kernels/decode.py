@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from .fp8 import as_loadable, load_rows
-from .softmax import NO_SCORE, Scoring, as_slots, attend, normalise, start_softmax
+from .fp8 import as_loadable
+from .heads import cut_head, load_parts, values_are_in_keys
+from .softmax import NO_SCORE, Scoring, as_slots, attend, normalise, scaled, start_softmax, store_rows
 from .tiles import DecodeTiles
 
-# The height of one matrix instruction. The query heads of a KV head ride in it together.
-HEADS = tl.constexpr(16)
+HEADS = tl.constexpr(DecodeTiles.heads)
 
 
 @triton.jit
@@ -37,21 +37,31 @@ def _extent(
     return begin, end, (begin + request * KEYS) // size, (tl.maximum(begin, end - 1) + request * KEYS) // size
 
 
+@triton.jit
+def _in_float16(query: tl.tuple) -> tl.tuple:
+    """The query's parts over a power of two that fits them in, and that power."""
+    first, tail = query[0].to(tl.float32), query[1].to(tl.float32)
+    peak = tl.maximum(tl.max(tl.abs(first), axis=1), tl.max(tl.abs(tail), axis=1))[:, None]
+    power = (tl.maximum(peak, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return ((first / power).to(tl.float16), (tail / power).to(tl.float16)), power
+
+
 @triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["indptr", "indices"])
 def _decode(
     q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_strides: tl.tuple, v_cache: tl.tensor, v_strides: tl.tuple,
     indptr: tl.tensor, indices: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor,
     batch: tl.tensor, scale: tl.tensor, v_scale: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
-    Q_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, FP8: tl.constexpr,
-    KEYS: tl.constexpr, DEPTH: tl.constexpr, SEARCH_WIDTH: tl.constexpr, INDEX_STEP: tl.constexpr,
+    Q_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, FP8: tl.constexpr, IN_KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SEARCH_WIDTH: tl.constexpr, INDEX_STEP: tl.constexpr,
     ROUND_BY_ADDING: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    kv_head = (tl.program_id(0) // blocks).to(tl.int64)
-    in_group = tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
-    heads = tl.program_id(0) // blocks * GROUP + tl.minimum(in_group, GROUP - 1)
-    dims = tl.arange(0, DIM)[None, :]
-    live = (in_group < GROUP)[:, None] & (dims < HEAD)
+    blocks: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+    block = tl.program_id(0) // HEAD.slices
+    first_column = tl.program_id(0) % HEAD.slices * (HEAD.parts * HEAD.columns)
+    kv_head = (block // blocks).to(tl.int64)
+    in_group = block % blocks * ROWS + tl.arange(0, ROWS)
+    heads = block // blocks * GROUP + tl.minimum(in_group, GROUP - 1)
+    live = in_group < GROUP
     k_cache += kv_head * k_strides[1]
     v_cache += kv_head * v_strides[1]
 
@@ -73,32 +83,30 @@ def _decode(
             end = tl.minimum(end, (share + 1) * size - request * KEYS)
             row = tl.cast(request, tl.int64)
             q_starts = q + row * q_strides[0] + heads.to(tl.int64) * q_strides[1]
-            query = load_rows(q_starts[:, None], 0, HEAD, DIM, q.dtype.element_ty)
+            query = load_parts(q_starts, q.dtype.element_ty, HEAD)
             row_scale = scale
-            if k_cache.dtype != q.dtype and query.dtype == tl.bfloat16 and DEPTH == DIM:
-                # FP8 widens to float16 far more cheaply than to bfloat16. A power of two fits the query in too.
-                peak = tl.max(tl.abs(query.to(tl.float32)), axis=1)[:, None]
-                power = (tl.maximum(peak, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-                query = (query.to(tl.float32) / power).to(tl.float16)
+            if k_cache.dtype != q.dtype and q.dtype.element_ty == tl.bfloat16 and HEAD.is_held:
+                # FP8 widens to float16 far more cheaply than to bfloat16.
+                query, power = _in_float16(query)
                 row_scale = scale * power
 
-            top, mass, total = start_softmax(sinks, heads, (in_group < GROUP) & (share == first_share), DIM)
+            top, mass, total = start_softmax(sinks, heads, live & (share == first_share), HEAD)
             for start in range(begin, end, KEYS):
                 keys = tl.arange(0, KEYS)
                 slots = tl.load(indices + tl.minimum(start + keys, end - 1) * INDEX_STEP).to(tl.int64)
                 top, mass, total = attend(
                     top, mass, total, query, q_starts, k_cache + slots * k_strides[0], v_cache + slots * v_strides[0],
-                    (keys < end - start)[None, :], row_scale, CAP, HEAD, DIM, DEPTH, FP8, ROUND_BY_ADDING,
+                    first_column, (keys < end - start)[None, :], row_scale, CAP, HEAD, FP8, IN_KEYS, ROUND_BY_ADDING,
                 )
 
-            result = normalise(mass, total) * v_scale
+            result = scaled(normalise(mass, total), v_scale)
             if first_share == last_share:
-                tl.store(out + (row * Q_HEADS + heads[:, None]) * HEAD + dims, result, mask=live)
+                store_rows(out + (row * Q_HEADS + heads) * HEAD.value, live, first_column, result, HEAD)
             else:
                 # Along the line either the share or the request advances, so their sum names a piece.
                 piece = (row + share) * Q_HEADS + heads
-                tl.store(partials + piece[:, None] * HEAD + dims, result, mask=live)
-                tl.store(log_masses + piece, top + tl.log2(mass), mask=in_group < GROUP)
+                store_rows(partials + piece * HEAD.value, live, first_column, result, HEAD)
+                tl.store(log_masses + piece, top + tl.log2(mass), mask=live)
 
 
 @triton.jit(do_not_specialize=["batch", "shares"], do_not_specialize_on_alignment=["indptr"])
@@ -137,12 +145,12 @@ def launch_decode(
     q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor,
     scoring: Scoring, out: torch.Tensor, tiles: DecodeTiles,
 ) -> None:
-    batch, q_heads, head = q.shape
+    batch, q_heads, key = q.shape
     group = q_heads // k_cache.shape[1]
-    dim = max(16, triton.next_power_of_2(head))
-    head_blocks = k_cache.shape[1] * triton.cdiv(group, HEADS.value)
+    head = cut_head(key, v_cache.shape[2], tiles)
+    head_blocks = k_cache.shape[1] * triton.cdiv(group, tiles.heads) * head.slices
     shares = max(1, tiles.programs // head_blocks)
-    partials = q.new_empty((batch + shares, q_heads, head), dtype=torch.float32)
+    partials = q.new_empty((batch + shares, q_heads, head.value), dtype=torch.float32)
     log_masses = q.new_empty((batch + shares, q_heads), dtype=torch.float32)
     keys, widening = as_loadable(k_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
     values, _ = as_loadable(v_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
@@ -151,11 +159,12 @@ def launch_decode(
         q, q.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
         indptr, slots, scoring.sinks, out, partials, log_masses,
         batch, scoring.scale * scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
-        q_heads, group, head, dim, widening, tiles.keys, min(dim, tiles.depth), tiles.search_width,
-        INDEX_STEP=step, ROUND_BY_ADDING=tiles.round_by_adding, **tiles.options(),
+        Q_HEADS=q_heads, GROUP=group, HEAD=head, FP8=widening, IN_KEYS=values_are_in_keys(k_cache, v_cache, head),
+        ROWS=tiles.heads, KEYS=tiles.keys, SEARCH_WIDTH=tiles.search_width, INDEX_STEP=step,
+        ROUND_BY_ADDING=tiles.round_by_adding, **tiles.options(),
     )
-    columns = min(dim, tiles.merge.columns)
-    _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head, columns))](
+    columns = min(head.parts * head.columns, tiles.merge.columns)
+    _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head.value, columns))](
         partials, log_masses, indptr, out, batch, shares,
-        scoring.window, q_heads, head, tiles.keys, columns, tiles.merge.pieces, num_warps=1,
+        scoring.window, q_heads, head.value, tiles.keys, columns, tiles.merge.pieces, num_warps=1,
     )

@@ -1,11 +1,28 @@
 """RMSNorm, plain or fused with the residual add, reading strided views in place."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from ..layout import row_groups
 from .tiles import RowTiles
+
+
+class NormForm(NamedTuple):
+    """How a model's RMSNorm differs from the plain one, which rounds once, at the end."""
+
+    shift: float = 0.0
+    """Added to the weight: Gemma's gain is 1 + w."""
+    rounds_sum: bool = False
+    """Whether x + residual is rounded before it is normalised."""
+    rounds_before_gain: bool = False
+    measured: int = 0
+    """The root mean square is of this many leading values; 0 for all."""
+
+
+PLAIN = NormForm()
 
 
 @triton.jit
@@ -20,7 +37,7 @@ def _load_rows(source: tl.tensor, layout: tl.tuple, rows: tl.tensor, columns: tl
 def _rms_norm(
     x: tl.tensor, x_layout: tl.tuple, residual: tl.tensor, residual_layout: tl.tuple, weight: tl.tensor,
     out: tl.tensor, residual_out: tl.tensor, row_count: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, FORM: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
@@ -32,9 +49,17 @@ def _rms_norm(
     if residual is not None:
         values += _load_rows(residual, residual_layout, rows, columns, mask)
         tl.store(residual_out + dense, values, mask=mask)
-    # Float32 throughout, the sum included, and one rounding to nearest even at the store.
-    inverse_rms = tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + eps)
-    tl.store(out + dense, values * inverse_rms[:, None] * gain.to(tl.float32), mask=mask)
+        if FORM.rounds_sum:
+            values = values.to(out.dtype.element_ty).to(tl.float32)
+    # Float32 throughout, the sum included. Each rounding is to nearest even.
+    if FORM.measured:
+        mean_square = tl.sum(tl.where(columns[None, :] < FORM.measured, values * values, 0.0), axis=1) / FORM.measured
+    else:
+        mean_square = tl.sum(values * values, axis=1) / WIDTH
+    values *= tl.rsqrt(mean_square + eps)[:, None]
+    if FORM.rounds_before_gain:
+        values = values.to(out.dtype.element_ty).to(tl.float32)
+    tl.store(out + dense, values * (gain.to(tl.float32) + FORM.shift), mask=mask)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[int, int, int, int]:
@@ -46,7 +71,7 @@ def _layout(tensor: torch.Tensor) -> tuple[int, int, int, int]:
 
 def launch_rms_norm(
     x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None,
-    out: torch.Tensor, residual_out: torch.Tensor | None, tiles: RowTiles,
+    out: torch.Tensor, residual_out: torch.Tensor | None, tiles: RowTiles, form: NormForm = PLAIN,
 ) -> None:
     """`x` and `residual` have at most two `row_groups` each; the outputs are dense."""
     width = x.shape[-1]
@@ -54,5 +79,5 @@ def launch_rms_norm(
     _rms_norm[(triton.cdiv(row_count, tiles.rows),)](
         x, _layout(x), residual, None if residual is None else _layout(residual), weight,
         out, residual_out, row_count, eps,
-        width, triton.next_power_of_2(width), tiles.rows, num_warps=tiles.warps,
+        width, triton.next_power_of_2(width), tiles.rows, FORM=form, num_warps=tiles.warps,
     )

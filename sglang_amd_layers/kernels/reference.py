@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from .integers import unpack
+from .norm import PLAIN, NormForm
 from .softmax import Scoring
 
 # Bounds the score matrix of a long prompt.
@@ -15,10 +16,13 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def rms_norm(
-    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None, form: NormForm = PLAIN
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     values = _wide(x) if residual is None else _wide(x) + _wide(residual)
-    out = (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype).contiguous()
+    values = _wide(values.to(x.dtype)) if form.rounds_sum else values
+    normed = values * torch.rsqrt(values[..., : form.measured or None].square().mean(-1, keepdim=True) + eps)
+    normed = _wide(normed.to(x.dtype)) if form.rounds_before_gain else normed
+    out = (normed * (_wide(weight) + form.shift)).to(x.dtype).contiguous()
     return out if residual is None else (out, values.to(x.dtype).contiguous())
 
 
@@ -44,18 +48,25 @@ def qk_rope(
     k_cache: torch.Tensor | None,
     v_cache: torch.Tensor | None,
     slots: torch.Tensor | None,
+    shift: float = 0.0,
+    norm_v: bool = False,
+    axes: torch.Tensor | None = None,
 ) -> None:
     rotated = cos_sin.shape[1]
-    cos, sin = cos_sin[positions].unsqueeze(1).chunk(2, dim=-1)
+    angles = cos_sin[positions] if axes is None else cos_sin.gather(0, positions[axes.repeat(2)].T.long())
+    cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
     low, high = (
         (slice(rotated // 2), slice(rotated // 2, rotated)) if neox else (slice(0, rotated, 2), slice(1, rotated, 2))
     )
     for heads, weight in ((q, q_weight), (k, k_weight)):
         values = _wide(heads)
         if weight is not None:
-            values = F.rms_norm(values, weight.shape, weight.to(values.dtype), eps)
+            values = F.rms_norm(values, weight.shape, weight.to(values.dtype) + shift, eps)
+            heads[..., rotated:] = values[..., rotated:]
         first, second = values[..., low], values[..., high]
         heads[..., low], heads[..., high] = first * cos - second * sin, second * cos + first * sin
+    if norm_v and v is not None:
+        v.copy_(F.rms_norm(_wide(v), v.shape[-1:], eps=eps))
     if slots is not None:
         assert v is not None and k_cache is not None and v_cache is not None
         store_kv(k, v, k_cache, v_cache, slots)
@@ -98,7 +109,8 @@ def _attend(q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: 
         scores = torch.tanh(scores / scoring.logit_cap) * scoring.logit_cap
     positions = torch.arange(len(keys), device=q.device)
     age = positions[len(keys) - len(q) :, None] - positions
-    scores = scores.masked_fill((age < 0) | (age >= (scoring.window or len(keys))), -torch.inf)
+    if scoring.causal:
+        scores = scores.masked_fill((age < 0) | (age >= (scoring.window or len(keys))), -torch.inf)
     if scoring.sinks is not None:
         sinks = scoring.sinks.to(q.dtype).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks], dim=-1)
@@ -151,5 +163,5 @@ def extend(
         # Largest first, so that the allocator can reuse its blocks. Growing ones filled 80 GB at 16,384 tokens.
         for start in reversed(range(begin, end, _QUERIES_AT_ONCE)):
             stop = min(start + _QUERIES_AT_ONCE, end)
-            seen = len(keys) - (end - stop)
+            seen = len(keys) - (end - stop) * scoring.causal
             out[start:stop] = _attend(q[start:stop], keys[:seen], values[:seen], scoring)

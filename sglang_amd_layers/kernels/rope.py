@@ -4,75 +4,92 @@ import torch
 import triton
 import triton.language as tl
 
-_HEADS = 8
+# A program takes up to eight heads, and fewer where they would not fit its registers.
+_HEADS, _VALUES = 8, 1024
+
+
+@triton.jit
+def _load_heads(starts: tl.tensor, parts: tl.tuple, masks: tl.tuple) -> tl.tuple:
+    """The first and the second of each rotated pair, and the rest of the head."""
+    low = tl.load(starts + parts[0], mask=masks[0], other=0.0).to(tl.float32)
+    high = tl.load(starts + parts[1], mask=masks[0], other=0.0).to(tl.float32)
+    return low, high, tl.load(starts + parts[2], mask=masks[1], other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_heads(starts: tl.tensor, parts: tl.tuple, masks: tl.tuple, heads: tl.tuple) -> None:
+    tl.store(starts + parts[0], heads[0], mask=masks[0])
+    tl.store(starts + parts[1], heads[1], mask=masks[0])
+    tl.store(starts + parts[2], heads[2], mask=masks[1])
+
+
+@triton.jit
+def _normed(heads: tl.tuple, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
+    low, high, rest = heads
+    inverse_rms = tl.rsqrt((tl.sum(low * low + high * high, axis=1) + tl.sum(rest * rest, axis=1)) / HEAD + eps)
+    return low * inverse_rms[:, None], high * inverse_rms[:, None], rest * inverse_rms[:, None]
 
 
 @triton.jit
 def _rotate_heads(
-    start: tl.tensor, head_offsets: tl.tensor, mask: tl.tensor, pairs: tl.tuple, live: tl.tensor,
-    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, eps: tl.tensor, HALF: tl.constexpr,
+    starts: tl.tensor, parts: tl.tuple, live: tl.tuple, real: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    weight: tl.tensor, eps: tl.tensor, shift: tl.tensor, HEAD: tl.constexpr,
 ) -> tl.tuple:
-    low_at, high_at = pairs
-    low = tl.load(start + head_offsets + low_at, mask=mask, other=0.0).to(tl.float32)
-    high = tl.load(start + head_offsets + high_at, mask=mask, other=0.0).to(tl.float32)
+    masks = real & live[0], real & live[1]
+    low, high, rest = _load_heads(starts, parts, masks)
     if weight is not None:
-        low_gain = tl.load(weight + low_at, mask=live, other=0.0).to(tl.float32)
-        high_gain = tl.load(weight + high_at, mask=live, other=0.0).to(tl.float32)
-        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
-        low *= inverse_rms * low_gain
-        high *= inverse_rms * high_gain
-    new_low = low * cos - high * sin
-    new_high = high * cos + low * sin
-    tl.store(start + head_offsets + low_at, new_low, mask=mask)
-    tl.store(start + head_offsets + high_at, new_high, mask=mask)
-    return new_low, new_high
+        gains = _load_heads(weight, parts, live)
+        low, high, rest = _normed((low, high, rest), eps, HEAD)
+        low, high, rest = low * (gains[0] + shift), high * (gains[1] + shift), rest * (gains[2] + shift)
+    turned = low * cos - high * sin, high * cos + low * sin, rest
+    _store_heads(starts, parts, masks, turned)
+    return turned
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+@triton.jit(do_not_specialize=["axis_stride"], do_not_specialize_on_alignment=["positions", "slots"])
 def _qk_rope(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
+    q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, shift: tl.tensor, cos_sin: tl.tensor,
+    positions: tl.tensor, axis_stride: tl.tensor, axes: tl.tensor,
     k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor,
-    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr,
-    HEADS: tl.constexpr,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
+    REST: tl.constexpr, NEOX: tl.constexpr, NORM_V: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:
     q_blocks: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
     blocks: tl.constexpr = q_blocks + (K_HEADS + HEADS - 1) // HEADS
     token = (tl.program_id(0) // blocks).to(tl.int64)
     block = tl.program_id(0) % blocks
-    pair = tl.arange(0, PAIRS)[None, :]
-    live = pair < HALF
-    if NEOX:
-        pairs = (pair, pair + HALF)
-    else:
-        pairs = (2 * pair, 2 * pair + 1)
+    pair, rest = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
+    live = pair < HALF, (rest < HEAD) & (HEAD > 2 * HALF)
+    parts = (pair, pair + HALF, rest) if NEOX else (2 * pair, 2 * pair + 1, rest)
+    if axes is not None:
+        positions += tl.load(axes + pair, mask=live[0], other=0) * axis_stride
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + pair
-    cos = tl.load(angles, mask=live, other=0.0).to(tl.float32)
-    sin = tl.load(angles + HALF, mask=live, other=0.0).to(tl.float32)
+    cos = tl.load(angles, mask=live[0], other=0.0).to(tl.float32)
+    sin = tl.load(angles + HALF, mask=live[0], other=0.0).to(tl.float32)
 
     if block < q_blocks:
         heads = (block * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
-        mask = (heads < Q_HEADS) & live
-        _rotate_heads(q + token * q_strides[0], heads * q_strides[1], mask, pairs, live, cos, sin, q_weight, eps, HALF)
+        queries = q + token * q_strides[0] + heads * q_strides[1]
+        _rotate_heads(queries, parts, live, heads < Q_HEADS, cos, sin, q_weight, eps, shift, HEAD)
     else:
         heads = ((block - q_blocks) * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
-        mask = (heads < K_HEADS) & live
+        real = heads < K_HEADS
+        masks = real & live[0], real & live[1]
         if slots is not None:
             slot = tl.load(slots + token).to(tl.int64)
-            values = v + token * v_strides[0] + heads * v_strides[1]
-            low_values = tl.load(values + pairs[0], mask=mask)
-            high_values = tl.load(values + pairs[1], mask=mask)
-        keys = _rotate_heads(
-            k + token * k_strides[0], heads * k_strides[1], mask, pairs, live, cos, sin, k_weight, eps, HALF
-        )
+        if v is not None:
+            v_starts = v + token * v_strides[0] + heads * v_strides[1]
+            values = _load_heads(v_starts, parts, masks)
+        k_starts = k + token * k_strides[0] + heads * k_strides[1]
+        keys = _rotate_heads(k_starts, parts, live, real, cos, sin, k_weight, eps, shift, HEAD)
+        if NORM_V:
+            values = _normed(values, eps, HEAD)
+            _store_heads(v_starts, parts, masks, values)
         if slots is not None:
-            mask &= slot >= 0
-            key_slot = k_cache + slot * k_cache_strides[0] + heads * k_cache_strides[1]
-            value_slot = v_cache + slot * v_cache_strides[0] + heads * v_cache_strides[1]
-            tl.store(key_slot + pairs[0], keys[0], mask=mask)
-            tl.store(key_slot + pairs[1], keys[1], mask=mask)
-            tl.store(value_slot + pairs[0], low_values, mask=mask)
-            tl.store(value_slot + pairs[1], high_values, mask=mask)
+            masks = masks[0] & (slot >= 0), masks[1] & (slot >= 0)
+            _store_heads(k_cache + slot * k_cache_strides[0] + heads * k_cache_strides[1], parts, masks, keys)
+            _store_heads(v_cache + slot * v_cache_strides[0] + heads * v_cache_strides[1], parts, masks, values)
 
 
 def _with_strides(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, tuple[int, ...] | None]:
@@ -83,12 +100,17 @@ def launch_qk_rope(
     q: torch.Tensor, k: torch.Tensor, cos_sin: torch.Tensor, positions: torch.Tensor, neox: bool,
     q_weight: torch.Tensor | None, k_weight: torch.Tensor | None, eps: float,
     v: torch.Tensor | None, k_cache: torch.Tensor | None, v_cache: torch.Tensor | None, slots: torch.Tensor | None,
+    shift: float = 0.0, norm_v: bool = False, axes: torch.Tensor | None = None,
 ) -> None:
-    """The norm and the KV write need the whole head to be rotated."""
     half = cos_sin.shape[1] // 2
-    blocks = triton.cdiv(q.shape[1], _HEADS) + triton.cdiv(k.shape[1], _HEADS)
+    # RoPE alone leaves the rest of a head unread.
+    head = 2 * half if q_weight is None and k_weight is None and v is None else q.shape[2]
+    heads = max(1, min(_HEADS, _VALUES // triton.next_power_of_2(head)))
+    blocks = triton.cdiv(q.shape[1], heads) + triton.cdiv(k.shape[1], heads)
     _qk_rope[(len(q) * blocks,)](
-        *_with_strides(q), *_with_strides(k), *_with_strides(v), q_weight, k_weight, eps, cos_sin, positions,
-        *_with_strides(k_cache), *_with_strides(v_cache), slots,
-        q.shape[1], k.shape[1], half, triton.next_power_of_2(half), neox, _HEADS, num_warps=1 if half <= 32 else 2,
+        *_with_strides(q), *_with_strides(k), *_with_strides(v), q_weight, k_weight, eps, shift, cos_sin,
+        positions, positions.stride(0), axes, *_with_strides(k_cache), *_with_strides(v_cache), slots,
+        Q_HEADS=q.shape[1], K_HEADS=k.shape[1], HEAD=head, HALF=half, PAIRS=triton.next_power_of_2(half),
+        REST=triton.next_power_of_2(max(1, head - 2 * half)), NEOX=neox, NORM_V=norm_v, HEADS=heads,
+        num_warps=1 if head <= 64 else 2,
     )

@@ -1,4 +1,4 @@
-"""What the two attention kernels share: loading heads, and the running softmax in base 2."""
+"""What the two attention kernels share: the running softmax in base 2."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .fp8 import load_rows
+from .heads import load_parts
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row with no visible key so far subtracts a number and not infinity.
@@ -23,18 +24,23 @@ class Scoring:
     sinks: torch.Tensor | None = None
     k_scale: float = 1.0
     v_scale: float = 1.0
+    causal: bool = True
 
 
 @triton.jit
-def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """The running (maximum, denominator, weighted sum). A sink is one more key, whose value is zero."""
+def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
+    """The running (maximum, denominator, parts of the weighted sum). A sink is one more key, whose value is zero."""
     top = tl.full(heads.shape, NO_SCORE, tl.float32)
     mass = tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + heads, mask=has_sink, other=0.0).to(tl.float32) * LOG2_E
         top = tl.where(has_sink, tl.maximum(sink, top), top)
         mass = tl.where(has_sink, 1.0, mass)
-    return top, mass, tl.zeros((heads.shape[0], DIM), tl.float32)
+    total = ()
+    # Triton 3.6 takes a field of a constant for a plain number.
+    for _ in tl.static_range(tl.constexpr(HEAD.parts)):
+        total += (tl.zeros((heads.shape[0], tl.constexpr(HEAD.columns)), tl.float32),)
+    return top, mass, total
 
 
 def as_slots(indices: torch.Tensor, low_words: bool) -> tuple[torch.Tensor, int]:
@@ -56,20 +62,23 @@ def _narrowed(weights: tl.tensor, dtype: tl.constexpr, ROUND_BY_ADDING: tl.const
 
 @triton.jit
 def attend(
-    top: tl.tensor, mass: tl.tensor, total: tl.tensor, query: tl.tensor, q_starts: tl.tensor, k_starts: tl.tensor,
-    v_starts: tl.tensor, visible: tl.tensor, scale: tl.tensor,
-    CAP: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, DEPTH: tl.constexpr, FP8: tl.constexpr,
-    ROUND_BY_ADDING: tl.constexpr,
+    top: tl.tensor, mass: tl.tensor, total: tl.tuple, query: tl.tuple, q_starts: tl.tensor, k_starts: tl.tensor,
+    v_starts: tl.tensor, first_column: tl.tensor, visible: tl.tensor, scale: tl.tensor,
+    CAP: tl.constexpr, HEAD: tl.constexpr, FP8: tl.constexpr, IN_KEYS: tl.constexpr, ROUND_BY_ADDING: tl.constexpr,
 ) -> tl.tuple:
     """Folds one tile of keys into the running softmax. `visible` is None where every key is."""
-    if DEPTH == DIM:
-        scores = tl.dot(query, tl.trans(load_rows(k_starts[:, None], 0, HEAD, DEPTH, query.dtype, FP8)))
+    dtype: tl.constexpr = query[0].dtype
+    if HEAD.is_held:
+        keys, tails = load_parts(k_starts, dtype, HEAD, FP8)
+        scores = tl.dot(query[0], tl.trans(keys))
+        if HEAD.tail:
+            scores = tl.dot(query[1], tl.trans(tails), scores)
     else:
         # Where the registers cannot hold whole heads, the query is read again, a part at a time.
         scores = tl.zeros((q_starts.shape[0], k_starts.shape[0]), tl.float32)
-        for first in tl.range(0, HEAD, DEPTH, num_stages=1):
-            keys = load_rows(k_starts[:, None], first, HEAD, DEPTH, query.dtype, FP8)
-            scores = tl.dot(load_rows(q_starts[:, None], first, HEAD, DEPTH, query.dtype), tl.trans(keys), scores)
+        for first in tl.range(0, HEAD.key, HEAD.depth, num_stages=1):
+            keys = load_rows(k_starts[:, None], first, HEAD.key, HEAD.depth, dtype, FP8)
+            scores = tl.dot(load_rows(q_starts[:, None], first, HEAD.key, HEAD.depth, dtype), tl.trans(keys), scores)
     if CAP > 0:
         scores = (2.0 * tl.sigmoid(scores * (scale * (2.0 / CAP))) - 1.0) * (CAP * LOG2_E)
     else:
@@ -79,12 +88,30 @@ def attend(
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     decay = tl.exp2(top - new_top)
     weights = tl.exp2(scores - new_top[:, None])
-    values = load_rows(v_starts[:, None], 0, HEAD, DIM, query.dtype, FP8)
-    total = tl.dot(_narrowed(weights, values.dtype, ROUND_BY_ADDING), values, total * decay[:, None])
-    return new_top, mass * decay + tl.sum(weights, axis=1), total
+    new_total = ()
+    for part in tl.static_range(tl.constexpr(HEAD.parts)):
+        column = first_column + part * HEAD.columns
+        values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.value, HEAD.columns, dtype, FP8)
+        new_total += (tl.dot(_narrowed(weights, dtype, ROUND_BY_ADDING), values, total[part] * decay[:, None]),)
+    return new_top, mass * decay + tl.sum(weights, axis=1), new_total
 
 
 @triton.jit
-def normalise(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+def scaled(total: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    parts = ()
+    for part in tl.static_range(tl.constexpr(len(total))):
+        parts += (total[part] * factor,)
+    return parts
+
+
+@triton.jit
+def normalise(mass: tl.tensor, total: tl.tuple) -> tl.tuple:
     """Zeros for a row that saw no key."""
-    return total * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
+    return scaled(total, (1.0 / tl.where(mass == 0, 1.0, mass))[:, None])
+
+
+@triton.jit
+def store_rows(starts: tl.tensor, live: tl.tensor, first_column: tl.tensor, total: tl.tuple, HEAD: tl.constexpr) -> None:
+    for part in tl.static_range(tl.constexpr(HEAD.parts)):
+        columns = first_column + part * HEAD.columns + tl.arange(0, HEAD.columns)[None, :]
+        tl.store(starts[:, None] + columns, total[part], mask=live[:, None] & (columns < HEAD.value))

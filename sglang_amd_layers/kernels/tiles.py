@@ -9,7 +9,7 @@ register for each address, and only small tiles fit.
 """
 
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 from triton import cdiv, next_power_of_2
@@ -36,8 +36,14 @@ def native_fp8(hardware: Target) -> str | None:
     return None if hardware.is_amd else hardware.fp8_format
 
 
-def _by_head(head: int, up_to_64: T, up_to_128: T, up_to_256: T) -> T:
-    return up_to_64 if head <= 64 else up_to_128 if head <= 128 else up_to_256
+def _by_head(head: int, *choices: T) -> T:
+    """One for heads of up to 64, one for 128, one for 256, and one for any wider."""
+    return choices[sum(head > size for size in (64, 128, 256))]
+
+
+def _governing(head: int, value_head: int) -> int:
+    """The size by which tiles are chosen. Keys of 192 beside values of 128 take little more room than keys of 128."""
+    return value_head if (head, value_head) == (192, 128) else max(head, value_head)
 
 
 def _generation(hardware: Target) -> str:
@@ -102,6 +108,8 @@ class _Decode(NamedTuple):
     keys: int
     warps: int
     depth: int = 256
+    columns: int = 512
+    part: int = 512
 
 
 class _Extend(NamedTuple):
@@ -109,24 +117,31 @@ class _Extend(NamedTuple):
     keys: int
     warps: int
     depth: int = 256
+    columns: int = 512
+    part: int = 512
 
 
 # By head size. With whole heads, each of a program's waves forms all of QK, so one wave is best where it fits.
+# Over 256, each wave scores its own 16 keys, and V crosses LDS a part at a time.
+_WIDE_DECODE = _Decode(64, 4, depth=32, part=64)
 _AMD_DECODE = {
-    "CDNA": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4)),
-    "RDNA4": (_Decode(64, 4), _Decode(32, 2), _Decode(32, 4, depth=64)),
-    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 4, depth=64), _Decode(32, 8, depth=64)),
-    "portable": (_Decode(32, 4, depth=32), _Decode(32, 4, depth=32), _Decode(16, 4, depth=64)),
-}
+    "CDNA": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4), _Decode(64, 4, depth=64, part=128)),
+    "RDNA4": (_Decode(64, 4), _Decode(32, 2), _Decode(32, 4, depth=64), _WIDE_DECODE),
+    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 4, depth=64), _Decode(32, 8, depth=64), _WIDE_DECODE),
+    "portable": (
+        _Decode(32, 4, depth=32), _Decode(32, 4, depth=32), _Decode(16, 4, depth=64), _Decode(32, 8, depth=64, part=64)
+    ),
+}  # fmt: skip
 _AMD_FP8_DECODE = _AMD_DECODE | {
-    "RDNA4": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4, depth=64)),
-    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _Decode(32, 8, depth=64)),
+    "RDNA4": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4, depth=64), _WIDE_DECODE),
+    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _Decode(32, 8, depth=64), _WIDE_DECODE),
 }
+_WIDE_EXTEND = _Extend(64, 64, 16, depth=64, part=64)
 _AMD_EXTEND = {
-    "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4)),
-    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64)),
-    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _Extend(32, 32, 8, depth=64)),
-    "portable": (_Extend(16, 16, 4, depth=64),) * 3,
+    "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4), _Extend(64, 32, 4, depth=64, part=128)),
+    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
+    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
+    "portable": (*(_Extend(16, 16, 4, depth=64),) * 3, _Extend(16, 16, 8, depth=128, columns=256, part=128)),
 }
 
 
@@ -144,6 +159,10 @@ def _for_amd(tiles: A, hardware: Target, fp8_words: bool) -> A:
     )  # fmt: skip
 
 
+def _interpreted(head: int, value_head: int) -> dict[str, Any]:
+    return {"warps": 1, "stages": 1, "depth": 128, "columns": 128, "part": 64, "cuts_tail": head != value_head}
+
+
 def _nvidia_decode(batch: int, head_bytes: int) -> tuple[int, int, int, int]:
     """(keys, programs per CU, warps, stages). Few requests do best with few programs, which leave less to merge."""
     if head_bytes <= 128:
@@ -151,30 +170,39 @@ def _nvidia_decode(batch: int, head_bytes: int) -> tuple[int, int, int, int]:
     return (64, 4, 2, 3) if batch > 32 and head_bytes <= 256 else (32, 2, 4, 5)
 
 
-def decode_tiles(hardware: Target, batch: int, head: int, cache_bytes: int, aligned: bool = True) -> DecodeTiles:
+def _nvidia_wide_decode(tiles: DecodeTiles, hardware: Target, group: int) -> DecodeTiles:
+    return replace(tiles, depth=512, columns=512, cuts_tail=True, stages=2)
+
+
+def decode_tiles(
+    hardware: Target, batch: int, head: int, cache_bytes: int, aligned: bool = True, value_head: int = 0, group: int = 1
+) -> DecodeTiles:
+    value_head = value_head or head
     if not hardware.is_gpu:
         return DecodeTiles(
-            keys=64, programs=8, warps=1, stages=1, search_width=256, merge=MergeTiles(4, 128), depth=128
+            keys=64, programs=8, search_width=256, merge=MergeTiles(4, 128), **_interpreted(head, value_head)
         )
     search_width = hardware.wave_size if batch <= 32 else 256
     # The fewer the requests, the more pieces each is cut into.
     merge = MergeTiles(128, 16) if batch <= 4 else MergeTiles(32, 64) if batch <= 32 else MergeTiles(8, 128)
     if hardware.family == "NVIDIA":
         keys, resident, warps, stages = _nvidia_decode(batch, head * cache_bytes)
-        return DecodeTiles(
+        tiles = DecodeTiles(
             keys=keys, programs=resident * hardware.compute_units, warps=warps, stages=stages,
-            search_width=search_width, merge=merge, native_fp8=native_fp8(hardware),
+            search_width=search_width, merge=merge, native_fp8=native_fp8(hardware), cuts_tail=head != value_head,
         )  # fmt: skip
+        return tiles if max(head, value_head) <= 256 else _nvidia_wide_decode(tiles, hardware, group)
     table = _AMD_FP8_DECODE if _loads_words(head, cache_bytes) else _AMD_DECODE
-    sizes = _by_head(head, *table[_generation(hardware)]) if aligned else _Decode(16, 8, depth=16)
+    size = max(head, value_head)
+    sizes = _by_head(size, *table[_generation(hardware)]) if aligned else _Decode(16, 8, depth=16, columns=256)
     if _generation(hardware) == "RDNA3" and cache_bytes == 1 and head < 128:
         # Widening and a mask leave registers for no more.
         sizes = sizes._replace(depth=min(sizes.depth, 32))
-    if _generation(hardware) == "portable" and 128 < head < 256:
+    if _generation(hardware) == "portable" and 128 < size < 256:
         # Four waves have no registers left for the mask.
         sizes = sizes._replace(warps=8)
     # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
-    resident = min(hardware.lds_bytes // (sizes.keys * next_power_of_2(head) * 2), 8 // sizes.warps)
+    resident = min(hardware.lds_bytes // (sizes.keys * min(next_power_of_2(size), sizes.part) * 2), 8 // sizes.warps)
     programs = resident * hardware.compute_units
     tiles = DecodeTiles(**sizes._asdict(), programs=programs, stages=1, search_width=search_width, merge=merge)
     return _for_amd(tiles, hardware, _loads_words(head, cache_bytes))
@@ -199,13 +227,27 @@ def _within_registers(sizes: _Extend, generation: str, head: int, cache_bytes: i
     return sizes
 
 
-def extend_tiles(hardware: Target, head: int, cache_bytes: int = 2, aligned: bool = True) -> ExtendTiles:
+def extend_tiles(
+    hardware: Target, head: int, cache_bytes: int = 2, aligned: bool = True, value_head: int = 0
+) -> ExtendTiles:
+    value_head = value_head or head
     if not hardware.is_gpu:
-        return ExtendTiles(rows=128, keys=64, warps=1, stages=1, depth=128)
+        return ExtendTiles(rows=128, keys=64, **_interpreted(head, value_head))
+    size, cuts_tail = _governing(head, value_head), head != value_head or head > 256
     if hardware.family == "NVIDIA":
-        rows, keys, stages = _by_head(head, (128, 64, 3), (128, 32, 5), (64, 32, 3))
-        return ExtendTiles(rows=rows, keys=keys, warps=4, stages=stages, native_fp8=native_fp8(hardware))
-    sizes = _by_head(head, *_AMD_EXTEND[_generation(hardware)]) if aligned else _Extend(16, 16, 8, depth=16)
-    sizes = _within_registers(sizes, _generation(hardware), head, cache_bytes)
-    tiles = ExtendTiles(**sizes._asdict(), stages=1, scalar_mask=True)
+        rows, keys, stages = _by_head(size, (128, 64, 3), (128, 32, 5), (64, 32, 3), (64, 32, 2))
+        return ExtendTiles(
+            rows=rows,
+            keys=keys,
+            warps=4,
+            stages=stages,
+            depth=512,
+            cuts_tail=cuts_tail,
+            native_fp8=native_fp8(hardware),
+        )
+    sizes = (
+        _by_head(size, *_AMD_EXTEND[_generation(hardware)]) if aligned else _Extend(16, 16, 8, depth=16, columns=256)
+    )
+    sizes = _within_registers(sizes, _generation(hardware), size, cache_bytes)
+    tiles = ExtendTiles(**sizes._asdict(), stages=1, scalar_mask=True, cuts_tail=cuts_tail)
     return _for_amd(tiles, hardware, _loads_words(head, cache_bytes))

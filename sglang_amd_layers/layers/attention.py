@@ -13,15 +13,16 @@ from torch import Tensor
 from ..kernels.softmax import Scoring
 from ..layout import FP8_DTYPES, dtype_name, layout_key
 from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over, kernel_window
+from ..routing import Op
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
-from . import aiter_backend
+from . import aiter_backend, vision
 from .override import AFTER, LAYERS, REPLACE, Built, Hook, Override
 from .qk_rope import head_facts
 
 # Options that our kernels compute, and those that only steer how stock's are scheduled.
 _HANDLED = frozenset({
     "logit_cap", "sinks", "sliding_window_size", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp",
-    "lean_Lp", "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot",
+    "lean_Lp", "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot", "has_mla",
 })  # fmt: skip
 
 
@@ -34,8 +35,8 @@ def _unsupported(q_dtype: torch.dtype, keys: Tensor, values: Tensor, options: Ma
             and not (isinstance(value, int) and value < 0)
         ):
             return f"uses {name}"
-    if keys.shape != values.shape or keys.dim() != 3:
-        return "K and V differ in shape, or the pool has another layout"
+    if keys.dim() != 3 or keys.shape[:2] != values.shape[:2]:
+        return "the pool has another layout"
     if keys.dtype != q_dtype and keys.dtype not in FP8_DTYPES:
         return f"the KV cache is {keys.dtype}"
     return None
@@ -45,8 +46,8 @@ def _unsupported_output(q: Tensor, out: Tensor) -> str | None:
     return None if out.dtype == q.dtype and out.is_contiguous() else "the output is strided or of another dtype"
 
 
-def _mode_reason(mla: bool, dcp_size: int, deterministic: bool) -> str | None:
-    modes = {"MLA": mla, "context parallelism": dcp_size > 1, "deterministic mode": deterministic}
+def _mode_reason(dcp_size: int, deterministic: bool) -> str | None:
+    modes = {"context parallelism": dcp_size > 1, "deterministic mode": deterministic}
     return next((f"{mode} stays on SGLang's kernels" for mode, on in modes.items() if on), None)
 
 
@@ -57,7 +58,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.stock_reason = _mode_reason(self.use_mla, self.dcp_size, self.enable_deterministic)
+        self.stock_reason = _mode_reason(self.dcp_size, self.enable_deterministic)
         self._stock_decode, self._stock_extend = self.decode_attention_fwd, self.extend_attention_fwd
         self.decode_attention_fwd = torch.compiler.disable(self._decode)
         self.extend_attention_fwd = torch.compiler.disable(self._extend)
@@ -79,7 +80,15 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
 
     def _extend(self, *args: Any, **options: Any) -> None:
         q, k, v, out, keys, values, qo_indptr, kv_indptr, indices, mask, causal, _, _, k_scale, v_scale, scale = args
-        others = {"a custom mask": mask, "bidirectional attention": not causal, "FP8 new tokens": k.dtype != q.dtype}
+        if self.use_mla and k.shape[1:] != keys.shape[1:] and not len(indices):
+            # Prompts with no prefix come with MLA's heads expanded, and read nothing of the latent cache.
+            keys, values = k, v
+        others = {
+            "a custom mask": mask,
+            "a window both ways": not causal and options["sliding_window_size"] >= 0,
+            "FP8 new tokens": k.dtype != q.dtype,
+            "keys of another shape than the cache's": k.shape[1:] != keys.shape[1:],
+        }
         why = self.stock_reason or _unsupported(q.dtype, keys, values, options | others) or _unsupported_output(q, out)
         if why or len(k) != len(q):
             EXTEND.count_stock(why or "k has other rows than q")
@@ -93,7 +102,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         if len(q):
             # SGLang's window counts the keys before the query, and is -1 when there is none.
             window = kernel_window(options["sliding_window_size"] + 1)
-            scoring = Scoring(scale, window, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale)
+            scoring = Scoring(scale, window, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale, causal)
             run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scoring, out)
 
     @contextmanager
@@ -135,10 +144,11 @@ def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
     if built.runner and (backend := getattr(built.runner, f"{phase}_attention_backend_str")) != "triton":
         return f"SGLang's {backend} backend serves it"
     deterministic = get_exec().deterministic.enable_deterministic_inference
-    if why := _mode_reason(built.is_mla, get_parallel().attn_dcp_size, deterministic):
+    if why := _mode_reason(get_parallel().attn_dcp_size, deterministic):
         return why
     options = {
-        "bidirectional attention": layer.attn_type.name == "ENCODER_ONLY" or layer.is_cross_attention,
+        "cross-attention": layer.is_cross_attention,
+        "a window both ways": layer.attn_type.name == "ENCODER_ONLY" and layer.sliding_window_size >= 0,
         "xai_temperature_len": layer.xai_temperature_len,
     }
     return _unsupported(built.config.dtype, *_pool_of(layer, built), options)
@@ -158,16 +168,23 @@ def sites(built: Built) -> Iterator[Site]:
             name += f", heads of {layer.qk_head_dim}"
         facts = head_facts(layer, built) | {"kv_dtype": dtype_name(built.kv_dtype), "logit_cap": layer.logit_cap or 0.0}
         facts["sinks"] = dtype_name(sinks.dtype) if isinstance(sinks, Tensor) else None
+        if layer.v_head_dim != layer.qk_head_dim:
+            facts["value_head"] = layer.v_head_dim
         # Decode is never told of a window: it is handed the window's keys only.
-        calls = (
-            (DECODE, DECODE_PHASE, facts),
-            (EXTEND, PREFILL_PHASE, facts | {"window": layer.sliding_window_size + 1}),
-        )
-        for op, phase, own in calls:
+        calls: dict[Op[Any], Any] = {DECODE: facts, EXTEND: facts | {"window": layer.sliding_window_size + 1}}
+        if layer.attn_type.name == "ENCODER_ONLY":
+            calls = {EXTEND: calls[EXTEND] | {"causal": False}}
+        elif built.is_mla and placed.name == "attn_mha":
+            calls = {EXTEND: calls[EXTEND] | {"kv_dtype": built.dtype}}
+        elif built.is_mla and layer.v_head_dim < layer.qk_head_dim:
+            calls = {op: own | {"latent": True} for op, own in calls.items()}
+        for op, own in calls.items():
+            phase = DECODE_PHASE if op is DECODE else PREFILL_PHASE
             yield Site(
                 name, op.name, own, stock=_layer_reason(layer, built, phase), conditions=IN_BACKEND[op.name],
-                phases=(phase,), optional=layer.attn_type.name != "DECODER",
+                phases=(phase,), optional=layer.attn_type.name == "DECODER_BIDIRECTIONAL",
             )  # fmt: skip
+    yield from vision.sites(built)
     masked = {
         "verifying a draft": get_spec().speculative_algorithm,
         "an image prompt": hasattr(built.model, "prepare_attn_masks"),
@@ -181,5 +198,6 @@ _BACKEND_SETUP = "sglang.srt.model_executor.model_runner_components.attention_ba
 _HOOKS = [
     Hook(f"{LAYERS}.attention.triton_backend.TritonAttnBackend", REPLACE, TritonAttnBackend),
     Hook(f"{_BACKEND_SETUP}.resolve_attention_backend_strs", AFTER, aiter_backend.gate),
+    vision.HOOK,
 ]
 OVERRIDE = Override("attention", sites, lambda machine: _HOOKS)

@@ -15,14 +15,14 @@ from sglang.srt.layers.quantization.compressed_tensors import schemes
 from torch import Tensor
 
 from ..machine import Machine
-from ..ops.fp8_linear import BLOCK, FP8_LINEAR, routed_fp8_linear, stock_fp8_reason
+from ..ops.fp8_linear import BLOCK, FP8_LINEAR, MLA_READS_WEIGHTS, routed_fp8_linear, stock_fp8_reason
 from ..sites import Site
 from .linear import adds_bias, rows_per_call
+from .mla import reads_fp8_back
 from .override import LAYERS, REPLACE, Built, Hook, Override
 from .stored_config import stored_problem
 
 CHECKPOINT_FORMAT = torch.float8_e4m3fn
-MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
 Input = Tensor | tuple[Tensor, ...]
 
 
@@ -120,6 +120,10 @@ def fp8_method(layer: Any) -> Any:
     return next((method for method in methods if isinstance(method, classes)), None)
 
 
+def is_our_fp8(layer: Any) -> bool:
+    return getattr(fp8_method(layer), "stock_reason", True) is None
+
+
 def _refusal(method: Any, is_stock: bool, machine: Machine, misread: str | None) -> str | None:
     if is_stock and isinstance(method, CompressedTensorsW8A16Fp8):
         return f"FP8 with no activation scheme cannot run here: {MLA_READS_WEIGHTS}. Use a W8A8 FP8 checkpoint."
@@ -132,11 +136,12 @@ def _refusal(method: Any, is_stock: bool, machine: Machine, misread: str | None)
 
 def sites(built: Built) -> Iterator[Site]:
     misread = stored_problem(built) if built.config.quantization == "compressed-tensors" else None
+    is_read_back = reads_fp8_back(built)
     for placed in built.modules(LinearBase):
         if (method := fp8_method(placed.module)) is None:
             continue
         why = getattr(method, "stock_reason", f"{type(method).__name__} is a class of its own")
-        why = MLA_READS_WEIGHTS if built.is_mla else why
+        why = MLA_READS_WEIGHTS if is_read_back else why
         refusal = _refusal(method, bool(why), built.machine, misread)
         n, k = placed.module.weight.shape
         for bias in sorted(adds_bias(placed.module)):

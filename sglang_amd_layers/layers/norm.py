@@ -1,4 +1,4 @@
-"""SGLang's RMSNorm, routed."""
+"""SGLang's RMSNorm classes, routed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,14 +8,62 @@ from sglang.srt.layers import layernorm
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
+from ..kernels.norm import PLAIN
 from ..layout import dtype_name
 from ..ops.norm import RMS_NORM, Normed, routed_norm
 from ..sites import Site
+from .norm_forms import eps_of, form_of, stock_option
 from .override import LAYERS, REPLACE, Built, Hook, Override, Placed, child_of
-from .qk_rope import fuses_its_norms, special_option
+from .qk_rope import fuses_its_norms
 
 
-class RMSNorm(layernorm.RMSNorm):
+class _Routed:
+    """Goes before one of SGLang's classes."""
+
+    weight: Tensor
+    forward_native: Callable[..., Normed]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.form, self.stock_option = form_of(self) or PLAIN, stock_option(self)
+        self._forward_method = self.forward_routed
+
+    def forward_routed(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        quant_linear: Any = None,
+    ) -> Normed:
+        if self.stock_option:
+            RMS_NORM.count_stock(f"uses {self.stock_option}")
+            # Not every class takes these.
+            added = [] if residual is None else [one for one in (residual, post_residual_addition) if one is not None]
+            return self.forward_native(x, *added)
+        if residual is not None and post_residual_addition is not None:
+            residual = residual + post_residual_addition
+        return routed_norm(x, self.weight, eps_of(self), residual, is_batch_invariant_mode_enabled(), form=self.form)
+
+    # Stock's version calls vLLM's kernel with the wrong arguments.
+    forward_hip = forward_routed
+
+    def _torch_compile_forward(self, num_tokens: int) -> Callable[..., Any]:
+        return self.forward_routed
+
+
+class GemmaRMSNorm(_Routed, layernorm.GemmaRMSNorm):
+    pass
+
+
+class Gemma3RMSNorm(_Routed, layernorm.Gemma3RMSNorm):
+    pass
+
+
+class Gemma4RMSNorm(_Routed, layernorm.Gemma4RMSNorm):
+    pass
+
+
+class RMSNorm(_Routed, layernorm.RMSNorm):
     def __init__(
         self, hidden_size: int, eps: float = 1e-6, var_hidden_size: int | None = None,
         cast_x_before_out_mul: bool = False, fp32_residual: bool = False, has_weight: bool = True,
@@ -26,31 +74,11 @@ class RMSNorm(layernorm.RMSNorm):
             hidden_size, eps, var_hidden_size, cast_x_before_out_mul, fp32_residual, has_weight, weight_dtype,
             override_orig_dtype, x_pad_to_multiple, force_native,
         )  # fmt: skip
-        self.stock_option = "force_native" if force_native else special_option(self)
-        if x_pad_to_multiple:
-            self.stock_option = "x_pad_to_multiple"
-        # Stock pins its AITER method here. Only that one can pad, so padded norms keep it.
-        if not (x_pad_to_multiple and getattr(self, "_fused_pad_kernel", None)):
-            self._forward_method = self.forward_routed
-
-    def forward_routed(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None,
-        quant_linear: Any = None,
-    ) -> Normed:
-        has_addition = residual is not None and post_residual_addition is not None
-        if option := "post_residual_addition" if has_addition else self.stock_option:
-            RMS_NORM.count_stock(f"uses {option}")
-            return self.forward_native(x, residual, post_residual_addition)
-        return routed_norm(x, self.weight, self.variance_epsilon, residual, is_batch_invariant_mode_enabled())
-
-    # Stock's version calls vLLM's kernel with the wrong arguments.
-    forward_hip = forward_routed
-
-    def _torch_compile_forward(self, num_tokens: int) -> Callable[..., Any]:
-        return self.forward_routed
+        if force_native or x_pad_to_multiple:
+            self.stock_option = "x_pad_to_multiple" if x_pad_to_multiple else "force_native"
+        # Stock pins its AITER method. Only that one can pad, so padded norms keep it.
+        if x_pad_to_multiple and getattr(self, "_fused_pad_kernel", None):
+            self._forward_method = self.forward_native if force_native else self.forward_aiter
 
 
 def _is_norm(module: Any) -> bool:
@@ -58,7 +86,7 @@ def _is_norm(module: Any) -> bool:
 
 
 def _stock_reason(norm: Any) -> str | None:
-    if not isinstance(norm, RMSNorm):
+    if not isinstance(norm, _Routed):
         return f"{type(norm).__name__} is a class of its own"
     return f"uses {norm.stock_option}" if norm.stock_option else None
 
@@ -70,10 +98,16 @@ def _attention_of(placed: Placed) -> Any:
 
 def _calls(placed: Placed) -> Iterator[tuple[str, dict[str, Any]]]:
     """A module does not say how it is called, so these are all the ways that a norm in its place can be."""
-    attention, width = _attention_of(placed), placed.module.hidden_size
+    attention, width = _attention_of(placed), len(placed.module.weight)
     if attention is None:
         yield "norm", {}
-        yield "norm + residual", {"residual": True}
+        if not isinstance(placed.module, Gemma4RMSNorm):
+            yield "norm + residual", {"residual": True}
+        return
+    if width == getattr(placed.parent, "q_lora_rank", None) or width == getattr(placed.parent, "kv_lora_rank", None):
+        # MLA's are cut from the output of a projection that also holds the rotated part of the key.
+        yield "latent norm", {"beside": placed.parent.qk_rope_head_dim}
+        yield "latent norm", {}
         return
     # In attention it gets a copy of its rows, or reads them in place in packed QKV.
     q_heads, kv_heads, head = attention.tp_q_head_num, attention.tp_k_head_num, attention.qk_head_dim
@@ -84,16 +118,21 @@ def _calls(placed: Placed) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def sites(built: Built) -> Iterator[Site]:
     conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
-    norms = [placed for placed in built.modules() if _is_norm(placed.module) and not fuses_its_norms(placed.parent)]
+    norms = [
+        placed
+        for placed in built.modules()
+        if _is_norm(placed.module) and not fuses_its_norms(placed.parent, built.machine)
+    ]
     for placed in sorted(norms, key=lambda placed: (placed.in_tower, _attention_of(placed) is not None)):
         norm, prefix = placed.module, "encoder " * placed.in_tower
-        if not isinstance(norm, RMSNorm.__bases__):
+        if (form := form_of(norm)) is None:
             names = ["q/k norm"] if _attention_of(placed) else ["norm", "norm + residual"]
             # Only RMSNorm's kin add the residual themselves.
             for name in names if "RMS" in type(norm).__name__ else names[:1]:
                 yield Site(prefix + name, RMS_NORM.name, stock=_stock_reason(norm))
             continue
-        facts = {"dtype": built.dtype, "width": norm.hidden_size, "weight_dtype": dtype_name(norm.weight.dtype)}
+        facts = {"dtype": built.dtype, "width": len(norm.weight), "weight_dtype": dtype_name(norm.weight.dtype)}
+        facts |= {name: value for name, value in form._asdict().items() if value}
         for name, layout in _calls(placed):
             yield Site(
                 prefix + name, RMS_NORM.name, facts | layout, stock=_stock_reason(norm), conditions=conditions,
@@ -101,4 +140,8 @@ def sites(built: Built) -> Iterator[Site]:
             )  # fmt: skip
 
 
-OVERRIDE = Override("norm", sites, lambda machine: [Hook(f"{LAYERS}.layernorm.RMSNorm", REPLACE, RMSNorm)])
+_HOOKS = [
+    Hook(f"{LAYERS}.layernorm.{ours.__name__}", REPLACE, ours)
+    for ours in (RMSNorm, GemmaRMSNorm, Gemma3RMSNorm, Gemma4RMSNorm)
+]
+OVERRIDE = Override("norm", sites, lambda machine: _HOOKS)

@@ -79,3 +79,5 @@ class Override:
     sites: Callable[[Built], Iterable[Site]]
     """Also asked when the switch is off, of a model that is made of SGLang's own classes."""
     hooks: Callable[[Machine], Iterable[Hook]] = lambda machine: ()
+    adapt: Callable[[Any, Machine], None] = lambda model, machine: None
+    """Changes a server's model once it is built, before its weights are read."""

@@ -1,7 +1,19 @@
 """Every override, and the one list of a model's sites."""
 
 from ..sites import Site, merged, under_hook
-from . import attention, experts, fp8, int_linear, linear, norm, qk_rope, router, stand_in_sites, unrouted
+from . import (
+    attention,
+    experts,
+    fp8,
+    int_linear,
+    linear,
+    linear_attention,
+    norm,
+    qk_rope,
+    router,
+    stand_in_sites,
+    unrouted,
+)
 from .override import Built
 
 # In the order of the start-up table and of `explain`.
@@ -16,6 +28,7 @@ OVERRIDES = (
     stand_in_sites.OVERRIDE,
     qk_rope.OVERRIDE,
     attention.OVERRIDE,
+    linear_attention.OVERRIDE,
 )
 
 

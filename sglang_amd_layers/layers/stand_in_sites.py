@@ -1,6 +1,5 @@
 """Where a model calls the stand-ins of `sgl_kernel.py`, which SGLang imports too early for it to hold these."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..ops.activation import ACT_AND_MUL, KINDS
 from ..ops.gates import no_stand_ins
 from ..ops.rope import QK_ROPE
 from ..sites import Site
+from .attention_block import rotates_in_torch
 from .override import Built, Override, child_of
 from .qk_rope import fuses_its_norms, head_facts
 
@@ -43,7 +43,7 @@ def _expert_activation_sites(built: Built) -> Iterator[Site]:
 
 
 def _rope_stock_reason(layer: Any, rope: Any) -> str | None:
-    if "position_embeddings" in inspect.signature(layer.forward).parameters:
+    if rotates_in_torch(layer):
         return "the model rotates q and k itself, in torch"
     if any(
         getattr(type(rope), name, None) is not getattr(RotaryEmbedding, name) for name in ("forward", "forward_cuda")
@@ -56,7 +56,7 @@ def _rope_sites(built: Built) -> Iterator[Site]:
     for placed in built.modules(RadixAttention):
         layer = placed.parent
         rope = getattr(layer, "rotary_emb", None) or getattr(placed.module, "rotary_emb", None)
-        if rope is None or fuses_its_norms(layer):
+        if rope is None or fuses_its_norms(layer, built.machine):
             continue
         if why := no_stand_ins(built.machine) or _rope_stock_reason(layer, rope):
             yield Site("RoPE", QK_ROPE.name, stock=why)

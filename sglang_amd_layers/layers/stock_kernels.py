@@ -28,7 +28,8 @@ def prepare_decode(
     scoring = scoring or Scoring(head**-0.5)
     if lean and not (stock._is_hip and stock._lean_head_dim_ok(head, head)):
         raise ValueError("SGLang's lean kernel runs on ROCm only, at head sizes up to 128")
-    out, splits, uneven = q.new_empty(q.shape), indptr.new_empty(batch), indptr.new_zeros(1)
+    value_head = v_cache.shape[2]
+    out, splits, uneven = q.new_empty(batch, q_heads, value_head), indptr.new_empty(batch), indptr.new_zeros(1)
     units = torch.cuda.get_device_properties(q.device).multi_processor_count
     get_num_kv_splits_triton[(1,)](
         splits, indptr.diff(), batch, 1, q_heads, kv_heads, _MAX_SPLITS, units,
@@ -39,7 +40,8 @@ def prepare_decode(
     def scratch(*shape: int) -> Tensor:
         return q.new_zeros(shape, dtype=torch.float32)
 
-    partials = scratch(batch, q_heads, _MAX_SPLITS, head), scratch(batch, q_heads, _MAX_SPLITS)
+    partials = scratch(batch, q_heads, _MAX_SPLITS, value_head), scratch(batch, q_heads, _MAX_SPLITS)
+    is_latent = k_cache.data_ptr() == v_cache.data_ptr()
     rows = stock._LEAN_BLOCK_M
     lean_buffers = {
         "lean_Mp": scratch(programs, rows), "lean_Lp": scratch(programs, rows),
@@ -49,7 +51,7 @@ def prepare_decode(
     def run() -> Tensor:
         stock.decode_attention_fwd(
             q, k_cache, v_cache, out, indptr, indices, *partials, splits, _MAX_SPLITS, scoring.scale, scoring.k_scale,
-            scoring.v_scale, enable_lean=lean, uneven_batch=uneven, **lean_buffers,
+            scoring.v_scale, enable_lean=lean, uneven_batch=uneven, has_mla=is_latent, **lean_buffers,
         )  # fmt: skip
         return out
 
@@ -72,12 +74,12 @@ def prepare_extend(
 ) -> Callable[[], Tensor]:
     from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 
-    out, lengths = q.new_empty(q.shape), qo_indptr.diff().tolist()
+    out, lengths = q.new_empty(*q.shape[:2], v.shape[2]), qo_indptr.diff().tolist()
     scoring = scoring or Scoring(q.shape[-1] ** -0.5)
 
     def run() -> Tensor:
         extend_attention_fwd(
-            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, True, None, max(lengths),
+            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, scoring.causal, None, max(lengths),
             scoring.k_scale, scoring.v_scale, scoring.scale, extend_seq_lens_cpu=lengths,
         )  # fmt: skip
         return out

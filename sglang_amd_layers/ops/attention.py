@@ -20,7 +20,7 @@ from .attention_examples import DECODE_EXAMPLES, EXTEND_EXAMPLES
 from .compiling import custom_op
 from .gates import never, no_triton, no_triton_dot
 
-MAX_HEAD = 256
+MAX_HEAD, MAX_VALUE_HEAD = 576, 512
 # No request has this many keys, so a window of this size is none. The kernels count positions in 32 bits.
 _MAX_KEYS = 2**30
 _MAX_SLOTS = 2**31
@@ -39,10 +39,15 @@ class AttentionCall(Call):
 
     def validate(self) -> None:
         q, keys, values = self.q, self.k_cache, self.v_cache
-        if len(q.shape) != 3 or len(keys.shape) != 3 or values.shape != keys.shape or keys.width != q.width:
+        if (
+            {len(one.shape) for one in (q, keys, values)} != {3}
+            or values.shape[:2] != keys.shape[:2]
+            or keys.width != q.width
+        ):
             raise ValueError(
-                f"q {tuple(q.shape)} must be [tokens, q_heads, d], and both caches [slots, kv_heads, d], "
-                f"not {tuple(keys.shape)} and {tuple(values.shape)}. Flatten a paged cache's pages into slots."
+                f"q {tuple(q.shape)} must be [tokens, q_heads, d], and the caches [slots, kv_heads, d] and [slots, "
+                f"kv_heads, d_v], not {tuple(keys.shape)} and {tuple(values.shape)}. Flatten a paged cache's pages "
+                "into slots."
             )
         if not keys.shape[1] or q.shape[1] % keys.shape[1]:
             raise ValueError(f"{q.shape[1]} query heads are no multiple of {keys.shape[1]} KV heads.")
@@ -61,6 +66,7 @@ class AttentionCall(Call):
     @property
     def timing_key(self) -> str:
         heads = f"{self.q.shape[1]} and {self.k_cache.shape[1]} heads of {self.q.width}"
+        heads += f" and {self.v_cache.width}" if self.v_cache.width != self.q.width else ""
         return f"{heads}, {self.k_cache.dtype.itemsize * 8}-bit KV"
 
 
@@ -81,9 +87,10 @@ class ExtendCall(AttentionCall):
 
     def validate(self) -> None:
         super().validate()
-        shape = (self.q.shape[0], *self.k_cache.shape[1:])
-        if any(tuple(new.shape) != shape or new.dtype != self.q.dtype for new in (self.k, self.v)):
-            raise ValueError(f"k and v must be {self.q.dtype} of shape {shape}: one row per token of q.")
+        for name, new, cache in (("k", self.k, self.k_cache), ("v", self.v, self.v_cache)):
+            shape = (self.q.shape[0], *cache.shape[1:])
+            if tuple(new.shape) != shape or new.dtype != self.q.dtype:
+                raise ValueError(f"{name} must be {self.q.dtype} of shape {shape}: one row per token of q.")
 
     @property
     def tensors(self) -> list[Layout]:
@@ -93,6 +100,8 @@ class ExtendCall(AttentionCall):
 def _triton_refusal(call: AttentionCall, machine: Machine) -> str | None:
     if call.q.width > MAX_HEAD:
         return f"head size {call.q.width} is over our kernels' {MAX_HEAD}"
+    if call.v_cache.width > MAX_VALUE_HEAD:
+        return f"values of {call.v_cache.width} are over our kernels' {MAX_VALUE_HEAD}"
     if call.k_cache.shape[0] > _MAX_SLOTS:
         return "our kernels number the cache's slots in 32 bits"
     if not all(tensor.has_unit_stride for tensor in call.tensors):
@@ -122,12 +131,14 @@ def hand_over() -> None:
 
 
 def _decode_tiles(call: DecodeCall, machine: Machine) -> DecodeTiles:
-    batch, _, head = call.q.shape
-    return decode_tiles(machine.hardware, batch, head, call.k_cache.dtype.itemsize, call.suits_wide_loads)
+    (batch, q_heads, head), cache = call.q.shape, call.v_cache
+    sizes = {"value_head": cache.width, "group": q_heads // cache.shape[1]}
+    return decode_tiles(machine.hardware, batch, head, cache.dtype.itemsize, call.suits_wide_loads, **sizes)
 
 
 def _extend_tiles(call: ExtendCall, machine: Machine) -> ExtendTiles:
-    return extend_tiles(machine.hardware, call.q.width, call.k_cache.dtype.itemsize, call.suits_wide_loads)
+    cache = call.v_cache
+    return extend_tiles(machine.hardware, call.q.width, cache.dtype.itemsize, call.suits_wide_loads, cache.width)
 
 
 DECODE = Op(
@@ -179,7 +190,10 @@ def _scoring(
     sinks: Tensor | None,
     k_scale: float,
     v_scale: float,
+    causal: bool = True,
 ) -> Scoring:
+    if window is not None and not causal:
+        raise ValueError("A window counts back from the query, so it needs causal=True.")
     if window is not None and window < 1:
         raise ValueError(f"window is {window}, but counts the query's own position. Pass at least 1, or None.")
     if not 0 <= logit_cap < math.inf:
@@ -189,10 +203,16 @@ def _scoring(
     if q.shape[-1] and scale is None:
         scale = q.shape[-1] ** -0.5
     sinks = None if sinks is None else sinks.contiguous()
-    return Scoring(float(scale or 0), kernel_window(window), float(logit_cap), sinks, float(k_scale), float(v_scale))
+    return Scoring(
+        float(scale or 0), kernel_window(window), float(logit_cap), sinks, float(k_scale), float(v_scale), bool(causal)
+    )
 
 
-@custom_op("decode_attention", fake=lambda q, *_: q.new_empty(q.shape))
+def _result(q: Tensor, values: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:-1], values.shape[-1]))
+
+
+@custom_op("decode_attention", fake=lambda q, k_cache, v_cache, *_: _result(q, v_cache))
 def _decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, scale: float | None,
     window: int | None, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float, route: str | None,
@@ -204,17 +224,17 @@ def _decode(
     )  # fmt: skip
     kv_indptr = _index("kv_indptr", kv_indptr, q, len(q) + 1)
     scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale)
-    out = q.new_empty(q.shape)
-    if q.numel():
+    out = _result(q, v_cache)
+    if q.numel() and out.numel():
         run(q, k_cache, v_cache, kv_indptr, kv_indices, scoring, out)
     return out
 
 
-@custom_op("extend_attention", fake=lambda q, *_: q.new_empty(q.shape))
+@custom_op("extend_attention", fake=lambda q, k, v, *_: _result(q, v))
 def _extend(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
     kv_indices: Tensor, scale: float | None, window: int | None, logit_cap: float, sinks: Tensor | None,
-    k_scale: float, v_scale: float, route: str | None,
+    k_scale: float, v_scale: float, route: str | None, causal: bool = True,
 ) -> Tensor:  # fmt: skip
     run = EXTEND.select_by_name(
         route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), k=layout_key(k),
@@ -222,9 +242,9 @@ def _extend(
     )  # fmt: skip
     qo_indptr, kv_indices = _index("qo_indptr", qo_indptr, q), _index("kv_indices", kv_indices, q)
     kv_indptr = _index("kv_indptr", kv_indptr, q, len(qo_indptr))
-    scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale)
-    out = q.new_empty(q.shape)
-    if q.numel():
+    scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale, causal)
+    out = _result(q, v)
+    if q.numel() and out.numel():
         if len(qo_indptr) < 2:
             raise ValueError("qo_indptr lists no request, but q holds tokens.")
         run(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scoring, out)
@@ -239,6 +259,7 @@ def decode_attention(
     """Request i attends to the slots kv_indices[kv_indptr[i]:kv_indptr[i + 1]], oldest first; with none, gets zeros.
 
     `window` keeps that many newest keys. Cached keys and values are multiplied by `k_scale` and `v_scale`.
+    Values may have another size than keys. For MLA, pass `k_cache[..., :512]` as `v_cache`.
     """
     return _decode(q, k_cache, v_cache, kv_indptr, kv_indices, scale, window, logit_cap, sinks, k_scale, v_scale, route)
 
@@ -247,10 +268,12 @@ def extend_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
     kv_indices: Tensor, *, scale: float | None = None, route: str | None = None, window: int | None = None,
     logit_cap: float = 0.0, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    causal: bool = True,
 ) -> Tensor:  # fmt: skip
-    """Causal attention of request i's tokens, qo_indptr[i]:qo_indptr[i + 1], over its prefix and themselves.
+    """Attention of request i's tokens, qo_indptr[i]:qo_indptr[i + 1], over its prefix and themselves.
 
     `kv_indices` lists the cached prefix only, and the cache is not written. Options are those of `decode_attention`.
+    With `causal=False` a token also sees the ones after it.
     """
-    indices = qo_indptr, kv_indptr, kv_indices
-    return _extend(q, k, v, k_cache, v_cache, *indices, scale, window, logit_cap, sinks, k_scale, v_scale, route)
+    tensors = q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices
+    return _extend(*tensors, scale, window, logit_cap, sinks, k_scale, v_scale, route, causal)

@@ -23,7 +23,7 @@ def _one_request(q: Tensor, keys: Tensor, values: Tensor, arguments: Arguments) 
         scores = torch.einsum("thgd,khd->thgk", part, keys) * (arguments.get("scale") or head**-0.5)
         scores = cap * (scores / cap).tanh() if cap else scores
         seen = (key_at <= query_at) & (key_at > query_at - (window or length))
-        scores = torch.where(seen, scores, -torch.inf)
+        scores = torch.where(seen, scores, -torch.inf) if arguments.get("causal", True) else scores
         log_mass = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             log_mass = log_mass.logaddexp(sinks.double().view(kv_heads, -1, 1))

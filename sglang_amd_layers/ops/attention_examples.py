@@ -14,30 +14,40 @@ from . import attention_exact
 _LONGEST_WINDOW = 32768
 
 
-def _pool(make: Tensors, lengths: Sequence[int], kv_heads: int, head: int) -> Arguments:
+def _pool(make: Tensors, lengths: Sequence[int], kv_heads: int, head: int, value_head: int, latent: bool) -> Arguments:
+    """In a `latent` pool, as in MLA's, each value is the start of its key."""
     indices = {"kv_indptr": make.indptr(lengths), "kv_indices": make.slots(sum(lengths))}
-    return make.caches(sum(lengths), kv_heads, head) | indices
+    caches = make.caches(sum(lengths), kv_heads, head, value_head)
+    return caches | indices | ({"v_cache": caches["k_cache"][..., :value_head]} if latent else {})
 
 
-def _options(make: Tensors, q_heads: int, window: int = 0, logit_cap: float = 0, sinks: str | None = None) -> Arguments:
+def _options(
+    make: Tensors, q_heads: int, window: int = 0, logit_cap: float = 0, sinks: str | None = None, causal: bool = True
+) -> Arguments:
     """`sinks` names their dtype."""
     options: Arguments = {name: value for name, value in (("window", window), ("logit_cap", logit_cap)) if value}
+    options |= {} if causal else {"causal": False}
     return options | ({"sinks": make.random(q_heads, dtype=getattr(torch, sinks))} if sinks else {})
 
 
 def decode_at(
-    make: Tensors, lengths: Sequence[int], q_heads: int, kv_heads: int, head: int, **options: Any
-) -> Arguments:
+    make: Tensors, lengths: Sequence[int], q_heads: int, kv_heads: int, head: int, value_head: int = 0,
+    latent: bool = False, **options: Any,
+) -> Arguments:  # fmt: skip
     q = make.random(len(lengths), q_heads, head)
-    return {"q": q} | _pool(make, lengths, kv_heads, head) | _options(make, q_heads, **options)
+    pool = _pool(make, lengths, kv_heads, head, value_head or head, latent)
+    return {"q": q} | pool | _options(make, q_heads, **options)
 
 
 def extend_at(
-    make: Tensors, new: Sequence[int], prefixes: Sequence[int], q_heads: int, kv_heads: int, head: int, **options: Any
-) -> Arguments:
-    fresh = {name: make.random(sum(new), q_heads if name == "q" else kv_heads, head) for name in "qkv"}
+    make: Tensors, new: Sequence[int], prefixes: Sequence[int], q_heads: int, kv_heads: int, head: int,
+    value_head: int = 0, latent: bool = False, **options: Any,
+) -> Arguments:  # fmt: skip
+    shapes = {"q": (q_heads, head), "k": (kv_heads, head), "v": (kv_heads, value_head or head)}
+    fresh = {name: make.random(sum(new), *shape) for name, shape in shapes.items()}
     fresh["qo_indptr"] = make.indptr(new, torch.int64)
-    return fresh | _pool(make, prefixes, kv_heads, head) | _options(make, q_heads, **options)
+    pool = _pool(make, prefixes, kv_heads, head, value_head or head, latent)
+    return fresh | pool | _options(make, q_heads, **options)
 
 
 def _edges(length: int, oldest_seen: int) -> set[int]:
@@ -51,15 +61,17 @@ def _telling(make: Tensors, arguments: Arguments) -> Arguments:
     scale, k_scale = 2 * head**-0.5 * max(1, arguments.get("logit_cap", 0) / 50), 0.5
     if make.has_values:
         # With this, a key's first channel is added to its score. Each edge then weighs about as much as all the rest.
-        q[..., 0] = 1 / scale
+        # MLA's values start with that channel, so there it is the last, or the edges would outweigh the result.
+        channel = 0 if head == arguments["v_cache"].shape[-1] else -1
+        q[..., channel] = 1 / scale
         bounds, window = arguments["kv_indptr"].tolist(), arguments.get("window", 0)
-        first_channel = arguments["k_cache"][..., 0].float()
+        added = arguments["k_cache"][..., channel].float()
         for begin, end in pairwise(bounds):
             # Decode's own key is in the cache, and extend's is not.
             oldest_seen = end - begin - window + ("k" in arguments) if window else 0
             slots = arguments["kv_indices"][[begin + at for at in _edges(end - begin, oldest_seen)]]
-            first_channel[slots] = (math.log(end - begin + 1) + 2) / k_scale
-        arguments["k_cache"][..., 0].copy_(first_channel)
+            added[slots] = (math.log(end - begin + 1) + 2) / k_scale
+        arguments["k_cache"][..., channel].copy_(added)
         if "sinks" in arguments:
             arguments["sinks"] += 6
     return arguments | {"scale": scale, "k_scale": k_scale, "v_scale": 4.0}
@@ -86,7 +98,7 @@ def _crowd(make: Tensors, window: int) -> list[int]:
 def _with_a_loud_head(make: Tensors, arguments: Arguments) -> Arguments:
     """Its scores pass 100, where an exponential overflows. Float32 results would show the rounding of such scores."""
     if make.has_values and make.dtype.itemsize == 2:
-        arguments["q"][::2, -1, 1:] *= 32
+        arguments["q"][::2, -1, 1:-1] *= 32
     return arguments
 
 
@@ -112,10 +124,12 @@ _OPTIONS = (
     {"q_heads": 3, "kv_heads": 1, "head": 160, "window": 50, "logit_cap": 50.0, "sinks": "float32"},
     {"q_heads": 2, "kv_heads": 1, "head": 32, "kv_dtype": "float8_e4m3fnuz"},
     {"q_heads": 2, "kv_heads": 2, "head": 192, "kv_dtype": "float8_e5m2"},
+    {"q_heads": 2, "kv_heads": 1, "head": 48, "value_head": 32, "latent": True},
 )
 DECODE_EXAMPLES = Examples(
     _decode, prefill_rows=(), timed=True, exact=attention_exact.decode, trial=_decode_trial, options=_OPTIONS
 )
 EXTEND_EXAMPLES = Examples(
-    _extend, decode_rows=(), timed=True, exact=attention_exact.extend, trial=_extend_trial, options=_OPTIONS
-)
+    _extend, decode_rows=(), timed=True, exact=attention_exact.extend, trial=_extend_trial,
+    options=(*_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False}),
+)  # fmt: skip

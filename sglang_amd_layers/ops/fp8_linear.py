@@ -23,6 +23,7 @@ from .gates import never, no_aiter, no_triton_dot
 from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, not_fusable, sampled_rows, skinny_tiles, validate_gemm
 
 BLOCK = 128
+MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
 LEFT_TO_AITER = "AITER multiplies in FP8 on this GPU's matrix units"
 # Our kernel converts the weight again for each tile of rows. Past this, one passing 16-bit copy is less work:
 # on an H100 the copy takes 1.3 to 1.8 times as long at 128 rows, but hardly grows, while the kernel's time doubles.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..examples import EPS, Arguments, Build, Examples, Tensors
 from ..kernels import reference
-from ..kernels.norm import launch_rms_norm
+from ..kernels.norm import PLAIN, NormForm, launch_rms_norm
 from ..kernels.tiles import RowTiles, norm_tiles
 from ..layout import Layout, dense_rows, layout_key, row_groups
 from ..machine import Machine
@@ -32,6 +32,10 @@ class NormCall(Call):
     weight: Layout
     residual: Layout | None
     batch_invariant: bool = False
+    shift: float = 0.0
+    rounds_sum: bool = False
+    rounds_before_gain: bool = False
+    measured: int = 0
 
     def validate(self) -> None:
         if not self.x.shape or self.weight.shape != self.x.shape[-1:] or not self.x.width:
@@ -40,6 +44,12 @@ class NormCall(Call):
             raise ValueError(f"residual {tuple(self.residual.shape)} must have the shape of x {tuple(self.x.shape)}.")
         if not self.x.dtype.is_floating_point:
             raise ValueError(f"x must hold floating-point values, not {self.x.dtype}.")
+        if not 0 <= self.measured <= self.x.width:
+            raise ValueError(f"measured is {self.measured}. Pass up to the width, {self.x.width}, or 0 for all of it.")
+
+    @property
+    def form(self) -> NormForm:
+        return NormForm(self.shift, self.rounds_sum, self.rounds_before_gain, self.measured)
 
     @property
     def inputs(self) -> list[Layout]:
@@ -56,6 +66,8 @@ def _library_refusal(call: NormCall) -> str | None:
     """AITER and FlashInfer load 16 bytes at a time and check neither dtypes nor alignment."""
     if call.batch_invariant:
         return "deterministic mode needs a kernel that is known not to vary with the batch"
+    if call.form != PLAIN:
+        return "the library's gain or rounding is not this norm's"
     if not call.x.rows:
         return "no rows: the launch grid would be empty"
     if call.x.width % 8:
@@ -125,16 +137,18 @@ def _triton_refusal(call: NormCall, machine: Machine) -> str | None:
     return _triton_copy_refusal(call, machine)
 
 
-def _triton(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles) -> Normed:
+def _triton(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles, form: NormForm = PLAIN
+) -> Normed:
     out = x.new_empty(x.shape)
     residual_out = None if residual is None else x.new_empty(x.shape)
     if x.numel():
-        launch_rms_norm(x, weight.contiguous(), eps, residual, out, residual_out, tiles)
+        launch_rms_norm(x, weight.contiguous(), eps, residual, out, residual_out, tiles, form)
     return out if residual_out is None else (out, residual_out)
 
 
-def _triton_copy(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles) -> Normed:
-    return _triton(x.contiguous(), weight, eps, None if residual is None else residual.contiguous(), tiles)
+def _triton_copy(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, **options: Any) -> Normed:
+    return _triton(x.contiguous(), weight, eps, None if residual is None else residual.contiguous(), **options)
 
 
 def _tiles(call: NormCall, machine: Machine) -> RowTiles:
@@ -152,20 +166,26 @@ def _order(call: NormCall, machine: Machine) -> tuple[str, ...]:
 
 def example(
     make: Tensors, rows: int, width: int, residual: bool = False, heads: int = 1, beside: int = 0,
-    weight_dtype: str | None = None,
+    weight_dtype: str | None = None, **form: Any,
 ) -> Arguments:  # fmt: skip
     """Each token has `heads` rows, and then `beside` other values, as when q is cut from packed QKV."""
     x = make.activations(rows, heads * width + beside)[:, : heads * width]
     x = x.unflatten(1, (heads, width)) if heads > 1 else x
     weight = make.random(width, dtype=getattr(torch, weight_dtype) if weight_dtype else None)
-    return {"x": x, "weight": weight, "eps": EPS, "residual": make.activations(*x.shape) if residual else None}
+    return {"x": x, "weight": weight, "eps": EPS, "residual": make.activations(*x.shape) if residual else None} | form
 
 
 def _exact(arguments: Arguments) -> list[Tensor]:
     residual = arguments.get("residual")
     total = arguments["x"].double() + (0 if residual is None else residual.double())
-    size = ((total * total).sum(-1, keepdim=True) / total.shape[-1] + arguments.get("eps", 1e-6)).sqrt()
-    normed = total / size * arguments["weight"].double()
+
+    def rounded(values: Tensor, option: str) -> Tensor:
+        return values.to(arguments["x"].dtype).double() if arguments.get(option) else values
+
+    summed = rounded(total, "rounds_sum")
+    part = summed[..., : arguments.get("measured") or None]
+    size = ((part * part).sum(-1, keepdim=True) / part.shape[-1] + arguments.get("eps", 1e-6)).sqrt()
+    normed = rounded(summed / size, "rounds_before_gain") * (arguments["weight"].double() + arguments.get("shift", 0))
     return [normed] if residual is None else [normed, total]
 
 
@@ -179,7 +199,11 @@ def _faults(machine: Machine, facts: Mapping[str, Any]) -> Iterator[tuple[str, B
     yield "odd width", partial(example, rows=7, width=769)
 
 
-_OPTIONS = ({"width": 328, "residual": True}, {"width": 64, "heads": 3, "beside": 128})
+_OPTIONS = (
+    {"width": 328, "residual": True},
+    {"width": 64, "heads": 3, "beside": 128},
+    {"width": 64, "residual": True, "shift": 1.0, "rounds_sum": True, "rounds_before_gain": True, "measured": 24},
+)
 RMS_NORM = Op(
     "rms_norm",
     NormCall,
@@ -196,39 +220,61 @@ RMS_NORM = Op(
 )
 
 
+def _run(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None,
+    form: NormForm,
+) -> Any:  # fmt: skip
+    run = RMS_NORM.select(layout_key(x), layout_key(weight), layout_key(residual), batch_invariant, *form, route)
+    # The libraries' routes take no form.
+    return run(x, weight, eps, residual) if form == PLAIN else run(x, weight, eps, residual, form=form)
+
+
 @custom_op("rms_norm", fake=lambda x, *_: x.new_empty(x.shape))
-def _plain(x: Tensor, weight: Tensor, eps: float, batch_invariant: bool, route: str | None) -> Tensor:
-    run = RMS_NORM.select_by_name(route, x=layout_key(x), weight=layout_key(weight), batch_invariant=batch_invariant)
-    return run(x, weight, eps, None)
+def _plain(
+    x: Tensor, weight: Tensor, eps: float, batch_invariant: bool, route: str | None, shift: float = 0.0,
+    rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,
+) -> Tensor:  # fmt: skip
+    form = NormForm(shift, rounds_sum, rounds_before_gain, measured)
+    return _run(x, weight, eps, None, batch_invariant, route, form)
 
 
 @custom_op("add_rms_norm", fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
 def _fused(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor, batch_invariant: bool, route: str | None
-) -> tuple[Tensor, Tensor]:
-    run = RMS_NORM.select(layout_key(x), layout_key(weight), layout_key(residual), batch_invariant, route)
-    return run(x, weight, eps, residual)
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, batch_invariant: bool, route: str | None,
+    shift: float = 0.0, rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    form = NormForm(shift, rounds_sum, rounds_before_gain, measured)
+    return _run(x, weight, eps, residual, batch_invariant, route, form)
 
 
 def routed_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None = None
-) -> Normed:
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None = None,
+    form: NormForm = PLAIN,
+) -> Normed:  # fmt: skip
     if residual is None:
-        return _plain(x, weight, float(eps), batch_invariant, route)
-    return _fused(x, weight, float(eps), residual, batch_invariant, route)
+        return _plain(x, weight, float(eps), batch_invariant, route, *form)
+    return _fused(x, weight, float(eps), residual, batch_invariant, route, *form)
 
 
 @overload
-def rms_norm(x: Tensor, weight: Tensor, eps: float = ..., *, route: str | None = ...) -> Tensor: ...
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = ..., *, route: str | None = ..., shift: float = ...,
+    rounds_before_gain: bool = ..., measured: int = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor | None, route: str | None = ...
-) -> Normed: ...
+    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor | None, route: str | None = ...,
+    shift: float = ..., rounds_sum: bool = ..., rounds_before_gain: bool = ..., measured: int = ...,
+) -> Normed: ...  # fmt: skip
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, route: str | None = None
-) -> Normed:
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, route: str | None = None,
+    shift: float = 0.0, rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,
+) -> Normed:  # fmt: skip
     """Normalises the last dimension. With `residual`, returns (norm(x + residual), x + residual).
 
-    Inputs are left unchanged; outputs are dense and have the dtype of `x`.
+    Inputs are left unchanged; outputs are dense and have the dtype of `x`. The gain is `weight + shift`, and the root
+    mean square is that of the first `measured` values, or of all. Only the result is rounded, unless `rounds_sum` or
+    `rounds_before_gain` asks for more.
     """
-    return routed_norm(x, weight, eps, residual, False, route)
+    form = NormForm(float(shift), bool(rounds_sum), bool(rounds_before_gain), measured)
+    return routed_norm(x, weight, eps, residual, False, route, form)

@@ -59,25 +59,35 @@ def stock_qk_rope_reason(machine: Machine) -> str | None:
 def _qk_rope(
     q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, neox: bool, q_weight: Tensor | None,
     k_weight: Tensor | None, eps: float, v: Tensor | None, k_cache: Tensor | None, v_cache: Tensor | None,
-    slots: Tensor | None, route: str | None,
+    slots: Tensor | None, route: str | None, shift: float = 0.0, norm_v: bool = False, axes: Tensor | None = None,
 ) -> None:  # fmt: skip
     run = QK_ROPE.select(layout_key(q), layout_key(k), layout_key(cos_sin), layout_key(k_cache), route)
-    run(q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots)
+    run(q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, shift, norm_v, axes)
 
 
 def qk_rope(
     q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, *, neox: bool = True, q_weight: Tensor | None = None,
     k_weight: Tensor | None = None, eps: float = 1e-6, v: Tensor | None = None, k_cache: Tensor | None = None,
-    v_cache: Tensor | None = None, slots: Tensor | None = None, route: str | None = None,
+    v_cache: Tensor | None = None, slots: Tensor | None = None, route: str | None = None, shift: float = 0.0,
+    norm_v: bool = False, axes: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Rotates q and k in place: after a per-head RMSNorm if given weights, and before a KV write if given slots."""
-    if (q_weight is not None or slots is not None) and cos_sin.shape[1] != q.shape[-1]:
-        raise ValueError("The fused norm and KV write need the whole head to be rotated.")
+    """Rotates q and k in place: after a per-head RMSNorm if given weights, and before a KV write if given slots.
+
+    The norms' gain is `weight + shift`. `norm_v` also normalises v in place, with no gain. With `axes`, `positions` is
+    [axes, tokens], and pair i turns by the position on axis `axes[i]` (M-RoPE).
+    """
+    if (norm_v or slots is not None) and (v is None or v.shape != k.shape or v.stride(-1) != 1):
+        raise ValueError("norm_v and the KV write need a v of k's shape, with packed heads.")
+    if positions.dim() != (1 if axes is None else 2) or (axes is not None and 2 * len(axes) != cos_sin.shape[1]):
+        raise ValueError("Pass positions as [tokens], or as [axes, tokens] with an axis for each rotated pair.")
     if q.numel():
-        slots = None if slots is None else slots.contiguous()
+        slots, axes = (None if index is None else index.contiguous() for index in (slots, axes))
+        # A graph's buffer of positions is wider than its batch, and need not be copied for that.
+        positions = positions if positions.stride(-1) == 1 else positions.contiguous()
         _qk_rope(
-            q, k, cos_sin, positions.contiguous(), neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, route
-        )
+            q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, route,
+            float(shift), norm_v, axes,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

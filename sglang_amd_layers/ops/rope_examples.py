@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..examples import EPS, Arguments, Examples, Tensors
 
-ROPE_MUTATES = ("q", "k", "k_cache", "v_cache")
+ROPE_MUTATES = ("q", "k", "v", "k_cache", "v_cache")
 
 
 def _pool_to_write(make: Tensors, k: Tensor, v: Tensor) -> Arguments:
@@ -28,24 +28,36 @@ def _written(cache: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
 
 def rope_example(
     make: Tensors, rows: int, q_heads: int, kv_heads: int, head: int, rotated: int, table_dtype: str,
-    neox: bool = True, normed: bool = False, writes: bool = False,
+    neox: bool = True, normed: bool = False, writes: bool = False, shift: float = 0, norm_v: bool = False,
+    axes: int = 0,
 ) -> Arguments:  # fmt: skip
     q, k, v = make.packed_qkv(rows, q_heads, kv_heads, head)
     cos_sin = make.random(rows + 2, rotated, dtype=getattr(torch, table_dtype))
     arguments = {"q": q, "k": k, "cos_sin": cos_sin, "positions": make.slots(rows), "neox": neox}
     if normed:
-        arguments |= {"q_weight": make.random(head), "k_weight": make.random(head), "eps": EPS}
+        arguments |= {"q_weight": make.random(head), "k_weight": make.random(head), "eps": EPS, "shift": shift}
+    if norm_v:
+        arguments |= {"v": v, "norm_v": True}
+    if axes:
+        arguments["positions"] = torch.stack([make.slots(rows) for _ in range(axes)])
+        arguments["axes"] = (torch.arange(rotated // 2) % axes).to(make.device)
     if writes:
         arguments |= {"v": v, **_pool_to_write(make, k, v)}
     return arguments
+
+
+def _normed(heads: Tensor, arguments: Arguments) -> Tensor:
+    return heads / (heads.pow(2).mean(-1, keepdim=True) + arguments.get("eps", 1e-6)).sqrt()
 
 
 def _turned(name: str, arguments: Arguments) -> Tensor:
     """Each pair of values is a complex number, and is multiplied by that of its position."""
     heads, gain = arguments[name].double(), arguments.get(f"{name}_weight")
     if gain is not None:
-        heads = heads * gain.double() / (heads.pow(2).mean(-1, keepdim=True) + arguments.get("eps", 1e-6)).sqrt()
+        heads = _normed(heads, arguments) * (gain.double() + arguments.get("shift", 0))
     turn = torch.complex(*arguments["cos_sin"].double()[arguments["positions"], None].chunk(2, -1))
+    if "axes" in arguments:
+        turn = torch.stack([turn[axis, ..., pair] for pair, axis in enumerate(arguments["axes"].tolist())], -1)
     half = turn.shape[-1]
     shape, axis = ((2, half), -2) if arguments.get("neox", True) else ((half, 2), -1)
     product = turn * torch.complex(*heads[..., : 2 * half].unflatten(-1, shape).unbind(axis))
@@ -54,14 +66,12 @@ def _turned(name: str, arguments: Arguments) -> Tensor:
 
 def _rope_exact(arguments: Arguments) -> list[Tensor]:
     q, k, slots = _turned("q", arguments), _turned("k", arguments), arguments.get("slots")
-    if slots is None:
+    if "v" not in arguments:
         return [q, k]
-    return [
-        q,
-        k,
-        _written(arguments["k_cache"], k, slots),
-        _written(arguments["v_cache"], arguments["v"].double(), slots),
-    ]
+    v = _normed(arguments["v"].double(), arguments) if arguments.get("norm_v") else arguments["v"].to(q.dtype)
+    if slots is None:
+        return [q, k, v]
+    return [q, k, v, _written(arguments["k_cache"], k, slots), _written(arguments["v_cache"], v, slots)]
 
 
 def store_example(make: Tensors, rows: int, q_heads: int, kv_heads: int, head: int) -> Arguments:
@@ -80,7 +90,11 @@ _HEADS = {"q_heads": 9, "kv_heads": 3, "head": 48}
 _ANGLES = _HEADS | {"rotated": 48, "table_dtype": "float32"}
 ROPE_EXAMPLES = Examples(
     rope_example, decode_rows=(1, 13), mutates=ROPE_MUTATES, exact=_rope_exact,
-    options=(_ANGLES | {"normed": True, "writes": True}, _ANGLES | {"rotated": 16, "neox": False}),
+    options=(
+        _ANGLES | {"normed": True, "writes": True},
+        _ANGLES | {"rotated": 16, "neox": False},
+        _ANGLES | {"rotated": 12, "normed": True, "writes": True, "shift": 1.0, "norm_v": True, "axes": 3},
+    ),
 )  # fmt: skip
 STORE_EXAMPLES = Examples(
     store_example, decode_rows=(1, 13), mutates=("k_cache", "v_cache"), exact=_store_exact,

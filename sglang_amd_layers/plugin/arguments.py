@@ -20,6 +20,7 @@ from ..describe.memory import as_flags
 from ..errors import UserError
 from ..libraries import how_to_get
 from ..machine import GPU_IN_USE, Machine
+from ..ops.fp8_linear import MLA_READS_WEIGHTS
 from ..ops.gates import no_aiter
 from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, settings
@@ -141,8 +142,7 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         if machine.target.is_gpu and settings().hooks:
             found = quick.findings_for_serving(machine, model or FALLBACK_SHAPES, args.base_gpu_id)
         plan.hand_down(follow(found, args))
-        if model and model.shapes.mla:
-            # MLA models read their FP8 weights back, in the form that stock leaves them in.
+        if model and any(site.stock == MLA_READS_WEIGHTS for site in model.sites):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
         choose_defaults(server_args, machine, model, description.budget)
     previous(server_args)

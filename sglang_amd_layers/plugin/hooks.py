@@ -37,11 +37,19 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
 
 
 def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
-    """SGLang's registry takes one round of hooks for a target, so these two share one."""
+    """SGLang's registry takes one round of hooks for a target, so these share one."""
     from ..layers.expert_scaling import scale_once
+    from ..layers.fp8 import is_our_fp8
+    from ..layers.int_weights import int_scheme
+    from ..layers.mla import absorb_rightly
+    from ..layers.overrides import OVERRIDES
     from . import report
 
     scale_once(model, Machine.detect())
+    absorb_rightly(model, Machine.detect(), lambda layer: bool(int_scheme(layer)) or is_our_fp8(layer))
+    for override in OVERRIDES:
+        if override.name in settings().hooks:
+            override.adapt(model, Machine.detect())
     report.refuse_before_loading(model, *args, **kwargs)
 
 

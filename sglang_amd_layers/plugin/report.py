@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..checks.cases import site_cases
 from ..errors import UserError
-from ..layers import experts, fp8, int_linear, unrouted
+from ..layers import experts, fp8, int_linear, linear_attention, unrouted
 from ..layers.override import Built
 from ..layers.overrides import OVERRIDES, sites_of
 from ..machine import Machine
@@ -29,7 +29,7 @@ _due: set[str] = set()
 def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """Follows `_initialize_model`. It catches what the launcher has not seen, such as a draft model."""
     built = Built(model, model_config, Machine.detect(), model_config.dtype)
-    sites = (site for part in (unrouted, int_linear, fp8, experts) for site in part.sites(built))
+    sites = (site for part in (unrouted, int_linear, fp8, experts, linear_attention) for site in part.sites(built))
     if why := next((site.refusal for site in sites if site.refusal), None):
         raise UserError(why)
 

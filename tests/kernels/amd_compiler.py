@@ -37,8 +37,13 @@ MODELS = {
     "FP8 experts": ("Qwen3-30B-A3B", "fp8", {}, []),
     "8-bit experts": ("Qwen3-30B-A3B", "gptq 8-bit", {"moe_intermediate_size": 1408}, []),
     "16-bit experts": ("DeepSeek-V3-like", None, {"n_routed_experts": 256, "n_group": 8, "topk_group": 4}, []),
+    "MLA": ("DeepSeek-V2-Lite", None, {}, []),
+    "MLA, FP8 KV": ("GLM-4.7-Flash", None, {}, ["--kv-cache-dtype", "fp8_e4m3"]),
+    "Gemma 3 with its tower": ("Gemma-3-4B", None, {}, []),
+    "hybrid": ("Qwen3.5-9B", None, {}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
+_NO_GEMMS = ("MLA", "MLA, FP8 KV", "Gemma 3 with its tower", "hybrid")
 # Few enough for CI, and they reach every kernel.
 QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ", "experts"]
 # The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
@@ -84,6 +89,8 @@ def sites_on(arch, labels=MODELS):
             ]
         if label.endswith("experts"):
             found[label] = [site for site in found[label] if site.op.endswith("experts")]
+        if label in _NO_GEMMS:
+            found[label] = [site for site in found[label] if not site.op.endswith(("linear", "lm_head", "experts"))]
         if any(site.op == "int_linear" for site in found[label]):
             # The other sites are Qwen3-8B's.
             found[label] = [site for site in found[label] if site.op == "int_linear"]
@@ -115,11 +122,18 @@ def distinct_calls(described, sites):
                     yield f"{model}: {case.layer} ({case.phase})", case, route
 
 
-def in_huge_storage(value):
+def in_huge_storage(arguments):
     """Triton uses 32-bit buffer instructions for storage under 2 GiB, and other code, with more registers, above."""
-    if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.dim() > 1):
-        return value
-    return torch.empty(2**32, dtype=value.dtype, device="meta").as_strided(value.shape, value.stride())
+    storages = {}
+
+    def moved(value):
+        if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.dim() > 1):
+            return value
+        # What shared its storage still does, as the keys and values of a latent cache.
+        huge = storages.setdefault(value.untyped_storage()._cdata, torch.empty(2**32, dtype=value.dtype, device="meta"))
+        return huge.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    return {name: moved(value) for name, value in arguments.items()}
 
 
 def facts_of(launch, target):
@@ -141,9 +155,7 @@ def compile_all(arch, sites, only=""):
     described = Machine.for_arch(arch)
     for label, case, route in distinct_calls(described, sites):
         for huge in (False, True) if re.search(only, label) else ():
-            arguments = {
-                name: in_huge_storage(value) if huge else value for name, value in case.arguments("meta").items()
-            }
+            arguments = in_huge_storage(case.arguments("meta")) if huge else case.arguments("meta")
             with compiling_for(described) as launches:
                 case.function(**arguments, route=route)
             op, call = call_of(case.function, **arguments)

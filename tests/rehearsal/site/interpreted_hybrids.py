@@ -27,24 +27,19 @@ def triton_convolution(module):
     module.CausalConv1dOp.forward_native = module.CausalConv1dOp.forward_triton
 
 
-def no_timing(autotuner):
-    autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
-
-
 def nothing_to_pin(torch):
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
-def no_refusal(unrouted):
-    unrouted._linear_attention_refusal = lambda built: None
+def no_refusal(linear_attention):
+    linear_attention._cpu_refusal = lambda built: None
 
 
 PATCHES = {
     "torch": nothing_to_pin,
-    "sglang_amd_layers.layers.unrouted": no_refusal,
+    "sglang_amd_layers.layers.linear_attention": no_refusal,
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,
     "sglang.kernels.ops.mamba.causal_conv1d_triton": triton_convolution,
-    "triton.runtime.autotuner": no_timing,
 }

@@ -1,0 +1,68 @@
+"""How the attention kernels cut a head into parts whose sizes are powers of two."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .configs import AttentionTiles
+from .fp8 import load_rows
+
+
+class Head(NamedTuple):
+    """A kernel's HEAD constant."""
+
+    key: int
+    value: int
+    depth: int
+    """How much of a key is multiplied at once."""
+    tail: int
+    """The size of a second part, as for 576 = 512 + 64; or 0."""
+    is_held: bool
+    """Whether those parts are all of it, so that the query stays in registers."""
+    columns: int
+    """How much of a value is multiplied at once."""
+    parts: int
+    """A program sums this many such parts."""
+    slices: int
+    """The programs that share a value."""
+
+
+def _padded(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))
+
+
+def cut_head(key: int, value: int, tiles: AttentionTiles) -> Head:
+    whole, summed = _padded(key), min(_padded(value), tiles.columns)
+    columns = min(summed, tiles.part)
+    tail = _padded(key - whole // 2) if tiles.cuts_tail and 16 < whole // 2 < key <= 3 * whole // 4 else 0
+    depth = whole // 2 if tail else whole
+    is_held = depth <= tiles.depth
+    return Head(
+        key,
+        value,
+        depth=min(depth, tiles.depth),
+        tail=tail * is_held,
+        is_held=is_held,
+        columns=columns,
+        parts=summed // columns,
+        slices=triton.cdiv(value, summed),
+    )
+
+
+def values_are_in_keys(keys: torch.Tensor, values: torch.Tensor, head: Head) -> bool:
+    """As in MLA's cache, where a value is the start of its key. One load then serves for both."""
+    starts = [(tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()) for tensor in (keys, values)]
+    return starts[0] == starts[1] and head.is_held and head.value == head.columns == head.depth
+
+
+@triton.jit
+def load_parts(starts: tl.tensor, dtype: tl.constexpr, HEAD: tl.constexpr, FP8: tl.constexpr = None) -> tl.tuple:
+    """The first part of each query or key, and its tail. With no tail, the first part twice."""
+    if HEAD.tail:
+        first = load_rows(starts[:, None], 0, HEAD.depth, HEAD.depth, dtype, FP8)
+        return first, load_rows(starts[:, None], HEAD.depth, HEAD.key, HEAD.tail, dtype, FP8)
+    else:
+        first = load_rows(starts[:, None], 0, HEAD.key, HEAD.depth, dtype, FP8)
+        return first, first
