@@ -36,14 +36,40 @@ MLA = {
         "mscale_all_dim": 1.0,
     },
 }  # fmt: skip
+# Heads of 256, as published, of which a quarter is rotated.
+GATED = HYBRID | {"head_dim": 256, "num_attention_heads": 4}
+SHARED_EXPERT = QWEN3_MOE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "num_attention_heads": 4,
+    "head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0, "tie_word_embeddings": True, "final_logit_softcapping": 30.0,
+}  # fmt: skip
+# Gemma 4 as its small models are: the last layers read the keys of earlier ones, and each layer has an embedding.
+SHARED_KEYS = GEMMA4 | {
+    "num_hidden_layers": 4, "layer_types": 2 * GEMMA4["layer_types"], "num_kv_shared_layers": 2,
+    "attention_k_eq_v": False, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320,
+}  # fmt: skip
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 128}
+FEW_EXPERTS = GROUPED | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+DEEPSEEK_V2 = FEW_EXPERTS | MLA | {"q_lora_rank": None, "routed_scaling_factor": 1.0, "norm_topk_prob": False}
+GLM_FLASH = FEW_EXPERTS | {
+    "num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 128, "routed_scaling_factor": 1.8
+}  # fmt: skip
 # Published configs have these keys, which SGLang reads and transformers does not write.
 PUBLISHED_KEYS = {
     "qwen3_5": {"full_attention_interval": 2},
+    "qwen3_5_moe": {"full_attention_interval": 2},
+    "qwen3_next": {"full_attention_interval": 2},
+    "gemma4": {"global_head_dim": 512, "num_global_key_value_heads": 1},
+    "gemma4_moe": {"global_head_dim": 512, "num_global_key_value_heads": 1},
+    "gemma4_shared": {"global_head_dim": 512},
+    "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax"},
+    "glm4_moe_lite": {"topk_method": "noaux_tc"},
     "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 }
 # Their norms' gain is one plus the weight.
-ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5")
+ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 CONFIGS = {
     "qwen3": transformers.Qwen3Config,
     "llama": transformers.LlamaConfig,
@@ -60,7 +86,15 @@ CONFIGS = {
     "gpt_oss": lambda **sizes: transformers.GptOssConfig(**sizes | GPT_OSS),
     "glm4_moe": lambda **sizes: transformers.Glm4MoeConfig(**sizes | GROUPED),
     "deepseek_v3": lambda **sizes: transformers.DeepseekV3Config(**sizes | GROUPED | MLA),
+    "deepseek_v2": lambda **sizes: transformers.DeepseekV2Config(**sizes | DEEPSEEK_V2),
+    "glm4_moe_lite": lambda **sizes: transformers.Glm4MoeLiteConfig(**sizes | GLM_FLASH),
+    "gemma4": lambda **sizes: transformers.Gemma4TextConfig(**sizes | GEMMA4),
+    "gemma4_shared": lambda **sizes: transformers.Gemma4TextConfig(**sizes | SHARED_KEYS),
+    "gemma4_moe": lambda **sizes: transformers.Gemma4TextConfig(**sizes | GEMMA4_MOE),
+    "qwen3_5_moe": lambda **sizes: transformers.Qwen3_5MoeTextConfig(**sizes | GATED | SHARED_EXPERT),
+    "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(**sizes | GATED | SHARED_EXPERT),
 }
+PROJECTIONS = ("proj.weight", "with_mqa.weight", "w1.weight", "w2.weight", "w3.weight")
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -74,20 +108,30 @@ def save_tokenizer(folder):
     wrapped.save_pretrained(folder)
 
 
-def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
+def reseed(model, is_zero_centred, seed=0):
     """Weights are scaled so that attention is sharp and every norm has a gain of its own: faults then show."""
     generator = torch.Generator().manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family](**SMALL | sizes))
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.dim() == 1:
-            weight.data = (0 if family in ZERO_CENTRED or name.endswith(".bias") else 1) + 0.2 * noise
+        if name.endswith("A_log"):
+            # The recurrent state then lasts for tens of tokens.
+            weight.data = noise - 3
+        elif weight.dim() == 1:
+            weight.data = (0 if is_zero_centred(name) or name.endswith(".bias") else 1) + 0.2 * noise
+            # Gemma 4 leaves the scale of its scores to these.
+            if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+                weight.data *= 2 * len(weight) ** -0.5
         else:
-            is_head = "lm_head" in name
-            weight.data = noise * weight.shape[-1] ** -0.5 * (2 if is_head else 1.2)
+            inputs = weight[0].numel() if weight.dim() > 3 else weight.shape[-1]
+            weight.data = noise * inputs**-0.5 * (2 if "lm_head" in name else 1.2)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
+
+
+def seeded(folder, family="qwen3", dtype=torch.float16, seed=0, **sizes):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family](**SMALL | sizes))
+    reseed(model, lambda name: family in ZERO_CENTRED and "linear_attn" not in name, seed)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     change_config(folder, **PUBLISHED_KEYS.get(family, {}))
@@ -102,8 +146,9 @@ def _quantize(weight, scheme):
     """(FP8 weight, the scale as it is stored, that scale for each element)"""
     n, k = weight.shape
     rows, columns = {"block": (128, 128), "tensor": (n, k), "channel": (1, k)}[scheme]
-    scale = weight.float().view(n // rows, rows, k // columns, columns).abs().amax((1, 3)) / 448
-    each = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    padded = torch.nn.functional.pad(weight.float(), (0, 0, 0, -n % rows))
+    scale = padded.view(-1, rows, k // columns, columns).abs().amax((1, 3)) / 448
+    each = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n]
     return (weight.float() / each).to(torch.float8_e4m3fn), scale.flatten()[0] if scheme == "tensor" else scale, each
 
 
@@ -114,7 +159,7 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
         seeded(path, dtype=dtype, **sizes)
     stored = load_file(quantized / "model.safetensors")
     exact = {name: weight.float() for name, weight in stored.items()}
-    for name in [name for name in stored if name.endswith("proj.weight")]:
+    for name in [name for name in stored if name.endswith(PROJECTIONS)]:
         scale_name = name + ("_scale_inv" if scheme == "block" else "_scale")
         stored[name], stored[scale_name], each = _quantize(stored[name], scheme)
         exact[name] = stored[name].float() * each
@@ -176,7 +221,7 @@ def seeded_awq(folder, group=128, **sizes):
         seeded(path, **sizes)
     stored = load_file(quantized / "model.safetensors")
     exact = {name: weight.float() for name, weight in stored.items()}
-    for name in [name for name in stored if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
+    for name in [name for name in stored if name.endswith(PROJECTIONS)]:
         groups = stored.pop(name).float().T.unflatten(0, (-1, group))
         low, high = groups.aminmax(dim=1, keepdim=True)
         scales = ((high - low) / 15).half()
@@ -192,3 +237,22 @@ def seeded_awq(folder, group=128, **sizes):
     skipped = {"modules_to_not_convert": ["gate"]} if sizes.get("family") == "mixtral" else {}
     change_config(quantized, quantization_config=method | skipped)
     return str(quantized), str(plain)
+
+
+def seeded_gptq_experts(folder, family, group=128):
+    """As Qwen publishes Qwen3.5 in 4 bits: symmetric GPTQ, and only the routed experts."""
+    seeded(folder, family)
+    stored = load_file(folder / "model.safetensors")
+    for name in [name for name in stored if ".experts." in name]:
+        groups = stored.pop(name).float().T.unflatten(0, (-1, group))
+        scales = (groups.abs().amax(1, keepdim=True) / 7).half()
+        codes = ((groups / scales).round() + 8).long().flatten(0, 1)
+        words = (codes.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
+        zeros = torch.full((len(groups), codes.shape[1] // 8), 0x77777777, dtype=torch.int32)
+        index = torch.arange(len(codes), dtype=torch.int32) // group
+        packed = {"qweight": words, "qzeros": zeros, "scales": scales[:, 0], "g_idx": index}
+        stored |= {name.replace("weight", part): tensor.contiguous() for part, tensor in packed.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": True, "desc_act": False}
+    change_config(folder, quantization_config=method | {"dynamic": {"-:.*attn.*": {}, "-:.*shared_expert.*": {}}})
+    return str(folder)

@@ -89,7 +89,8 @@ MODELS = {
     "GLM-4.7-Flash": _config(
         "Glm4MoeLiteForCausalLM", "glm4_moe_lite", **_DEEPSEEK | _sizes(4, 2048, 20, 20, 10240, 154880, 202752) | {
             "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "num_experts_per_tok": 4,
-            "moe_intermediate_size": 1536, "n_shared_experts": 1, "routed_scaling_factor": 1.8, "topk_method": "noaux_tc",
+            "moe_intermediate_size": 1536, "n_shared_experts": 1, "routed_scaling_factor": 1.8,
+            "topk_method": "noaux_tc",
         },
     ),
     "Qwen3.5-35B-A3B": _benchmarked("qwen3.5-35b-a3b"),

@@ -33,26 +33,34 @@ class Following(TorchFunctionMode):
         return args[0].gather(-1, chosen), chosen
 
 
-def _replies(server, prompts):
-    # Choices are kept by KV slot, so a prompt that is in the cache would report those of its earlier run.
+def _replies(server, prompts, prefix):
+    # Choices are kept by KV slot, so a prompt that is in the cache and is run again would report its earlier ones.
     server.post("/flush_cache?timeout=30")
-    replies = server.post("/generate", input_ids=prompts, return_routed_experts=True, **parity._options(24)).json()
-    return [reply["meta_info"] for reply in replies]
+    if prefix:
+        server.post("/generate", input_ids=prefix, sampling_params={"max_new_tokens": 1})
+    options = parity._options(24) | {"logprob_start_len": len(prefix), "input_ids": [prefix + one for one in prompts]}
+    return [reply["meta_info"] for reply in server.post("/generate", return_routed_experts=True, **options).json()]
+
+
+def _size(config, *names):
+    return next(getattr(config, name) for name in names if hasattr(config, name))
 
 
 def _choices(reply, config):
     """[tokens, top_k] for each layer that has experts."""
     ids = torch.frombuffer(bytearray(base64.b64decode(reply["routed_experts"])), dtype=torch.int32)
-    by_layer = ids.view(-1, config.num_hidden_layers, config.num_experts_per_tok).long().unbind(1)
+    by_layer = (
+        ids.view(-1, config.num_hidden_layers, _size(config, "num_experts_per_tok", "top_k_experts")).long().unbind(1)
+    )
     return by_layer[getattr(config, "first_k_dense_replace", 0) :]
 
 
-def traces_with_the_same_experts(server, reference, batches):
+def traces_with_the_same_experts(server, reference, batches, prefix=()):
     """The server's traces, the reference's, and the share of choices that the reference would have made otherwise."""
-    replies = [reply for prompts in batches for reply in _replies(server, prompts)]
-    traces = [parity._trace(reply) for reply in replies]
+    replies = [reply for prompts in batches for reply in _replies(server, prompts, list(prefix))]
+    traces = [parity._trace(reply, prefix) for reply in replies]
     choices = [layer for reply in replies for layer in _choices(reply, reference.config)]
-    with Following(reference.config.num_local_experts, choices) as following:
+    with Following(_size(reference.config, "num_local_experts", "num_experts"), choices) as following:
         # The server never ran a last token, so it chose nothing for it.
         exact = parity.reference_traces(reference, [replace(trace, tokens=trace.tokens[:-1]) for trace in traces])
     assert not following.choices

@@ -18,6 +18,7 @@ NAMES = (
     "auto-round-compressed", "compressed", "compressed-mixed", "w8a8", "fp8-weights", "quark",
 )  # fmt: skip
 EXPERT_NAMES = ("moe-awq", "moe-gptq", "moe-act-order", "moe-auto-round", "moe-compressed", "moe-8-bit", "moe-quark")
+MLA_NAMES = ("mla-awq", "mla-gptq", "mla-compressed")
 _INPUTS = ("tests/quantizers.py", "tests/checkpoints.py", "scripts/setup.sh", "scripts/constraints.txt")
 
 
@@ -26,7 +27,7 @@ def _write(folder):
     env = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / ".venv" / "quantizers")}
     unfinished = folder.with_suffix(".unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
-    command = [sys.executable, "-m", "tests.quantizers", unfinished, *NAMES, *EXPERT_NAMES]
+    command = [sys.executable, "-m", "tests.quantizers", unfinished, *NAMES, *EXPERT_NAMES, *MLA_NAMES]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     unfinished.rename(folder)

@@ -60,7 +60,7 @@ def set_method(folder, method):
 
 
 def write_source(folder, dtype, family):
-    checkpoints.seeded(folder, family, dtype, **SIZES)
+    checkpoints.seeded(folder, family, dtype, **SIZES | {"attention_bias": family != "glm4_moe_lite"})
     weights = weights_of(folder)
     for name, weight in weights.items():
         if name.endswith(("proj.weight", "lm_head.weight")):
@@ -191,7 +191,7 @@ def with_linear_experts(source):
     """transformers stacks a layer's experts, and the tools want them as the checkpoint has them."""
     model, stored = transformers.AutoModelForCausalLM.from_pretrained(source), weights_of(source)
     for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
-        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(model.config.num_experts))
+        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(model.config.num_local_experts))
     for name in (name for name in layers_with("weight", stored) if ".experts." in name):
         weight = stored[f"{name}.weight"]
         linear = torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=weight.dtype)
@@ -297,14 +297,18 @@ RECIPES = {
         r"re:.*0\.mlp\.experts.*_proj": W8A8, r"re:.*1\.mlp\.experts.*_proj": FP8,
         r"re:.*self_attn\..*_proj": integers(8, 64),
     }}),
+    "mla-awq": (BF16, by_auto_round, {"packing": "auto_awq", "sym": False}),
+    "mla-gptq": (BF16, by_auto_round, {"packing": "auto_gptq", "sym": True, "group_size": 64}),
+    "mla-compressed": (FP16, by_compressed_tensors, {"schemes": {
+        r"re:.*_proj(_with_mqa)?$": integers(4, 32, symmetric=False),
+    }}),
     "moe-quark": (FP16, by_quark, {"group_size": 128, "other_sizes": {}, "exclude": ["lm_head", "*.mlp.gate"]}),
 }  # fmt: skip
 
 
-def write(folder, dtype, writer, settings):
+def write(folder, writer, settings):
     """The twin starts as the source, and takes what the tool stored: some round the biases to float16."""
     model, twin = folder / "model", folder / "twin"
-    write_source(twin, dtype, "qwen3_moe" if folder.name.startswith("moe-") else "qwen3")
     read = {f"{layer}.weight": weight for layer, weight in writer(twin, model, **deepcopy(settings)).items()}
     stored = weights_of(model) | read
     save_weights(twin, {name: stored[name].float() for name in weights_of(twin)})
@@ -316,5 +320,9 @@ if __name__ == "__main__":
     # On a CPU without bfloat16 instructions it would work in float32, and write other checkpoints. torch needs none.
     CpuInfo.bf16 = property(lambda self: True)
     os.environ["AR_ALLOW_W8_ASYM"] = "1"
+    # All first, since a tool that has run changes how transformers saves experts.
     for name in sys.argv[2:]:
-        write(Path(sys.argv[1], name), *RECIPES[name])
+        family = {"moe": "qwen3_moe", "mla": "glm4_moe_lite"}.get(name[:3], "qwen3")
+        write_source(Path(sys.argv[1], name, "twin"), RECIPES[name][0], family)
+    for name in sys.argv[2:]:
+        write(Path(sys.argv[1], name), *RECIPES[name][1:])

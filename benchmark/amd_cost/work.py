@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from sglang_amd_layers.kernels.heads import Head
+
 from .assembly import Counts, Loop, one_turn, parse
 from .compiler import Launch
 
@@ -59,13 +61,17 @@ def _experts(launch: SimpleNamespace, rows: int) -> list[Work]:
     return _gemm(launch, rows, launch.DEPTH, f"{kind} expert", launch.BITS / 8 or _value_bytes(launch.weight))
 
 
+def _head(launch: SimpleNamespace) -> Head:
+    return Head(*(field.value for field in launch.HEAD))
+
+
 def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source: Tensor) -> Work:
-    head = launch.HEAD
-    query_bytes = 0 if head.is_held else rows * head.key * launch.q.itemsize
-    loaded = keys * (head.key + (0 if launch.IN_KEYS and source is launch.k_cache else head.columns * head.parts))
+    head = _head(launch)
+    query_bytes = 0 if head.is_held else rows * head.k_size * launch.q.itemsize
+    loaded = keys * (head.k_size + (0 if launch.IN_KEYS and source is launch.k_cache else head.columns * head.parts))
     # What is read again, by a value's other programs or as the value in a latent cache, is not streamed twice.
     is_latent = launch.k_cache.untyped_storage() is launch.v_cache.untyped_storage() and source is launch.k_cache
-    streamed = keys * (head.key + (0 if is_latent else head.value)) // head.slices
+    streamed = keys * (head.k_size + (0 if is_latent else head.v_size)) // head.slices
     size = _value_bytes(source)
     return Work(name, streamed * size, query_bytes + (loaded - streamed) * size, marker="v_exp_")
 
@@ -75,11 +81,11 @@ def _decode(launch: SimpleNamespace) -> list[Work]:
 
 
 def _extend(launch: SimpleNamespace) -> list[Work]:
+    head = _head(launch)
+
     def part(name: str, keys: int, source: Tensor) -> Work:
         work = _attention(f"extend, {name}", launch, launch.ROWS, keys, source)
-        return replace(
-            work, multiply_adds=launch.ROWS * keys * (launch.HEAD.key + launch.HEAD.value) // launch.HEAD.slices
-        )
+        return replace(work, multiply_adds=launch.ROWS * keys * (head.k_size + head.v_size) // head.slices)
 
     prefix = part(f"{_format(launch.k_cache)} prefix", launch.KEYS, launch.k_cache)
     return [prefix, part("new tokens", launch.KEYS, launch.k), part("diagonal", launch.KEYS, launch.k)]

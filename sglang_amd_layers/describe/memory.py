@@ -19,6 +19,8 @@ ENCODER_BYTES = GIB
 _LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
 # Top-p sampling sorts the vocabulary, with 64-bit indices. Each request also has tables of slots for a whole context.
 _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
+# SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
+_FEWEST_STATES = 6
 # What users look for -> bytes per weight, with its scales.
 _FORMATS = {"an FP8 checkpoint": 1.0, "a 4-bit checkpoint (AWQ or GPTQ)": 0.52}
 
@@ -47,6 +49,8 @@ class Needs:
     kv_heads: int
     """These two count the heads of all ranks."""
     tp_size: int
+    state_bytes: float = 0
+    """One request's recurrent state in every layer of a hybrid."""
 
 
 class Given(NamedTuple):
@@ -121,6 +125,7 @@ def _alternatives(needs: Needs, free_bytes: float) -> Iterator[str]:
     """This checkpoint and each smaller kind, on the fewest GPUs that hold it with a useful KV pool."""
     room = free_bytes - reserve_bytes(needs, *_STEPS[-1])
     rest = needs.weight_bytes - needs.linear_bytes + min(4096, needs.context) * needs.kv_bytes
+    rest += _FEWEST_STATES * needs.state_bytes
     sizes = [
         size for size in (1, 2, 4, 8) if size >= needs.tp_size and heads_split(needs.q_heads, needs.kv_heads, size)
     ]
@@ -132,11 +137,21 @@ def _alternatives(needs: Needs, free_bytes: float) -> Iterator[str]:
             yield " with ".join(filter(None, (name, gpus)))
 
 
+def _state(needs: Needs) -> str:
+    return f"Each request also keeps {needs.state_bytes / 2**20:.3g} MiB of recurrent state"
+
+
+def requests_at_once(needs: Needs, requests: int) -> str:
+    return f"{_state(needs)}, so up to {requests:,} run at once. --mamba-full-memory-ratio trades them against tokens."
+
+
 def _shortfall(needs: Needs, given: Given, free_bytes: float, tokens: int, fewest: int) -> list[str]:
     problem = f"The weights take {needs.weight_bytes / GIB:.1f} GiB of {free_bytes / GIB:.1f}, which leaves "
     problem += (
         f"a KV cache of only {tokens:,} tokens." if tokens else "no room for a KV cache beside what serving needs."
     )
+    if needs.state_bytes:
+        problem += f" {_state(needs)}, and SGLang wants room for {_FEWEST_STATES} of those."
     fixes = list(_alternatives(needs, free_bytes))
     if needs.loading_bytes > max(needs.weight_bytes, free_bytes - _RUNTIME_BYTES):
         problem = f"The weights are loaded in 16 bits first, which takes {needs.loading_bytes / GIB:.1f} GiB."

@@ -101,11 +101,11 @@ def _decode(
 
             result = scaled(normalise(mass, total), v_scale)
             if first_share == last_share:
-                store_rows(out + (row * Q_HEADS + heads) * HEAD.value, live, first_column, result, HEAD)
+                store_rows(out + (row * Q_HEADS + heads) * HEAD.v_size, live, first_column, result, HEAD)
             else:
                 # Along the line either the share or the request advances, so their sum names a piece.
                 piece = (row + share) * Q_HEADS + heads
-                store_rows(partials + piece * HEAD.value, live, first_column, result, HEAD)
+                store_rows(partials + piece * HEAD.v_size, live, first_column, result, HEAD)
                 tl.store(log_masses + piece, top + tl.log2(mass), mask=live)
 
 
@@ -150,7 +150,7 @@ def launch_decode(
     head = cut_head(key, v_cache.shape[2], tiles)
     head_blocks = k_cache.shape[1] * triton.cdiv(group, tiles.heads) * head.slices
     shares = max(1, tiles.programs // head_blocks)
-    partials = q.new_empty((batch + shares, q_heads, head.value), dtype=torch.float32)
+    partials = q.new_empty((batch + shares, q_heads, head.v_size), dtype=torch.float32)
     log_masses = q.new_empty((batch + shares, q_heads), dtype=torch.float32)
     keys, widening = as_loadable(k_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
     values, _ = as_loadable(v_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
@@ -159,12 +159,12 @@ def launch_decode(
         q, q.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
         indptr, slots, scoring.sinks, out, partials, log_masses,
         batch, scoring.scale * scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
-        Q_HEADS=q_heads, GROUP=group, HEAD=head, FP8=widening, IN_KEYS=values_are_in_keys(k_cache, v_cache, head),
-        ROWS=tiles.heads, KEYS=tiles.keys, SEARCH_WIDTH=tiles.search_width, INDEX_STEP=step,
-        ROUND_BY_ADDING=tiles.round_by_adding, **tiles.options(),
+        Q_HEADS=q_heads, GROUP=group, HEAD=head.as_constant(), FP8=widening,
+        IN_KEYS=values_are_in_keys(k_cache, v_cache, head), ROWS=tiles.heads, KEYS=tiles.keys,
+        SEARCH_WIDTH=tiles.search_width, INDEX_STEP=step, ROUND_BY_ADDING=tiles.round_by_adding, **tiles.options(),
     )
     columns = min(head.parts * head.columns, tiles.merge.columns)
-    _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head.value, columns))](
+    _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head.v_size, columns))](
         partials, log_masses, indptr, out, batch, shares,
-        scoring.window, q_heads, head.value, tiles.keys, columns, tiles.merge.pieces, num_warps=1,
+        scoring.window, q_heads, head.v_size, tiles.keys, columns, tiles.merge.pieces, num_warps=1,
     )

@@ -106,8 +106,8 @@ def _extend(
             first_column, visible, scale, CAP, HEAD, None, False, ROUND_BY_ADDING,
         )
 
-    out += (token_begin.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD.value)
-    offsets = (rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP * HEAD.value) + rows % GROUP * HEAD.value
+    out += (token_begin.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD.v_size)
+    offsets = (rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP * HEAD.v_size) + rows % GROUP * HEAD.v_size
     store_rows(out + offsets, rows < new * GROUP, first_column, normalise(mass, total), HEAD)
 
 
@@ -128,7 +128,7 @@ def launch_extend(
         q, q.stride()[:2], k, k.stride()[:2], v, v.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
         qo_indptr, kv_indptr, slots, scoring.sinks, out,
         batch, scoring.scale, scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
-        CAUSAL=scoring.causal, KV_HEADS=kv_heads, GROUP=group, HEAD=head, FP8=widening,
+        CAUSAL=scoring.causal, KV_HEADS=kv_heads, GROUP=group, HEAD=head.as_constant(), FP8=widening,
         IN_KEYS=values_are_in_keys(k_cache, v_cache, head), ROWS=tiles.rows, KEYS=tiles.keys,
         INDEX_STEP=step, ROUND_BY_ADDING=tiles.round_by_adding, SCALAR_MASK=tiles.scalar_mask, **tiles.options(),
     )

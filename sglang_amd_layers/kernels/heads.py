@@ -13,8 +13,8 @@ from .fp8 import load_rows
 class Head(NamedTuple):
     """A kernel's HEAD constant."""
 
-    key: int
-    value: int
+    k_size: int
+    v_size: int
     depth: int
     """How much of a key is multiplied at once."""
     tail: int
@@ -27,6 +27,10 @@ class Head(NamedTuple):
     """A program sums this many such parts."""
     slices: int
     """The programs that share a value."""
+
+    def as_constant(self) -> "Head":
+        """Triton 3.6 cannot pass a field on to a function unless the field is a constant too."""
+        return Head(*map(tl.constexpr, self))
 
 
 def _padded(size: int) -> int:
@@ -54,7 +58,7 @@ def cut_head(key: int, value: int, tiles: AttentionTiles) -> Head:
 def values_are_in_keys(keys: torch.Tensor, values: torch.Tensor, head: Head) -> bool:
     """As in MLA's cache, where a value is the start of its key. One load then serves for both."""
     starts = [(tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()) for tensor in (keys, values)]
-    return starts[0] == starts[1] and head.is_held and head.value == head.columns == head.depth
+    return starts[0] == starts[1] and head.is_held and head.v_size == head.columns == head.depth
 
 
 @triton.jit
@@ -62,7 +66,7 @@ def load_parts(starts: tl.tensor, dtype: tl.constexpr, HEAD: tl.constexpr, FP8: 
     """The first part of each query or key, and its tail. With no tail, the first part twice."""
     if HEAD.tail:
         first = load_rows(starts[:, None], 0, HEAD.depth, HEAD.depth, dtype, FP8)
-        return first, load_rows(starts[:, None], HEAD.depth, HEAD.key, HEAD.tail, dtype, FP8)
+        return first, load_rows(starts[:, None], HEAD.depth, HEAD.k_size, HEAD.tail, dtype, FP8)
     else:
-        first = load_rows(starts[:, None], 0, HEAD.key, HEAD.depth, dtype, FP8)
+        first = load_rows(starts[:, None], 0, HEAD.k_size, HEAD.depth, dtype, FP8)
         return first, first

@@ -37,9 +37,8 @@ def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, HEAD:
         top = tl.where(has_sink, tl.maximum(sink, top), top)
         mass = tl.where(has_sink, 1.0, mass)
     total = ()
-    # Triton 3.6 takes a field of a constant for a plain number.
-    for _ in tl.static_range(tl.constexpr(HEAD.parts)):
-        total += (tl.zeros((heads.shape[0], tl.constexpr(HEAD.columns)), tl.float32),)
+    for _ in tl.static_range(HEAD.parts):
+        total += (tl.zeros((heads.shape[0], HEAD.columns), tl.float32),)
     return top, mass, total
 
 
@@ -76,9 +75,9 @@ def attend(
     else:
         # Where the registers cannot hold whole heads, the query is read again, a part at a time.
         scores = tl.zeros((q_starts.shape[0], k_starts.shape[0]), tl.float32)
-        for first in tl.range(0, HEAD.key, HEAD.depth, num_stages=1):
-            keys = load_rows(k_starts[:, None], first, HEAD.key, HEAD.depth, dtype, FP8)
-            scores = tl.dot(load_rows(q_starts[:, None], first, HEAD.key, HEAD.depth, dtype), tl.trans(keys), scores)
+        for first in tl.range(0, HEAD.k_size, HEAD.depth, num_stages=1):
+            keys = load_rows(k_starts[:, None], first, HEAD.k_size, HEAD.depth, dtype, FP8)
+            scores = tl.dot(load_rows(q_starts[:, None], first, HEAD.k_size, HEAD.depth, dtype), tl.trans(keys), scores)
     if CAP > 0:
         scores = (2.0 * tl.sigmoid(scores * (scale * (2.0 / CAP))) - 1.0) * (CAP * LOG2_E)
     else:
@@ -89,9 +88,9 @@ def attend(
     decay = tl.exp2(top - new_top)
     weights = tl.exp2(scores - new_top[:, None])
     new_total = ()
-    for part in tl.static_range(tl.constexpr(HEAD.parts)):
+    for part in tl.static_range(HEAD.parts):
         column = first_column + part * HEAD.columns
-        values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.value, HEAD.columns, dtype, FP8)
+        values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.v_size, HEAD.columns, dtype, FP8)
         new_total += (tl.dot(_narrowed(weights, dtype, ROUND_BY_ADDING), values, total[part] * decay[:, None]),)
     return new_top, mass * decay + tl.sum(weights, axis=1), new_total
 
@@ -111,7 +110,9 @@ def normalise(mass: tl.tensor, total: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def store_rows(starts: tl.tensor, live: tl.tensor, first_column: tl.tensor, total: tl.tuple, HEAD: tl.constexpr) -> None:
-    for part in tl.static_range(tl.constexpr(HEAD.parts)):
+def store_rows(
+    starts: tl.tensor, live: tl.tensor, first_column: tl.tensor, total: tl.tuple, HEAD: tl.constexpr
+) -> None:
+    for part in tl.static_range(HEAD.parts):
         columns = first_column + part * HEAD.columns + tl.arange(0, HEAD.columns)[None, :]
-        tl.store(starts[:, None] + columns, total[part], mask=live[:, None] & (columns < HEAD.value))
+        tl.store(starts[:, None] + columns, total[part], mask=live[:, None] & (columns < HEAD.v_size))

@@ -139,7 +139,7 @@ _AMD_FP8_DECODE = _AMD_DECODE | {
 _WIDE_EXTEND = _Extend(64, 64, 16, depth=64, part=64)
 _AMD_EXTEND = {
     "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4), _Extend(64, 32, 4, depth=64, part=128)),
-    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
+    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND._replace(part=128)),
     "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
     "portable": (*(_Extend(16, 16, 4, depth=64),) * 3, _Extend(16, 16, 8, depth=128, columns=256, part=128)),
 }
@@ -201,6 +201,9 @@ def decode_tiles(
     if _generation(hardware) == "portable" and 128 < size < 256:
         # Four waves have no registers left for the mask.
         sizes = sizes._replace(warps=8)
+    if size > 256:
+        # With a wider search RDNA4 spills.
+        search_width = hardware.wave_size
     # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
     resident = min(hardware.lds_bytes // (sizes.keys * min(next_power_of_2(size), sizes.part) * 2), 8 // sizes.warps)
     programs = resident * hardware.compute_units

@@ -124,7 +124,8 @@ def build(server_args: Any, machine: Machine) -> Built:
     return Built(model, config, machine, machine.pool_dtype(kv_dtype))
 
 
-def _pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> int:
+def sized_pool(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> Any:
+    """SGLang's MemoryPoolConfig."""
     _become_first_rank(server_args)
     kv_cache_configurator.get_available_gpu_memory = lambda *args, **kwargs: (free_bytes - weight_bytes) / 2**30
     config, model = built.config, built.model
@@ -143,7 +144,7 @@ def _pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes
             memory_pool_config=None,
         )  # fmt: skip
         pool, _ = sizing._resolve_memory_pool_config(free_bytes / 2**30)
-    return pool.max_total_num_tokens
+    return pool
 
 
 def pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> int:
@@ -152,8 +153,8 @@ def pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes:
     if resolving_view(server_args).mem_fraction_static <= 0:
         return 0
     try:
-        return _pool_tokens(built, server_args, free_bytes, weight_bytes)
+        return sized_pool(built, server_args, free_bytes, weight_bytes).max_total_num_tokens
     except (ValueError, RuntimeError, AssertionError):
         # If room is not the cause, this raises as well.
-        _pool_tokens(built, server_args, 2**42, 0)
+        sized_pool(built, server_args, 2**42, 0)
         return 0

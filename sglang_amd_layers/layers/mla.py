@@ -21,6 +21,11 @@ def loaders_of(model: Any) -> list[Any]:
     return [part for part in model.modules() if any(kind.__module__ == loader for kind in type(part).__mro__)]
 
 
+def absorbing(model: Any) -> list[Any]:
+    """The attention modules that keep absorbed weights beside their kv_b_proj."""
+    return [part for part in model.modules() if hasattr(part, "w_kc") and hasattr(part, "kv_b_proj")]
+
+
 def reads_fp8_back(built: Built) -> bool:
     """Whether SGLang's code for MLA needs the FP8 layers in the form that its own method leaves them in."""
     has_kernels = built.machine.target.family == "NVIDIA" or not no_aiter(built.machine)
@@ -87,8 +92,8 @@ def _replace_products() -> None:
 
 def absorb_rightly(model: Any, machine: Machine, is_ours: Callable[[Any], bool]) -> None:
     """On a built model, so that no other imports DeepSeek's code. `is_ours` tells our quantized layers."""
-    if machine.is_rocm and any(hasattr(part, "w_kc") for part in model.modules()):
+    if machine.is_rocm and absorbing(model):
         _replace_products()
     for loader in loaders_of(model):
-        attentions = [part for part in loader.modules() if hasattr(part, "w_kc") and is_ours(part.kv_b_proj)]
+        attentions = [part for part in absorbing(loader) if is_ours(part.kv_b_proj)]
         loader.post_load_weights = partial(_post_load_weights, loader.post_load_weights, attentions)

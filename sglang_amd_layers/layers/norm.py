@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers import layernorm
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from torch import Tensor
 
 from ..kernels.norm import PLAIN
@@ -125,6 +126,9 @@ def sites(built: Built) -> Iterator[Site]:
     ]
     for placed in sorted(norms, key=lambda placed: (placed.in_tower, _attention_of(placed) is not None)):
         norm, prefix = placed.module, "encoder " * placed.in_tower
+        if child_of(placed.parent, RadixLinearAttention):
+            yield Site("gated norm", "gated_norm", stock="it is a part of SGLang's linear attention")
+            continue
         if (form := form_of(norm)) is None:
             names = ["q/k norm"] if _attention_of(placed) else ["norm", "norm + residual"]
             # Only RMSNorm's kin add the residual themselves.

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from sglang.srt.runtime_context import get_mm
 from torch import Tensor
 
+from ..machine import Machine
 from ..ops.attention import EXTEND, extend_attention
+from ..ops.gates import no_aiter
 from ..sites import PREFILL_PHASE, Site
-from .override import AROUND, Built, Hook
+from .override import AROUND, Built, Hook, Placed
 
 
 def _padded(head: int) -> int:
@@ -41,11 +44,19 @@ def _sizes(tower: Any) -> dict[str, int]:
     return {"q_heads": heads[0], "kv_heads": heads[1], "head": _padded(heads[2])}
 
 
+def _stock_reason(backend: Placed, machine: Machine) -> str | None:
+    if machine.device_name or get_mm().mm_attention_backend:
+        name = type(backend.module).__name__
+        return None if name == "VisionTritonAttention" else f"SGLang's {name} serves it"
+    # A GPU that is only described: the tower was built for this host. Gemma 4's never asks for AITER.
+    takes_triton = no_aiter(machine) or not hasattr(backend.parent, "head_size")
+    return None if machine.target.is_amd and takes_triton else f"SGLang has a library for it on {machine.target.name}"
+
+
 def sites(built: Built) -> Iterator[Site]:
     for placed in (placed for placed in built.modules() if placed.name == "qkv_backend"):
-        backend = type(placed.module).__name__
-        if backend != "VisionTritonAttention":
-            yield Site("encoder attention", "encoder_attention", stock=f"SGLang chose its {backend}")
+        if why := _stock_reason(placed, built.machine):
+            yield Site("encoder attention", "encoder_attention", stock=why)
             continue
         facts = {"dtype": built.dtype, **_sizes(placed.parent), "causal": False}
         yield Site("encoder attention", EXTEND.name, facts, phases=(PREFILL_PHASE,), optional=True)

@@ -10,6 +10,7 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from ..ops.copying import COPY_BYTES
 from .int_weights import int_scheme
 from .linear import is_unquantized
+from .mla import absorbing
 from .override import Built
 from .schemes import is_left_unloaded
 
@@ -70,6 +71,7 @@ def weights_of(built: Built) -> Weights:
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
     itemsize, loading = built.config.dtype.itemsize, _bytes([built.model]) + _repacking_adds(built.model.modules())
+    loading += itemsize * sum(torch.Size(_shape(mla.kv_b_proj)).numel() for mla in absorbing(built.model))
     saved = sum(elements[layer] * (itemsize - 1) for layer in layers if _quantized_at_load(layer))
     # Counted as the checkpoint has them, in half a byte.
     unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))

@@ -13,7 +13,7 @@ from ..describe import memory
 from ..describe.description import Request
 from ..errors import one_line
 from ..examples import HUGE_BYTES
-from ..layers.meta import pool_tokens
+from ..layers.meta import pool_tokens, sized_pool
 from ..layers.override import Built
 from ..layers.weights import weights_of
 from ..sites import Site
@@ -35,6 +35,17 @@ def _attention_sites(model: Model) -> list[Site]:
     return [site for site in model.sites if site.op == "decode_attention"]
 
 
+def _kv_bytes(site: Site) -> int:
+    """A latent cache keeps no values of its own."""
+    values = 0 if site.facts.get("latent") else site.facts.get("value_head", site.facts["head"])
+    return site.count * _kv_row_bytes(site) * (site.facts["head"] + values) // site.facts["head"]
+
+
+def _state_bytes(built: Built) -> int:
+    layout = getattr(built.config.hf_text_config, "mamba2_cache_params", None)
+    return layout.mamba_cache_per_req if layout else 0
+
+
 def needs_of(built: Built, model: Model, tp_size: int) -> memory.Needs:
     config, weights = built.config, weights_of(built)
     return memory.Needs(
@@ -44,7 +55,7 @@ def needs_of(built: Built, model: Model, tp_size: int) -> memory.Needs:
         linear_elements=weights.linear_elements,
         passing_bytes=weights.copy_bytes + (memory.ENCODER_BYTES if config.is_multimodal else 0),
         token_bytes=memory.token_bytes(config.hidden_size, weights.widest, config.dtype.itemsize),
-        kv_bytes=sum(2 * site.count * _kv_row_bytes(site) for site in _attention_sites(model)),
+        kv_bytes=sum(map(_kv_bytes, _attention_sites(model))),
         has_experts=any(site.op == "experts" for site in model.sites),
         fp8_kv=built.kv_dtype.itemsize == 1,
         vocab=config.vocab_size,
@@ -52,6 +63,7 @@ def needs_of(built: Built, model: Model, tp_size: int) -> memory.Needs:
         q_heads=config.num_attention_heads or 0,
         kv_heads=config.get_total_num_kv_heads() or 1,
         tp_size=tp_size,
+        state_bytes=_state_bytes(built),
     )
 
 
@@ -89,6 +101,9 @@ def fit(
 
     try:
         result = memory.fit(needs, _given(given, resolved_under({})), free, tokens_under, request.machine.is_rocm)
+        if result.fits and needs.state_bytes:
+            pool = sized_pool(built, resolved_under(result.budget), free, needs.weight_bytes)
+            result.why.append(memory.requests_at_once(needs, pool.max_running_requests))
     except Exception as error:
         traceback.print_exc()
         return memory.UNKNOWN._replace(why=[f"SGLang could not size this model's KV cache: {one_line(error)}."])

@@ -1,0 +1,82 @@
+"""Seeded Gemma, hybrid and MLA models through the real server, against transformers."""
+
+import pytest
+import torch
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests import checkpoints
+from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
+from tests.quantized_checkpoints import MLA_NAMES, pair
+from tests.server.test_quantized import STRICT
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
+from tests.support import slow
+
+DENSE = ("gemma3", "gemma4", "gemma4_shared", "qwen3_5")
+HYBRIDS = ("qwen3_5", "qwen3_5_moe 4-bit", "qwen3_next")
+MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", *MLA_NAMES)
+FAMILIES = tuple(dict.fromkeys((*DENSE, "gemma4_moe", *HYBRIDS, *MLA)))
+# Three requests leave a graph of four a padded row. A hybrid keeps a prefix's state only at a multiple of 64 tokens.
+PROMPTS, (PREFIX,) = token_prompts(3, 40, 300), token_prompts(256)
+
+
+def checkpoint(folder, name):
+    family, _, form = name.partition(" ")
+    if name in MLA_NAMES:
+        return pair(name)[0]
+    if form == "fp8":
+        return checkpoints.seeded_fp8(folder, "block", family=family)[0]
+    if form == "4-bit":
+        return checkpoints.seeded_gptq_experts(folder / "model", family)
+    # Gemma 3 scales the angles of its global layers only.
+    scaled = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "head_dim": 256}
+    sizes = {"gemma3": scaled, "qwen3_5": checkpoints.GATED}.get(name, {})
+    return checkpoints.seeded(folder / "model", family, **sizes)
+
+
+def traces_and_exact(server, reference, prompts, prefix, has_experts):
+    if has_experts:
+        return traces_with_the_same_experts(server, reference, [prompts], prefix)
+    if prefix:
+        server.post("/generate", input_ids=prefix, sampling_params={"max_new_tokens": 1})
+    traces = parity.collect_together(
+        server.url, [prefix + one for one in prompts], [len(prefix)] * len(prompts), 24, 600
+    )
+    return traces, parity.reference_traces(reference, traces), 0
+
+
+def serve_and_compare(folder, name, dtype, *flags, env):
+    """Returns the routes that ran, and the log."""
+    model, has_experts, bound = checkpoint(folder, name), name not in DENSE, DRIFT_BOUNDS[dtype]
+    flags = "--dtype", dtype, *flags, *[REPORT_CHOICES] * has_experts
+    with serve(model, *flags, log=folder / "server.log", env=env | STRICT) as server:
+        reference = parity.load_reference(model)
+        for prompts, prefix in ((PROMPTS, []), (token_prompts(30, 70), PREFIX)):
+            traces, exact, overruled = traces_and_exact(server, reference, prompts, prefix, has_experts)
+            drift, cached = parity.drift(traces, exact), [trace.cached_tokens for trace in traces]
+            print(f"{name}: drift {drift}, {overruled:.2%} of choices differ, cached {cached}")
+            assert drift.within(bound) and overruled <= bound
+            assert min(cached) >= len(prefix) // 2
+        return server.routes(), server.log.read_text()
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("name", [name if name == "mla-gptq" else slow(name) for name in ("gemma3", *MLA)])
+def test_on_the_cpu(tmp_path, name):
+    dtype = "float16" if "fp8" in name else "float32"
+    routes, _ = serve_and_compare(tmp_path, name, dtype, "--skip-server-warmup", env=NO_INTERPRETER | NOTHING_TO_PIN)
+    assert routes["rms_norm"] == routes["decode_attention"] == routes["extend_attention"] == {"torch"}
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+@pytest.mark.parametrize("arch, dtype", [("gfx1100", "float16"), ("gfx1201", "bfloat16")])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_on_a_rehearsed_radeon(tmp_path, name, arch, dtype):
+    env = rehearsal(arch, TRITON_PRINT_AUTOTUNING="1")
+    flags = "--decode-log-interval", "8", "--cuda-graph-bs-decode", "1", "4", "--max-total-tokens", "8192"
+    routes, log = serve_and_compare(tmp_path, name, dtype, *flags, "--max-running-requests", "4", env=env)
+    fused = [] if name in MLA else ["qk_rope"]
+    assert all(routes[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention", *fused))
+    assert "cuda graph: True" in log and "autotuning" not in log.lower()
