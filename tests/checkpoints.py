@@ -49,7 +49,8 @@ SHARED_KEYS = GEMMA4 | {
     "num_hidden_layers": 4, "layer_types": 2 * GEMMA4["layer_types"], "num_kv_shared_layers": 2,
     "attention_k_eq_v": False, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320,
 }  # fmt: skip
-GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 128}
+# SGLang cannot report its choices, so every token takes every expert, and no near tie adds to the drift.
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 128}
 FEW_EXPERTS = GROUPED | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 DEEPSEEK_V2 = FEW_EXPERTS | MLA | {"q_lora_rank": None, "routed_scaling_factor": 1.0, "norm_topk_prob": False}
 GLM_FLASH = FEW_EXPERTS | {
@@ -98,14 +99,17 @@ PROJECTIONS = ("proj.weight", "with_mqa.weight", "w1.weight", "w2.weight", "w3.w
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def save_tokenizer(folder):
+def byte_tokenizer(**options):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE, **options
     )
-    wrapped.save_pretrained(folder)
+
+
+def save_tokenizer(folder):
+    byte_tokenizer().save_pretrained(folder)
 
 
 def reseed(model, is_zero_centred, seed=0):

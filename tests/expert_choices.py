@@ -42,16 +42,10 @@ def _replies(server, prompts, prefix):
     return [reply["meta_info"] for reply in server.post("/generate", return_routed_experts=True, **options).json()]
 
 
-def _size(config, *names):
-    return next(getattr(config, name) for name in names if hasattr(config, name))
-
-
 def _choices(reply, config):
     """[tokens, top_k] for each layer that has experts."""
     ids = torch.frombuffer(bytearray(base64.b64decode(reply["routed_experts"])), dtype=torch.int32)
-    by_layer = (
-        ids.view(-1, config.num_hidden_layers, _size(config, "num_experts_per_tok", "top_k_experts")).long().unbind(1)
-    )
+    by_layer = ids.view(-1, config.num_hidden_layers, config.num_experts_per_tok).long().unbind(1)
     return by_layer[getattr(config, "first_k_dense_replace", 0) :]
 
 
@@ -60,7 +54,8 @@ def traces_with_the_same_experts(server, reference, batches, prefix=()):
     replies = [reply for prompts in batches for reply in _replies(server, prompts, list(prefix))]
     traces = [parity._trace(reply, prefix) for reply in replies]
     choices = [layer for reply in replies for layer in _choices(reply, reference.config)]
-    with Following(_size(reference.config, "num_local_experts", "num_experts"), choices) as following:
+    experts = getattr(reference.config, "num_local_experts", None) or reference.config.num_experts
+    with Following(experts, choices) as following:
         # The server never ran a last token, so it chose nothing for it.
         exact = parity.reference_traces(reference, [replace(trace, tokens=trace.tokens[:-1]) for trace in traces])
     assert not following.choices

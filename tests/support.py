@@ -124,11 +124,11 @@ class Pool:
             (ids[:, None] * page + torch.arange(page)).flatten()[:n] for ids, n in zip(order, lengths, strict=True)
         ]
         used = torch.cat(self.slots)
-        self.wide = torch.full((2, (sum(pages) + 3) * page, kv_heads, head), torch.nan)
-        self.wide[:, used] = torch.randn(2, len(used), kv_heads, head).to(dtype).float()
-        self.k, self.v = self.wide.to(dtype).to(DEVICE)
+        wide = torch.full((2, (sum(pages) + 3) * page, kv_heads, head), torch.nan)
+        wide[:, used] = torch.randn(2, len(used), kv_heads, head).to(dtype).float()
+        self.k, self.v = wide.to(dtype).to(DEVICE)
         self.indptr, self.indices = indptr(lengths), used.to(DEVICE, index_dtype)
 
     def request(self, i, k_scale=1, v_scale=1):
-        keys, values = self.wide[:, self.slots[i]].to(DEVICE).double()
+        keys, values = (cache.double()[self.slots[i].to(DEVICE)] for cache in (self.k, self.v))
         return keys * k_scale, values * v_scale

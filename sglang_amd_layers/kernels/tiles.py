@@ -41,6 +41,10 @@ def _by_head(head: int, *choices: T) -> T:
     return choices[sum(head > size for size in (64, 128, 256))]
 
 
+def _is_old_triton() -> bool:
+    return triton.__version__.startswith("3.6.")
+
+
 def _governing(head: int, value_head: int) -> int:
     """The size by which tiles are chosen. Keys of 192 beside values of 128 take little more room than keys of 128."""
     return value_head if (head, value_head) == (192, 128) else max(head, value_head)
@@ -139,7 +143,7 @@ _AMD_FP8_DECODE = _AMD_DECODE | {
 _WIDE_EXTEND = _Extend(64, 64, 16, depth=64, part=64)
 _AMD_EXTEND = {
     "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4), _Extend(64, 32, 4, depth=64, part=128)),
-    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND._replace(part=128)),
+    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND._replace(depth=32)),
     "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
     "portable": (*(_Extend(16, 16, 4, depth=64),) * 3, _Extend(16, 16, 8, depth=128, columns=256, part=128)),
 }
@@ -201,6 +205,8 @@ def decode_tiles(
     if _generation(hardware) == "portable" and 128 < size < 256:
         # Four waves have no registers left for the mask.
         sizes = sizes._replace(warps=8)
+    if _generation(hardware) == "RDNA3" and size > 256 and _is_old_triton():
+        sizes = sizes._replace(columns=256)
     if size > 256:
         # With a wider search RDNA4 spills.
         search_width = hardware.wave_size
@@ -213,8 +219,10 @@ def decode_tiles(
 
 def _within_registers(sizes: _Extend, generation: str, head: int, cache_bytes: int) -> _Extend:
     """The table's tiles fill the registers. An odd head's mask, widening FP8 and Triton 3.6 each need a few more."""
-    is_old_triton = triton.__version__.startswith("3.6.")
+    is_old_triton = _is_old_triton()
     match generation, sizes.rows:
+        case "RDNA3", 64 if head > 256 and is_old_triton:
+            return _Extend(32, 64, 8, depth=32, columns=256, part=128)
         case "RDNA3", 128 if head < 128:
             return sizes._replace(rows=64)
         case "RDNA3", 128 if cache_bytes == 1 or is_old_triton:

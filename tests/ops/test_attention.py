@@ -33,7 +33,8 @@ def check_decode(q, pool, route, k_scale=1.0, v_scale=1.0, **options):
 
 
 def check_extend(new, pool, q_heads, dtype, route, k_scale=1.0, v_scale=1.0, **options):
-    q, k, v = (packed_heads(sum(new), heads, pool.k.shape[2], dtype) for heads in (q_heads, *2 * [pool.k.shape[1]]))
+    shapes = (q_heads, pool.k.shape[2]), pool.k.shape[1:], pool.v.shape[1:]
+    q, k, v = (packed_heads(sum(new), *shape, dtype) for shape in shapes)
     indices = indptr(new, torch.int64), pool.indptr, pool.indices
     result = extend_attention(
         q, k, v, pool.k, pool.v, *indices, route=route, k_scale=k_scale, v_scale=v_scale, **options
@@ -171,3 +172,58 @@ def test_a2_scratch_offsets_past_2_to_the_31():
     indices = torch.arange(long, device=DEVICE) % 100
     result = decode_attention(q, cache, cache, indptr([0] * (batch - 1) + [long]), indices, route="triton")
     assert_close(result[-1:], attention_oracle(last, cache, cache), ROUNDINGS)
+
+
+# (query heads, KV heads, key size, value size, whether a value is the start of its key)
+WIDE_HEADS = [
+    (16, 1, 576, 512, True), (20, 1, 576, 512, True), (4, 2, 512, 512, False), (2, 2, 192, 128, False),
+    (2, 1, 72, 40, False), (2, 1, 320, 320, False), (2, 1, 64, 384, False),
+]  # fmt: skip
+
+
+def with_values_of(pool, size, latent):
+    pool.v = pool.k[..., :size] if latent else randn(*pool.k.shape[:2], size).to(pool.k.dtype)
+    return pool
+
+
+@pytest.mark.parametrize("route", ["triton", "torch"])
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("q_heads, kv_heads, head, value_head, latent", WIDE_HEADS)
+def test_wide_and_unequal_heads(route, dtype, q_heads, kv_heads, head, value_head, latent):
+    pool = with_values_of(Pool([17, 0, 300], kv_heads, head, dtype, page=16), value_head, latent)
+    check_decode(packed_heads(3, q_heads, head, dtype), pool, route)
+    check_extend([5, 70, 3], pool, q_heads, dtype, route)
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+def test_a_latent_cache_in_fp8(dtype):
+    pool = with_values_of(Pool([200, 5], 1, 576, FP8[0]), 512, latent=True)
+    check_decode(packed_heads(2, 16, 576, dtype), pool, "triton", k_scale=0.7, v_scale=0.7)
+    check_extend([9, 4], pool, 16, dtype, "triton", k_scale=0.7, v_scale=0.7)
+
+
+@pytest.mark.parametrize("route", ["triton", "torch"])
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("head", [32, 72, 80])
+def test_without_the_causal_mask_every_token_is_as_the_last(route, dtype, head):
+    pool, new = Pool([0, 20, 0], 2, head, dtype), [300, 64, 1]
+    q, k, v = (packed_heads(sum(new), heads, head, dtype) for heads in (4, 2, 2))
+    result = extend_attention(
+        q, k, v, pool.k, pool.v, indptr(new), pool.indptr, pool.indices, causal=False, route=route
+    )
+    for i, (out, query, *fresh) in enumerate(zip(*(x.split(new) for x in (result, q, k, v)), strict=True)):
+        keys, values = map(torch.cat, zip(pool.request(i), fresh, strict=True))
+        assert_close(out, torch.cat([attention_oracle(one, keys, values) for one in query.split(1)]), ROUNDINGS)
+
+
+def test_what_has_no_meaning_or_is_too_wide_is_refused():
+    pool, q = Pool([4], 1, 16), randn(1, 1, 16)
+    indices = indptr([1]), pool.indptr, pool.indices
+    with pytest.raises(ValueError, match="needs causal=True"):
+        extend_attention(q, q, q, pool.k, pool.v, *indices, causal=False, window=2)
+    with pytest.raises(ValueError, match=r"v must be .* of shape \(1, 1, 8\)"):
+        extend_attention(q, q, q, pool.k, pool.v[..., :8], *indices)
+    index = meta(2, dtype=torch.int32)
+    for head, value_head, reason in ((640, 512, "over our kernels' 576"), (576, 576, "over our kernels' 512")):
+        call = meta(1, 4, head), meta(9, 1, head), meta(9, 1, value_head), index, index
+        assert reason in explain(decode_attention, *call, machine=Machine.for_arch("gfx1100")).rejected["triton"]

@@ -12,10 +12,9 @@ from tests.server.test_quantized import STRICT
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
 from tests.support import slow
 
-DENSE = ("gemma3", "gemma4", "gemma4_shared", "qwen3_5")
-HYBRIDS = ("qwen3_5", "qwen3_5_moe 4-bit", "qwen3_next")
+NO_CHOICES = ("gemma3", "gemma4", "gemma4_shared", "gemma4_moe", "qwen3_5")
 MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", *MLA_NAMES)
-FAMILIES = tuple(dict.fromkeys((*DENSE, "gemma4_moe", *HYBRIDS, *MLA)))
+FAMILIES = (*NO_CHOICES, "qwen3_5_moe 4-bit", "qwen3_next", *MLA)
 # Three requests leave a graph of four a padded row. A hybrid keeps a prefix's state only at a multiple of 64 tokens.
 PROMPTS, (PREFIX,) = token_prompts(3, 40, 300), token_prompts(256)
 
@@ -47,7 +46,7 @@ def traces_and_exact(server, reference, prompts, prefix, has_experts):
 
 def serve_and_compare(folder, name, dtype, *flags, env):
     """Returns the routes that ran, and the log."""
-    model, has_experts, bound = checkpoint(folder, name), name not in DENSE, DRIFT_BOUNDS[dtype]
+    model, has_experts, bound = checkpoint(folder, name), name not in NO_CHOICES, DRIFT_BOUNDS[dtype]
     flags = "--dtype", dtype, *flags, *[REPORT_CHOICES] * has_experts
     with serve(model, *flags, log=folder / "server.log", env=env | STRICT) as server:
         reference = parity.load_reference(model)

@@ -1,0 +1,75 @@
+"""Requests with an image through the real server, against transformers."""
+
+import base64
+import io
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests.server.test_quantized import on_a_radeon, on_the_cpu
+from tests.servers import ON_THE_CPU
+from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
+
+QUESTION = " What does this picture show, and why? "
+
+
+def picture(seed):
+    """Blocks of colour, which every library resizes alike."""
+    blocks = torch.randint(256, (7, 7, 3), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+    return Image.fromarray(blocks.repeat_interleave(32, 0).repeat_interleave(32, 1).numpy())
+
+
+class WithAnImage:
+    """Transformers' model, called as a text model is."""
+
+    def __init__(self, folder, text, image):
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
+        self.device = self.model.device
+        self.inputs = dict(transformers.AutoProcessor.from_pretrained(folder)(image, text, return_tensors="pt"))
+        self.prompt = self.inputs.pop("input_ids")[0].tolist()
+        del self.inputs["attention_mask"]
+
+    def __call__(self, tokens, **options):
+        added = (0, tokens.shape[1] - len(self.prompt))
+        kinds = {name: torch.nn.functional.pad(one, added) for name, one in self.inputs.items() if "type_ids" in name}
+        return self.model(tokens, **self.inputs | kinds, **options)
+
+
+def assert_sees_the_image(server, model, family):
+    """Both ways: another picture must give other answers, or the agreement would prove nothing."""
+    text, file = f"Look: {IMAGE[family]}{QUESTION}", io.BytesIO()
+    picture(0).save(file, "PNG")
+    references = [WithAnImage(model, text, picture(seed)) for seed in (0, 1)]
+    unscored = references[0].prompt[: -len(QUESTION)]
+    options = parity._options(24) | {"logprob_start_len": len(unscored)}
+    reply = server.post("/generate", text=text, image_data=base64.b64encode(file.getvalue()).decode(), **options)
+    traces = [parity._trace(reply.json()["meta_info"], unscored)]
+    assert traces[0].tokens[: traces[0].prompt_length] == references[0].prompt
+    same, other = (parity.drift(traces, parity.reference_traces(reference, traces)) for reference in references)
+    print(f"{family}: drift {same}; from another picture {other}")
+    assert same.within(DRIFT_BOUNDS["float16"]) and other.worst > 5 * DRIFT_BOUNDS["float16"]
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_on_the_cpu(tmp_path):
+    model = seeded_with_a_tower(tmp_path / "model", "qwen3_vl")
+    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn") as server:
+        assert_sees_the_image(server, model, "qwen3_vl")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+@pytest.mark.parametrize("family", IMAGE)
+def test_on_a_rehearsed_radeon(tmp_path, family):
+    model = seeded_with_a_tower(tmp_path / "model", family)
+    with on_a_radeon(model, tmp_path, "--max-total-tokens", "8192", "--max-running-requests", "4") as server:
+        assert_sees_the_image(server, model, family)
+        (tower,) = (site for site in server.ranks()[0]["sites"] if site["layer"] == "encoder attention")
+        assert not tower["stock"] and server.routes()["rms_norm"] == {"triton"}
