@@ -1,7 +1,10 @@
 """Small seeded vision-language checkpoints with their processors. The towers have heads of 72 or 80."""
 
+import re
+
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import CHAT_TEMPLATE, GATED, GEMMA, GEMMA4, SMALL, byte_tokenizer, change_config, reseed
 
@@ -25,7 +28,7 @@ IMAGE = {
 
 
 def _qwen(kind, text, section, **tower):
-    tokenizer = byte_tokenizer(extra_special_tokens=_QWEN_TOKENS)
+    tokenizer = byte_tokenizer(extra_special_tokens=_QWEN_TOKENS, pad_token="<eos>")
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": section, "mrope_interleaved": True}
     tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 256, "num_position_embeddings": 64} | tower
@@ -36,7 +39,7 @@ def _qwen(kind, text, section, **tower):
 
 def _gemma3():
     """As published, an image is 256 tokens, and the window is longer than that."""
-    tokenizer = byte_tokenizer(extra_special_tokens=_GEMMA3_TOKENS)
+    tokenizer = byte_tokenizer(extra_special_tokens=_GEMMA3_TOKENS, pad_token="<eos>")
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in _GEMMA3_TOKENS.items()}
     text = SMALL | GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 288}
     tower = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 224, "patch_size": 14}
@@ -50,6 +53,8 @@ def _gemma4():
     processor = hf.Gemma4Processor(*parts, CHAT_TEMPLATE)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _GEMMA4_TOKENS.items()}
     text = SMALL | GEMMA4 | {"sliding_window": 288, "use_bidirectional_attention": "vision", "pad_token_id": 0}
+    # Triton's interpreter lacks the function that SGLang caps logits with.
+    text["final_logit_softcapping"] = None
     tower = _TOWER | {
         "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 72,
         "position_embedding_size": 128,
@@ -77,6 +82,13 @@ def seeded_with_a_tower(folder, family):
     reseed(model, is_zero_centred)
     model.to(torch.float16).save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family == "gemma3":
+        # As published. Today's transformers writes no "vision_model", which SGLang needs.
+        stored = load_file(folder / "model.safetensors").items()
+        renamed = {
+            re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): one for name, one in stored
+        }
+        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     if family == "qwen3_5":
         published = {"full_attention_interval": 2, "deepstack_visual_indexes": []}
         change_config(folder, **{part: getattr(config, part).to_dict() | published for part in config.sub_configs})

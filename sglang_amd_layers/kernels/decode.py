@@ -163,7 +163,7 @@ def launch_decode(
         IN_KEYS=values_are_in_keys(k_cache, v_cache, head), ROWS=tiles.heads, KEYS=tiles.keys,
         SEARCH_WIDTH=tiles.search_width, INDEX_STEP=step, ROUND_BY_ADDING=tiles.round_by_adding, **tiles.options(),
     )
-    columns = min(head.parts * head.columns, tiles.merge.columns)
+    columns = min(triton.next_power_of_2(head.parts * head.columns), tiles.merge.columns)
     _merge[(min(batch, tiles.merge.requests), q_heads, triton.cdiv(head.v_size, columns))](
         partials, log_masses, indptr, out, batch, shares,
         scoring.window, q_heads, head.v_size, tiles.keys, columns, tiles.merge.pieces, num_warps=1,

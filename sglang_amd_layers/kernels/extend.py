@@ -84,6 +84,9 @@ def _extend(
     v += token_begin.to(tl.int64) * v_strides[0] + kv_head * v_strides[1]
     if WINDOW:
         masked_from = tl.maximum(first_token - WINDOW + 1, 0)
+    elif HEAD.parts > 1:
+        # Beside so wide a head a mask costs next to nothing, and a third loop would cost registers.
+        masked_from = 0
     else:
         masked_from = first_token // KEYS * KEYS
         for start in range(0, masked_from, KEYS):

@@ -1,5 +1,6 @@
 """How the attention kernels cut a head into parts whose sizes are powers of two."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -37,9 +38,12 @@ def _padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
+@cache
 def cut_head(key: int, value: int, tiles: AttentionTiles) -> Head:
-    whole, summed = _padded(key), min(_padded(value), tiles.columns)
-    columns = min(summed, tiles.part)
+    whole, columns = _padded(key), min(_padded(value), tiles.columns, tiles.part)
+    pieces = triton.cdiv(value, columns)
+    # A divisor, so that no part starts past the value's end.
+    parts = max(count for count in range(1, tiles.columns // columns + 1) if pieces % count == 0)
     tail = _padded(key - whole // 2) if tiles.cuts_tail and 16 < whole // 2 < key <= 3 * whole // 4 else 0
     depth = whole // 2 if tail else whole
     is_held = depth <= tiles.depth
@@ -50,8 +54,8 @@ def cut_head(key: int, value: int, tiles: AttentionTiles) -> Head:
         tail=tail * is_held,
         is_held=is_held,
         columns=columns,
-        parts=summed // columns,
-        slices=triton.cdiv(value, summed),
+        parts=parts,
+        slices=pieces // parts,
     )
 
 

@@ -126,25 +126,25 @@ class _Extend(NamedTuple):
 
 
 # By head size. With whole heads, each of a program's waves forms all of QK, so one wave is best where it fits.
-# Over 256, each wave scores its own 16 keys, and V crosses LDS a part at a time.
-_WIDE_DECODE = _Decode(64, 4, depth=32, part=64)
+# Over 128, each wave scores its own 16 keys, and V crosses LDS a part at a time.
+_RDNA_WIDE, _CDNA_WIDE = _Decode(64, 4, depth=32, part=64), _Decode(64, 4, depth=64, part=128)
 _AMD_DECODE = {
-    "CDNA": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4), _Decode(64, 4, depth=64, part=128)),
-    "RDNA4": (_Decode(64, 4), _Decode(32, 2), _Decode(32, 4, depth=64), _WIDE_DECODE),
-    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 4, depth=64), _Decode(32, 8, depth=64), _WIDE_DECODE),
+    "CDNA": (_Decode(32, 1), _Decode(32, 1), _CDNA_WIDE, _CDNA_WIDE),
+    "RDNA4": (_Decode(64, 4), _Decode(32, 2), _RDNA_WIDE, _RDNA_WIDE),
+    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 4, depth=64), _RDNA_WIDE, _RDNA_WIDE),
     "portable": (
         _Decode(32, 4, depth=32), _Decode(32, 4, depth=32), _Decode(16, 4, depth=64), _Decode(32, 8, depth=64, part=64)
     ),
 }  # fmt: skip
 _AMD_FP8_DECODE = _AMD_DECODE | {
-    "RDNA4": (_Decode(32, 1), _Decode(32, 1), _Decode(32, 4, depth=64), _WIDE_DECODE),
-    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _Decode(32, 8, depth=64), _WIDE_DECODE),
+    "RDNA4": (_Decode(32, 1), _Decode(32, 1), _RDNA_WIDE, _RDNA_WIDE),
+    "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _RDNA_WIDE, _RDNA_WIDE),
 }
-_WIDE_EXTEND = _Extend(64, 64, 16, depth=64, part=64)
+_RDNA_256 = _Extend(64, 32, 8, depth=32, part=64)
 _AMD_EXTEND = {
     "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4), _Extend(64, 32, 4, depth=64, part=128)),
-    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND._replace(depth=32)),
-    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _Extend(32, 32, 8, depth=64), _WIDE_EXTEND),
+    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _RDNA_256, _Extend(64, 64, 16, depth=32, part=64)),
+    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _RDNA_256, _Extend(64, 64, 16, depth=64, part=64)),
     "portable": (*(_Extend(16, 16, 4, depth=64),) * 3, _Extend(16, 16, 8, depth=128, columns=256, part=128)),
 }
 
@@ -174,8 +174,13 @@ def _nvidia_decode(batch: int, head_bytes: int) -> tuple[int, int, int, int]:
     return (64, 4, 2, 3) if batch > 32 and head_bytes <= 256 else (32, 2, 4, 5)
 
 
-def _nvidia_wide_decode(tiles: DecodeTiles, hardware: Target, group: int) -> DecodeTiles:
-    return replace(tiles, depth=512, columns=512, cuts_tail=True, stages=2)
+def _nvidia_wide_decode(tiles: DecodeTiles, hardware: Target, batch: int, group: int) -> DecodeTiles:
+    """With two blocks of heads, a large batch would be read twice."""
+    heads = 32 if group > 16 and batch > 8 else 16
+    return replace(
+        tiles, keys=32, warps=4, stages=2, programs=2 * hardware.compute_units, depth=512, columns=512, cuts_tail=True,
+        heads=heads,
+    )  # fmt: skip
 
 
 def decode_tiles(
@@ -195,7 +200,7 @@ def decode_tiles(
             keys=keys, programs=resident * hardware.compute_units, warps=warps, stages=stages,
             search_width=search_width, merge=merge, native_fp8=native_fp8(hardware), cuts_tail=head != value_head,
         )  # fmt: skip
-        return tiles if max(head, value_head) <= 256 else _nvidia_wide_decode(tiles, hardware, group)
+        return tiles if max(head, value_head) <= 256 else _nvidia_wide_decode(tiles, hardware, batch, group)
     table = _AMD_FP8_DECODE if _loads_words(head, cache_bytes) else _AMD_DECODE
     size = max(head, value_head)
     sizes = _by_head(size, *table[_generation(hardware)]) if aligned else _Decode(16, 8, depth=16, columns=256)
@@ -207,7 +212,7 @@ def decode_tiles(
         sizes = sizes._replace(warps=8)
     if _generation(hardware) == "RDNA3" and size > 256 and _is_old_triton():
         sizes = sizes._replace(columns=256)
-    if size > 256:
+    if sizes == _RDNA_WIDE:
         # With a wider search RDNA4 spills.
         search_width = hardware.wave_size
     # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
@@ -221,14 +226,14 @@ def _within_registers(sizes: _Extend, generation: str, head: int, cache_bytes: i
     """The table's tiles fill the registers. An odd head's mask, widening FP8 and Triton 3.6 each need a few more."""
     is_old_triton = _is_old_triton()
     match generation, sizes.rows:
-        case "RDNA3", 64 if head > 256 and is_old_triton:
+        case "RDNA3", _ if head > 128 and is_old_triton:
             return _Extend(32, 64, 8, depth=32, columns=256, part=128)
+        case "RDNA4", _ if head > 256 and is_old_triton:
+            return sizes._replace(depth=64, part=128)
         case "RDNA3", 128 if head < 128:
             return sizes._replace(rows=64)
         case "RDNA3", 128 if cache_bytes == 1 or is_old_triton:
             return sizes._replace(keys=64, warps=16)
-        case "RDNA3", 32 if head == 192 or (head < 256 and is_old_triton):
-            return sizes._replace(depth=32)
         case "RDNA4", 128 if head < 128 and cache_bytes == 1:
             return sizes._replace(depth=64)
         case "CDNA", 128 if head > 64 and is_old_triton:
@@ -236,6 +241,13 @@ def _within_registers(sizes: _Extend, generation: str, head: int, cache_bytes: i
         case "portable", _ if 64 < head < 128:
             return sizes._replace(warps=8)
     return sizes
+
+
+def _nvidia_extend(head: int, size: int) -> tuple[int, int, int, int]:
+    """(rows, keys, warps, stages)"""
+    if size < head:
+        return 128, 64, 8, 3
+    return _by_head(size, (128, 64, 4, 3), (128, 32, 4, 5), (64, 32, 4, 3), (128, 32, 8, 1))
 
 
 def extend_tiles(
@@ -246,16 +258,11 @@ def extend_tiles(
         return ExtendTiles(rows=128, keys=64, **_interpreted(head, value_head))
     size, cuts_tail = _governing(head, value_head), head != value_head or head > 256
     if hardware.family == "NVIDIA":
-        rows, keys, stages = _by_head(size, (128, 64, 3), (128, 32, 5), (64, 32, 3), (64, 32, 2))
+        rows, keys, warps, stages = _nvidia_extend(head, size)
         return ExtendTiles(
-            rows=rows,
-            keys=keys,
-            warps=4,
-            stages=stages,
-            depth=512,
-            cuts_tail=cuts_tail,
+            rows=rows, keys=keys, warps=warps, stages=stages, depth=512, cuts_tail=cuts_tail,
             native_fp8=native_fp8(hardware),
-        )
+        )  # fmt: skip
     sizes = (
         _by_head(size, *_AMD_EXTEND[_generation(hardware)]) if aligned else _Extend(16, 16, 8, depth=16, columns=256)
     )

@@ -24,6 +24,8 @@ _HANDLED = frozenset({
     "logit_cap", "sinks", "sliding_window_size", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp",
     "lean_Lp", "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot", "has_mla",
 })  # fmt: skip
+# The place of `is_causal` among the arguments of stock's extend kernel.
+_CAUSAL = 10
 
 
 def _unsupported(q_dtype: torch.dtype, keys: Tensor, values: Tensor, options: Mapping[str, Any]) -> str | None:
@@ -92,6 +94,10 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         why = self.stock_reason or _unsupported(q.dtype, keys, values, options | others) or _unsupported_output(q, out)
         if why or len(k) != len(q):
             EXTEND.count_stock(why or "k has other rows than q")
+            if mask is not None:
+                # The mask hides later tokens itself. Told to as well, stock's kernel stops at the end of each block of
+                # queries, and a token of a Gemma image then misses the rest of that image.
+                args = (*args[:_CAUSAL], False, *args[_CAUSAL + 1 :])
             return self._stock_extend(*args, **options)
         run = EXTEND.select_by_name(
             q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), k=layout_key(k), v=layout_key(v),
@@ -200,4 +206,4 @@ _HOOKS = [
     Hook(f"{_BACKEND_SETUP}.resolve_attention_backend_strs", AFTER, aiter_backend.gate),
     vision.HOOK,
 ]
-OVERRIDE = Override("attention", sites, lambda machine: _HOOKS)
+OVERRIDE = Override("attention", sites, lambda machine: _HOOKS, vision.heed_padding)

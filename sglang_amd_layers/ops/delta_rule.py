@@ -76,8 +76,8 @@ DELTA_RULE = Op(
     "delta_rule",
     DeltaRuleCall,
     [Route("stock", _stock_refusal, hand_over), Route("torch", never, _by_definition)],
-    # SGLang's prefill rounds about nine steps to 16 bits between its launches.
-    examples=Examples(example, (1, 13), (1200,), options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=9),
+    # SGLang's prefill rounds fourteen steps to 16 bits between its launches.
+    examples=Examples(example, (1, 13), (1200,), options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=14),
 )
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from ..checks import defaults, plan, quick
 from ..checks.environment import GET_NINJA, NO_DEVICE, find_ninja, rccl_advice
 from ..checks.model import FALLBACK_SHAPES, Model
+from ..config_file import read_config
 from ..describe.ask import GGUF, describe
 from ..describe.description import Description, Request, refused
 from ..describe.memory import as_flags
@@ -62,6 +64,19 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
         yield str(error)
 
 
+@cache
+def _is_gemma3_with_images(model: str, revision: str | None) -> bool:
+    """SGLang loads its tower, but unless told otherwise drops a request's image and answers all the same."""
+    try:
+        if "Gemma3ForConditionalGeneration" not in (read_config(model, revision).get("architectures") or ()):
+            return False
+        from transformers import ImageProcessingMixin
+
+        return bool(ImageProcessingMixin.get_image_processor_dict(model, revision=revision))
+    except (UserError, OSError):
+        return False
+
+
 def choose_defaults(server_args: Any, machine: Machine, model: Model | None, budget: dict[str, Any]) -> None:
     args, chosen = resolving_view(server_args), dict(budget)
     if args.attention_backend is None:
@@ -73,6 +88,8 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
     if machine.is_rocm and no_aiter(machine) and "experts" in settings().hooks:
         # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
         chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion
+    if machine.target.is_amd and args.enable_multimodal is None and not args.skip_tokenizer_init:
+        chosen["enable_multimodal"] = _is_gemma3_with_images(args.model_path, args.revision)
     if not machine.hardware.is_gpu:
         if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):
             chosen["attention_backend"] = "torch_native"

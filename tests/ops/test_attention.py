@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from sglang_amd_layers import Machine, decode_attention, explain, extend_attention
+from sglang_amd_layers.kernels.heads import cut_head
+from sglang_amd_layers.kernels.tiles import extend_tiles
 from tests.support import DEVICE, FP8, HALF, Pool, assert_close, attention_oracle, indptr, meta, randn
 
 # Probabilities are rounded to 16 bits before they weigh the values, and the output is rounded too.
@@ -214,6 +216,14 @@ def test_without_the_causal_mask_every_token_is_as_the_last(route, dtype, head):
     for i, (out, query, *fresh) in enumerate(zip(*(x.split(new) for x in (result, q, k, v)), strict=True)):
         keys, values = map(torch.cat, zip(pool.request(i), fresh, strict=True))
         assert_close(out, torch.cat([attention_oracle(one, keys, values) for one in query.split(1)]), ROUNDINGS)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_no_part_of_a_value_starts_past_its_end(arch):
+    """A part that fits in a row is loaded with no mask."""
+    for size in range(16, 513, 16):
+        head = cut_head(size, size, extend_tiles(Machine.for_arch(arch).hardware, size))
+        assert 0 <= head.slices * head.parts * head.columns - size < head.columns
 
 
 def test_what_has_no_meaning_or_is_too_wide_is_refused():

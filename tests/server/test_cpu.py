@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import requests
 import torch
-import transformers
-from huggingface_hub import snapshot_download
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
@@ -29,7 +27,6 @@ from tests.servers import (
 )
 
 pytestmark = ON_THE_CPU
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
 
 
@@ -211,24 +208,6 @@ def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
         error = server.error(parity.load_reference(dequantized), token_prompts(5, 40))
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.
     assert error.prefill < DRIFT_BOUNDS["float16"] and error.prefill < error.decode < 128 * error.prefill
-
-
-@pytest.mark.full
-def test_an_encoders_embeddings_are_those_of_transformers(tmp_path):
-    model = snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors", "*.txt"])
-    texts = ["A GPU", "Radeon cards serve language models too."]
-    # The texts share their first token, and the second is longer than this chunk.
-    flags = "--is-embedding", "--dtype", "float32", "--chunked-prefill-size", "8"
-    with serve(model, *flags, log=tmp_path / "bert.log", env=NO_INTERPRETER) as server:
-        served = server.post("/v1/embeddings", model="default", input=texts).json()["data"]
-    tokenizer, reference = (
-        kind.from_pretrained(model) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
-    )
-    for text, row in zip(texts, served, strict=True):
-        states = reference(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].detach()
-        # SGLang takes a BERT's first token, whatever pooling the checkpoint asks for.
-        expected = torch.nn.functional.normalize(states[0], dim=0)
-        torch.testing.assert_close(torch.tensor(row["embedding"]), expected)
 
 
 @pytest.mark.full

@@ -11,7 +11,7 @@ from PIL import Image
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
-from tests.servers import ON_THE_CPU
+from tests.servers import NO_INTERPRETER, ON_THE_CPU
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
 
 QUESTION = " What does this picture show, and why? "
@@ -57,10 +57,12 @@ def assert_sees_the_image(server, model, family):
 
 @ON_THE_CPU
 @pytest.mark.full
-def test_on_the_cpu(tmp_path):
-    model = seeded_with_a_tower(tmp_path / "model", "qwen3_vl")
-    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn") as server:
-        assert_sees_the_image(server, model, "qwen3_vl")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_on_the_cpu(tmp_path, family):
+    """Gemma's image tokens see each other through SGLang's kernel, which needs the interpreter."""
+    model, env = seeded_with_a_tower(tmp_path / "model", family), {} if family == "gemma3" else NO_INTERPRETER
+    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn", "--enable-multimodal", env=env) as server:
+        assert_sees_the_image(server, model, family)
 
 
 @pytest.mark.gpu
