@@ -36,7 +36,7 @@ def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, HEAD:
         sink = tl.load(sinks + heads, mask=has_sink, other=0.0).to(tl.float32) * LOG2_E
         top = tl.where(has_sink, tl.maximum(sink, top), top)
         mass = tl.where(has_sink, 1.0, mass)
-    total = ()
+    total: tl.tuple = ()
     for _ in tl.static_range(HEAD.parts):
         total += (tl.zeros((heads.shape[0], HEAD.columns), tl.float32),)
     return top, mass, total
@@ -87,7 +87,7 @@ def attend(
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     decay = tl.exp2(top - new_top)
     weights = tl.exp2(scores - new_top[:, None])
-    new_total = ()
+    new_total: tl.tuple = ()
     for part in tl.static_range(HEAD.parts):
         column = first_column + part * HEAD.columns
         values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.v_size, HEAD.columns, dtype, FP8)
@@ -97,7 +97,7 @@ def attend(
 
 @triton.jit
 def scaled(total: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    parts = ()
+    parts: tl.tuple = ()
     for part in tl.static_range(tl.constexpr(len(total))):
         parts += (total[part] * factor,)
     return parts
