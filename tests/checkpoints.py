@@ -42,7 +42,7 @@ SHARED_EXPERT = QWEN3_MOE | {"moe_intermediate_size": 128, "shared_expert_interm
 GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "num_attention_heads": 4,
     "head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True,
-    "hidden_size_per_layer_input": 0, "tie_word_embeddings": True, "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0, "tie_word_embeddings": True,
 }  # fmt: skip
 # Gemma 4 as its small models are: the last layers read the keys of earlier ones, and each layer has an embedding.
 SHARED_KEYS = GEMMA4 | {
@@ -53,7 +53,7 @@ SHARED_KEYS = GEMMA4 | {
 GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 128}
 FEW_EXPERTS = GROUPED | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 DEEPSEEK_V2 = FEW_EXPERTS | MLA | {"q_lora_rank": None, "routed_scaling_factor": 1.0, "norm_topk_prob": False}
-GLM_FLASH = FEW_EXPERTS | {
+GLM_FLASH = {
     "num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 128, "routed_scaling_factor": 1.8
 }  # fmt: skip
 # Published configs have these keys, which SGLang reads and transformers does not write.
@@ -88,8 +88,8 @@ CONFIGS = {
     "glm4_moe": lambda **sizes: transformers.Glm4MoeConfig(**sizes | GROUPED),
     "deepseek_v3": lambda **sizes: transformers.DeepseekV3Config(**sizes | GROUPED | MLA),
     "deepseek_v2": lambda **sizes: transformers.DeepseekV2Config(**sizes | DEEPSEEK_V2),
-    "glm4_moe_lite": lambda **sizes: transformers.Glm4MoeLiteConfig(**sizes | GLM_FLASH),
-    "gemma4": lambda **sizes: transformers.Gemma4TextConfig(**sizes | GEMMA4),
+    "glm4_moe_lite": lambda **sizes: transformers.Glm4MoeLiteConfig(**FEW_EXPERTS | sizes | GLM_FLASH),
+    "gemma4": lambda **sizes: transformers.Gemma4TextConfig(**{"final_logit_softcapping": 30.0} | sizes | GEMMA4),
     "gemma4_shared": lambda **sizes: transformers.Gemma4TextConfig(**sizes | SHARED_KEYS),
     "gemma4_moe": lambda **sizes: transformers.Gemma4TextConfig(**sizes | GEMMA4_MOE),
     "qwen3_5_moe": lambda **sizes: transformers.Qwen3_5MoeTextConfig(**sizes | GATED | SHARED_EXPERT),

@@ -53,8 +53,6 @@ def _gemma4():
     processor = hf.Gemma4Processor(*parts, CHAT_TEMPLATE)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _GEMMA4_TOKENS.items()}
     text = SMALL | GEMMA4 | {"sliding_window": 288, "use_bidirectional_attention": "vision", "pad_token_id": 0}
-    # Triton's interpreter lacks the function that SGLang caps logits with.
-    text["final_logit_softcapping"] = None
     tower = _TOWER | {
         "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 72,
         "position_embedding_size": 128,

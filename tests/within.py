@@ -10,7 +10,17 @@ from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
 from tests.support import DEVICE, launched_kernels
 
-FAMILIES = ["qwen3", "llama with biases", "gemma3", "qwen3_5", "starcoder2", "awq", "qwen3_moe"]
+FAMILIES = [
+    "qwen3",
+    "llama with biases",
+    "gemma3",
+    "qwen3_5",
+    "starcoder2",
+    "awq",
+    "qwen3_moe",
+    "gemma4",
+    "glm4_moe_lite",
+]
 
 
 def checkpoint(folder, family, **sizes):
@@ -22,6 +32,11 @@ def checkpoint(folder, family, **sizes):
     if family == "qwen3_moe":
         # Every token takes every expert, so that no near tie between two can add to the drift.
         sizes |= {"num_experts": 3, "num_experts_per_tok": 3}
+    if family == "glm4_moe_lite":
+        sizes |= {"n_routed_experts": 3}
+    if family == "gemma4":
+        # Triton's interpreter lacks the function that SGLang caps logits with.
+        sizes |= {"final_logit_softcapping": None}
     if family == "llama with biases":
         family, sizes = "llama", sizes | {"attention_bias": True}
     return (checkpoints.seeded(folder / "model", family, **sizes),) * 2

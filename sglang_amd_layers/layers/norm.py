@@ -42,7 +42,7 @@ class _Routed:
             added = [] if residual is None else [one for one in (residual, post_residual_addition) if one is not None]
             return self.forward_native(x, *added)
         if residual is not None and post_residual_addition is not None:
-            residual = residual + post_residual_addition
+            residual = (residual if self.form.rounds_sum else residual.float()) + post_residual_addition
         return routed_norm(x, self.weight, eps_of(self), residual, is_batch_invariant_mode_enabled(), form=self.form)
 
     # Stock's version calls vLLM's kernel with the wrong arguments.
@@ -97,13 +97,15 @@ def _attention_of(placed: Placed) -> Any:
     return child_of(placed.parent, RadixAttention) if placed.name.startswith(("q", "k", "v")) else None
 
 
-def _calls(placed: Placed) -> Iterator[tuple[str, dict[str, Any]]]:
+def _calls(placed: Placed, adds_images: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """A module does not say how it is called, so these are all the ways that a norm in its place can be."""
     attention, width = _attention_of(placed), len(placed.module.weight)
     if attention is None:
         yield "norm", {}
         if not isinstance(placed.module, Gemma4RMSNorm):
             yield "norm + residual", {"residual": True}
+        if adds_images and not placed.in_tower:
+            yield "norm + image features", {"residual": True, "residual_dtype": "float32"}
         return
     if width == getattr(placed.parent, "q_lora_rank", None) or width == getattr(placed.parent, "kv_lora_rank", None):
         # MLA's are cut from the output of a projection that also holds the rotated part of the key.
@@ -119,6 +121,8 @@ def _calls(placed: Placed) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def sites(built: Built) -> Iterator[Site]:
     conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
+    # Qwen3-VL adds what its tower made to the residual of its first layers.
+    adds_images = bool(getattr(built.model, "deepstack_visual_indexes", None))
     norms = [
         placed
         for placed in built.modules()
@@ -137,10 +141,10 @@ def sites(built: Built) -> Iterator[Site]:
             continue
         facts = {"dtype": built.dtype, "width": len(norm.weight), "weight_dtype": dtype_name(norm.weight.dtype)}
         facts |= {name: value for name, value in form._asdict().items() if value}
-        for name, layout in _calls(placed):
+        for name, layout in _calls(placed, adds_images):
             yield Site(
                 prefix + name, RMS_NORM.name, facts | layout, stock=_stock_reason(norm), conditions=conditions,
-                optional=placed.in_tower or name == "q/k norm",
+                optional=placed.in_tower or name in ("q/k norm", "norm + image features"),
             )  # fmt: skip
 
 

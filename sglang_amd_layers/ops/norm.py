@@ -166,13 +166,14 @@ def _order(call: NormCall, machine: Machine) -> tuple[str, ...]:
 
 def example(
     make: Tensors, rows: int, width: int, residual: bool = False, heads: int = 1, beside: int = 0,
-    weight_dtype: str | None = None, **form: Any,
+    weight_dtype: str | None = None, residual_dtype: str | None = None, **form: Any,
 ) -> Arguments:  # fmt: skip
     """Each token has `heads` rows, and then `beside` other values, as when q is cut from packed QKV."""
     x = make.activations(rows, heads * width + beside)[:, : heads * width]
     x = x.unflatten(1, (heads, width)) if heads > 1 else x
     weight = make.random(width, dtype=getattr(torch, weight_dtype) if weight_dtype else None)
-    return {"x": x, "weight": weight, "eps": EPS, "residual": make.activations(*x.shape) if residual else None} | form
+    added = make.activations(*x.shape).to(getattr(torch, residual_dtype or "", make.dtype)) if residual else None
+    return {"x": x, "weight": weight, "eps": EPS, "residual": added} | form
 
 
 def _exact(arguments: Arguments) -> list[Tensor]:

@@ -60,8 +60,8 @@ def test_a_checkpoint_starts_or_is_refused_by_name(tmp_path, model, form, arch, 
     [
         ("DeepSeek-V2-Lite", None, None),
         ("DeepSeek-V3-like", None, None),
-        ("DeepSeek-V2-Lite", "fp8", "MLA attention with block FP8"),
-        ("DeepSeek-V2-Lite", "awq", "MLA attention with 4-bit"),
+        ("DeepSeek-V2-Lite", "fp8", None),
+        ("DeepSeek-V2-Lite", "awq", None),
     ],
 )
 def test_with_sgl_kernel_but_no_aiter(tmp_path, monkeypatch, model, form, refusal):

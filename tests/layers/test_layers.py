@@ -50,13 +50,44 @@ def test_n8_n9_every_norm_option_gives_what_forward_native_gives(layers, pretend
     expected = norm.forward_native(*arguments)
     for actual in (norm(*arguments, quant_linear=None), norm.forward_hip(*arguments)):
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
-    routed = options in NORM_OPTIONS[:5] and inputs < 3
+    routed = options in NORM_OPTIONS[:7]
     assert ("stock" not in RMS_NORM.tallies) == routed
 
 
+@pytest.mark.parametrize(
+    "name, options, inputs",
+    [
+        ("RMSNorm", {}, 2), ("RMSNorm", {"cast_x_before_out_mul": True}, 2), ("RMSNorm", {"var_hidden_size": 48}, 1),
+        ("GemmaRMSNorm", {}, 1), ("GemmaRMSNorm", {}, 2), ("GemmaRMSNorm", {}, 3), ("Gemma3RMSNorm", {}, 2),
+        ("Gemma4RMSNorm", {}, 1), ("Gemma4RMSNorm", {"scale_shift": 1.0}, 1),
+        ("Gemma4RMSNorm", {"scale_shift": 1.0, "with_scale": False}, 1),
+    ],
+    ids=str,
+)  # fmt: skip
+@torch.no_grad()
+def test_each_norm_class_rounds_where_its_torch_form_does(layers, pretend, name, options, inputs):
+    """One rounding more or less would change about a quarter of the values."""
+    pretend("gfx1100")
+    norm, arguments = getattr(layers.norm, name)(128, **options).half(), [randn(40, 128) for _ in range(inputs)]
+    for weight in norm.parameters():
+        weight.normal_()
+    results = norm(*arguments), norm.forward_native(*arguments)
+    actual, expected = results if inputs == 1 else (normed for normed, _ in results)
+    assert (actual != expected).float().mean() < 0.01 and list(RMS_NORM.tallies) == ["triton"]
+
+
+@torch.no_grad()
+def test_gemma_4s_router_keeps_the_scale_that_it_folds_into_a_weightless_norm(layers):
+    """SGLang's torch form, which ROCm gets, drops it."""
+    norm, x = layers.norm.Gemma4RMSNorm(128, with_scale=False), randn(4, 128).float()
+    norm.weight.normal_()
+    torch.testing.assert_close(norm(x), norm.forward_native(x) * norm.weight)
+
+
 def test_subclasses_keep_the_names_that_sglang_tests_for(layers):
-    for subclass in (layers.norm.RMSNorm, layers.linear.UnquantizedLinearMethod):
-        assert subclass.__name__ == subclass.__base__.__name__ and subclass.__base__.__module__.startswith("sglang.")
+    for subclass in (layers.norm.RMSNorm, layers.norm.GemmaRMSNorm, layers.linear.UnquantizedLinearMethod):
+        stock = subclass.__bases__[-1]
+        assert subclass.__name__ == stock.__name__ and stock.__module__.startswith("sglang.")
 
 
 def test_every_way_into_a_linear_layer_is_split(layers, pretend, monkeypatch):

@@ -70,6 +70,23 @@ def test_norm_rope_and_kv_write_from_packed_qkv(route, dtype, head):
     assert torch.equal(caches, written)
 
 
+def test_a_gemma_norm_and_a_partial_rope_on_three_axes_reach_the_cache(route, dtype):
+    qkv, table, axes = randn(4, 9, 256, dtype=dtype), angles(64), torch.arange(32, device=DEVICE) % 3
+    # As in a graph's buffer, which is wider than the batch.
+    positions = torch.randint(50, (3, 7), device=DEVICE)[:, :4]
+    (q, k, v), weights = qkv.split([5, 2, 2], 1), randn(2, 256, dtype=dtype)
+    by_axis = torch.stack([table[positions[axes[column % 32]], column] for column in range(64)], 1)
+    normed = (norm_oracle(heads, 1 + weight.double()) for heads, weight in zip((q, k), weights, strict=True))
+    expected = [*(rope_oracle(heads, by_axis, True) for heads in normed), norm_oracle(v, torch.ones_like(weights[0]))]
+    caches, slots = randn(2, 20, 2, 256, dtype=dtype), torch.tensor([19, 2, 11, 1], device=DEVICE)
+    qk_rope(
+        q, k, table, positions, q_weight=weights[0], k_weight=weights[1], shift=1, axes=axes, v=v, norm_v=True,
+        k_cache=caches[0], v_cache=caches[1], slots=slots, route=route,
+    )  # fmt: skip
+    assert_close(qkv, torch.cat(expected, 1))
+    assert torch.equal(caches[:, slots], torch.stack([k, v]))
+
+
 def test_store_kv_writes_its_slots_only(route, dtype):
     k, v = randn(3, 20, 128, dtype=dtype)[:, 2:].chunk(2, 1)
     caches = randn(2, 10, 9, 128, dtype=dtype)

@@ -69,8 +69,6 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
     "model, form, changes, message",
     [
         ("Qwen3-8B", "gptq 3-bit", {}, "3 bits"),
-        # Its own width is not whole blocks, which SGLang would reject first.
-        slow("DeepSeek-V2-Lite", "fp8", {"intermediate_size": 11008}, "MLA attention with block FP8"),
         slow("Llama-70B", None, {}, "What would fit: tensor parallelism over 2"),
     ],
 )
