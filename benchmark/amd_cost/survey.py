@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from benchmark.common import EXPERTS, QWEN3_8B, ROUTER
+from benchmark.common import EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import PREFILL_TOKENS, Case, site_cases
 from sglang_amd_layers.checks.dense import dense_sites
@@ -17,6 +17,7 @@ from .work import turns_of
 
 HEADROOM, SHARE_OF_PEAK = "headroom", "share of the matrix peak"
 _ROWS = (1, 16, 128, PREFILL_TOKENS)
+_WIDE_HEADS = {"Gemma 3": {"q_heads": 8, "kv_heads": 4, "head": 256}, "MLA": WIDE_HEADS["DeepSeek-V2-Lite"]}
 # (activations, bits, group). No group is a whole row.
 _INTEGER_FORMATS = (("float16", 4, 128), ("bfloat16", 4, 32), ("bfloat16", 8, None))
 
@@ -45,6 +46,8 @@ FLOORS = {
     "MXFP4 expert GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
     "decode, 16-bit KV": Floor(2.0, 2.0, programs_per_cu=2),
     "decode, FP8 KV": Floor(1.1, 0.9),
+    "decode, 16-bit KV, keys of 256": Floor(2.0, 2.0, programs_per_cu=2),
+    "decode, 16-bit KV, keys of 576": Floor(1.5, 1.5, programs_per_cu=2),
     "extend, 16-bit prefix": Floor(0.5, 0.28),
     "extend, new tokens": Floor(0.5, 0.28),
     "extend, diagonal": Floor(0.5, 0.28),
@@ -87,6 +90,10 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
                 f"{layer}, {dtype}, groups of {group or k}",
             )
             yield from ((label, case) for case in site_cases(site, (2, *_ROWS)))
+    for label, heads in _WIDE_HEADS.items():
+        for op in ("decode_attention", "extend_attention"):
+            site = Site(label, op, {"dtype": "bfloat16", **heads})
+            yield from ((label, case) for case in site_cases(site, (16, PREFILL_TOKENS), huge_pool=True))
     for label, facts in EXPERTS.items():
         yield from ((label, case) for case in site_cases(Site(label, "experts", facts), (1, 32, PREFILL_TOKENS)))
     yield from (("router", case) for case in site_cases(Site("router", "choose_experts", ROUTER), (1, 1)))

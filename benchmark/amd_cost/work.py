@@ -67,6 +67,7 @@ def _head(launch: SimpleNamespace) -> Head:
 
 def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source: Tensor) -> Work:
     head = _head(launch)
+    name += f", keys of {head.k_size}" * (head.k_size > 128)
     query_bytes = 0 if head.is_held else rows * head.k_size * launch.q.itemsize
     loaded = keys * (head.k_size + (0 if launch.IN_KEYS and source is launch.k_cache else head.columns * head.parts))
     # What is read again, by a value's other programs or as the value in a latent cache, is not streamed twice.
@@ -88,7 +89,8 @@ def _extend(launch: SimpleNamespace) -> list[Work]:
         return replace(work, multiply_adds=launch.ROWS * keys * (head.k_size + head.v_size) // head.slices)
 
     prefix = part(f"{_format(launch.k_cache)} prefix", launch.KEYS, launch.k_cache)
-    return [prefix, part("new tokens", launch.KEYS, launch.k), part("diagonal", launch.KEYS, launch.k)]
+    fresh = ("new tokens", "diagonal") if head.parts == 1 else ("new tokens",)
+    return [prefix, *(part(name, launch.KEYS, launch.k) for name in fresh)]
 
 
 # kernel -> its hot loops, in order

@@ -125,7 +125,7 @@ def norm() -> Iterator[Row]:
 
 
 def gemm() -> Iterator[Row]:
-    for m in (1, 4, 16):
+    for m in (1, 4, 16, 32):
         for name, (n, k) in (SHAPES.projections | {"lm_head": (SHAPES.vocab, SHAPES.hidden)}).items():
             yield Row(
                 _case(f"{name}, M = {m}", linear, cases.linear_arguments, m=m, n=n, k=k),

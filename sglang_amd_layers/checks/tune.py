@@ -16,7 +16,7 @@ from .model import Model, ModelShapes
 from .timing import Timing, rotating_arguments, time_replays
 
 # On AMD one row has a GEMM kernel of its own, but shares its timing key with four.
-_TIMED_ROWS = (1, 4, 16, 128, PREFILL_TOKENS)
+_TIMED_ROWS = (1, 4, 16, 32, 128, PREFILL_TOKENS)
 # The other backends' kernels are set up without these options, so all are timed without them.
 _UNTIMED_FACTS = ("window", "logit_cap", "sinks")
 # Two runs of one kernel differ by about this much even when each one's replays agree.

@@ -61,7 +61,7 @@ def _nvidia_gemm(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTil
     if weight_bytes > 1 and m == 1:
         return GemmTiles(rows=1, columns=1, depth=4096, warps=4, stages=1)
     if weight_bytes > 1:
-        return GemmTiles(rows=16, columns=64, depth=128, warps=4, stages=6)
+        return GemmTiles(rows=16 if m <= 16 else 32, columns=64, depth=128, warps=4, stages=6)
     if m > 16:
         rows, stages = (32, 6) if m <= 32 else (64, 4)
         return GemmTiles(rows=rows, columns=64, depth=128, warps=4, stages=stages)
@@ -140,11 +140,16 @@ _AMD_FP8_DECODE = _AMD_DECODE | {
     "RDNA4": (_Decode(32, 1), _Decode(32, 1), _RDNA_WIDE, _RDNA_WIDE),
     "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _RDNA_WIDE, _RDNA_WIDE),
 }
-_RDNA_256 = _Extend(64, 32, 8, depth=32, part=64)
+_RDNA3_WIDE = _Extend(64, 64, 16, depth=64, part=64)
 _AMD_EXTEND = {
     "CDNA": (_Extend(128, 32, 4), _Extend(128, 32, 4), _Extend(64, 16, 4), _Extend(64, 32, 4, depth=64, part=128)),
-    "RDNA4": (_Extend(64, 32, 4), _Extend(128, 32, 8), _RDNA_256, _Extend(64, 64, 16, depth=32, part=64)),
-    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _RDNA_256, _Extend(64, 64, 16, depth=64, part=64)),
+    "RDNA4": (
+        _Extend(64, 32, 4),
+        _Extend(128, 32, 8),
+        _Extend(32, 64, 8, depth=32, part=64),
+        _RDNA3_WIDE._replace(depth=32),
+    ),
+    "RDNA3": (_Extend(64, 32, 4), _Extend(128, 32, 8, depth=64), _RDNA3_WIDE, _RDNA3_WIDE),
     "portable": (*(_Extend(16, 16, 4, depth=64),) * 3, _Extend(16, 16, 8, depth=128, columns=256, part=128)),
 }
 
@@ -215,8 +220,12 @@ def decode_tiles(
     if sizes == _RDNA_WIDE:
         # With a wider search RDNA4 spills.
         search_width = hardware.wave_size
-    # As many programs as a CU's LDS holds tiles for, up to eight waves' worth.
-    resident = min(hardware.lds_bytes // (sizes.keys * min(next_power_of_2(size), sizes.part) * 2), 8 // sizes.warps)
+    # As many programs as a CU's LDS holds tiles for, up to eight waves' worth. A head that is read in parts has little
+    # in flight at a time, so it gets twelve.
+    waves = 12 if sizes in (_RDNA_WIDE, _CDNA_WIDE) else 8
+    resident = min(
+        hardware.lds_bytes // (sizes.keys * min(next_power_of_2(size), sizes.part) * 2), waves // sizes.warps
+    )
     programs = resident * hardware.compute_units
     tiles = DecodeTiles(**sizes._asdict(), programs=programs, stages=1, search_width=search_width, merge=merge)
     return _for_amd(tiles, hardware, _loads_words(head, cache_bytes))
@@ -236,6 +245,8 @@ def _within_registers(sizes: _Extend, generation: str, head: int, cache_bytes: i
             return sizes._replace(keys=64, warps=16)
         case "RDNA4", 128 if head < 128 and cache_bytes == 1:
             return sizes._replace(depth=64)
+        case "CDNA", 64 if head > 256 and is_old_triton:
+            return sizes._replace(warps=8, part=256)
         case "CDNA", 128 if head > 64 and is_old_triton:
             return sizes._replace(warps=8)
         case "portable", _ if 64 < head < 128:

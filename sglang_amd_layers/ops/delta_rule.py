@@ -67,6 +67,11 @@ def example(make: Tensors, rows: int, k_heads: int, v_heads: int, head: int, val
     }  # fmt: skip
 
 
+def _exact(arguments: Arguments) -> list[Tensor]:
+    wide = {name: value.double() if value.is_floating_point() else value for name, value in arguments.items()}
+    return list(_by_definition(**wide))
+
+
 def _stock_refusal(call: DeltaRuleCall, machine: Machine) -> str | None:
     return None if call.in_backend else "SGLang's kernels run only inside its backend"
 
@@ -77,7 +82,9 @@ DELTA_RULE = Op(
     DeltaRuleCall,
     [Route("stock", _stock_refusal, hand_over), Route("torch", never, _by_definition)],
     # SGLang's prefill rounds fourteen steps to 16 bits between its launches.
-    examples=Examples(example, (1, 13), (1200,), options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=14),
+    examples=Examples(
+        example, (1, 13), (1200,), exact=_exact, options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=14
+    ),
 )
 
 

@@ -20,7 +20,7 @@ from .compiling import custom_op
 from .gates import never, no_aiter, no_triton_dot, not_one_half_dtype
 from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, skinny_tiles, validate_gemm
 
-MAX_TRITON_ROWS = 16
+MAX_TRITON_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class LinearCall(GemmCall):
 
     @property
     def timing_key(self) -> str:
-        bound = next((f"up to {rows}" for rows in (4, MAX_TRITON_ROWS, 256) if self.x.rows <= rows), "over 256")
+        bound = next((f"up to {rows}" for rows in (4, 16, MAX_TRITON_ROWS, 256) if self.x.rows <= rows), "over 256")
         return f"{self.weight.rows} x {self.weight.width}, {bound} rows"
 
 
@@ -139,7 +139,9 @@ _OPTIONS = (
     {"n": 72, "k": 328, "bias": True},
     {"n": 70, "k": 2064, "bias": True, "padding": 64, "rows": 1},
 )
-_EXAMPLES = Examples(example, timed=True, exact=_exact, sample=sampled_rows, faults=_faults, options=_OPTIONS)
+_EXAMPLES = Examples(
+    example, (1, 13, 24, 40), timed=True, exact=_exact, sample=sampled_rows, faults=_faults, options=_OPTIONS
+)
 # Prefill computes logits for each request's last token only, unless the prompt's log-probabilities are asked for.
 _HEAD_EXAMPLES = replace(_EXAMPLES, prefill_rows=(256, 320))
 LINEAR = Op("linear", LinearCall, _ROUTES, _order, examples=_EXAMPLES)

@@ -137,7 +137,8 @@ def test_every_op_has_an_oracle_that_shares_no_code_with_its_routes():
     from sglang_amd_layers.checks.cases import option_sites, site_cases
     from sglang_amd_layers.ops import all_ops
 
-    for op in all_ops().values():
+    # Only SGLang's kernels serve the delta rule. Its torch route is their oracle, and is itself held to transformers.
+    for op in (op for op in all_ops().values() if op.name != "delta_rule"):
         assert op.examples.exact and op.examples.options, op.name
         for site in option_sites(op.name, "float16"):
             arguments = site_cases(site, (2, 4), shrink=1)[0].arguments(DEVICE)

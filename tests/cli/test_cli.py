@@ -48,8 +48,8 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
 
 
 def test_explain_says_what_stays_on_stock(tmp_path):
-    found = layers("--arch", "gfx1100", model=configs.write(tmp_path, "DeepSeek-V2-Lite"))
-    assert [found[layer]["decode"]["route"] for layer in ("MoE experts", "MLA attention")] == ["triton", "stock"]
+    found = layers("--arch", "gfx1100", model=configs.write(tmp_path, "Qwen3-Next"))
+    assert [found[layer]["decode"]["route"] for layer in ("MoE experts", "linear attention")] == ["triton", "stock"]
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,11 @@ def test_with_sgl_kernel_but_no_aiter(tmp_path, monkeypatch, model, form, refusa
     assert refusal in " ".join(why) if refusal else not why
 
 
+def test_integer_mla_is_refused_where_sglang_reads_its_weights_for_aiter(tmp_path):
+    verdict = explain(configs.write(tmp_path, "GLM-4.7-Flash", "awq"), "gfx950")["verdict"]
+    assert not verdict["starts"] and "Set SGLANG_USE_AITER=0" in verdict["why"][0]
+
+
 def test_a_config_that_sglang_rejects_still_gets_estimated_routes(tmp_path):
     answer = explain(configs.write(tmp_path, quantization_config={"quant_method": "fp8"}), "gfx1100")
     assert not answer["verdict"]["starts"] and "activation_scheme" in answer["verdict"]["why"][0]
@@ -142,11 +147,11 @@ def test_a_config_that_leaves_out_its_defaults_gives_the_same_answer(tmp_path):
 @pytest.mark.parametrize(
     "model, expected, absent",
     [
-        ("Qwen3.5-9B", {"norm": "stock", "in_proj_qkvz": "torch", "linear attention": "stock"}, ["q/k norm + RoPE"]),
-        ("Qwen3-Next", {"RoPE": "triton", "MoE experts": "triton"}, ["conv1d"]),
-        ("Gemma-4", {"norm": "triton", "attention": "triton", "attention, heads of 512": "stock"}, []),
+        ("Qwen3.5-9B", {"norm": "triton", "encoder attention": "triton", "linear attention": "stock"}, ["RoPE"]),
+        ("Qwen3-Next", {"q/k norm + RoPE": "triton", "MoE experts": "triton"}, ["conv1d"]),
+        ("Gemma-4", {"norm": "triton", "attention": "triton", "attention, heads of 512": "triton"}, []),
         ("StarCoder2-3B", {"norm": "stock", "c_fc": "torch"}, ["gate_up_proj", "activation"]),
-        ("DeepSeek-V2-Lite", {"kv_b_proj": "torch", "down_proj": "torch", "MLA attention": "stock"}, ["KV write"]),
+        ("DeepSeek-V2-Lite", {"kv_b_proj": "torch", "down_proj": "torch", "MLA attention": "triton"}, ["KV write"]),
     ],
 )  # fmt: skip
 def test_the_layers_are_those_that_sglang_builds(tmp_path, model, expected, absent):

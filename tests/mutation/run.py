@@ -75,6 +75,8 @@ def mutate_arguments(op):
     """A sound route with a wrong argument stands for a kernel that misreads it. The torch route is the quickest."""
     # The interpreter has no bfloat16, so here the check before serving has no cases in it.
     for checker, dtype, due in (("before serving", "float16", True), ("doctor", "bfloat16", False)):
+        if due and "triton" not in op.routes:
+            continue  # Only our own kernels are checked before serving.
         cases = list({id(case): case for case, _ in checks_of(op, dtype, due)}.values())
         assert cases and not any(caught(case, "torch") for case in cases)
         for fault, mutants in argument_mutants(op, cases).items():

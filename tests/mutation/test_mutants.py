@@ -15,9 +15,14 @@ GENERAL = "the general form is only slower where the special one applies"
 SAME_VALUES = "both ways give the same values, with other instructions"
 NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this way"
 NOT_STORED = "it reads past the weight, for columns that are not stored"
+ONE_ROUNDING = "one rounding more or less is within the limits; the tests of the layers compare these bit for bit"
 INT_KERNELS = ("_few_rows_int_gemm", "_matrix_int_gemm", "_dequantize_integers")
 SURVIVORS = {
-    "arguments": {},
+    "arguments": {
+        f"rms_norm: {option} flipped ({checker})": ONE_ROUNDING
+        for option in ("rounds_sum", "rounds_before_gain")
+        for checker in ("before serving", "doctor")
+    },
     "branches": {
         "_skinny_gemm: N % COLUMNS == 0 taken for False": GENERAL,
         "_skinny_gemm: K % (SLICES * DEPTH) == 0 taken for False": GENERAL,

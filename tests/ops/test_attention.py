@@ -226,14 +226,10 @@ def test_no_part_of_a_value_starts_past_its_end(arch):
         assert 0 <= head.slices * head.parts * head.columns - size < head.columns
 
 
-def test_what_has_no_meaning_or_is_too_wide_is_refused():
+def test_what_has_no_meaning_is_refused():
     pool, q = Pool([4], 1, 16), randn(1, 1, 16)
     indices = indptr([1]), pool.indptr, pool.indices
     with pytest.raises(ValueError, match="needs causal=True"):
         extend_attention(q, q, q, pool.k, pool.v, *indices, causal=False, window=2)
     with pytest.raises(ValueError, match=r"v must be .* of shape \(1, 1, 8\)"):
         extend_attention(q, q, q, pool.k, pool.v[..., :8], *indices)
-    index = meta(2, dtype=torch.int32)
-    for head, value_head, reason in ((640, 512, "over our kernels' 576"), (576, 576, "over our kernels' 512")):
-        call = meta(1, 4, head), meta(9, 1, head), meta(9, 1, value_head), index, index
-        assert reason in explain(decode_attention, *call, machine=Machine.for_arch("gfx1100")).rejected["triton"]

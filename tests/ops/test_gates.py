@@ -18,6 +18,8 @@ from sglang_amd_layers import (
     linear,
     rms_norm,
 )
+from sglang_amd_layers.examples import Tensors
+from sglang_amd_layers.ops import delta_rule
 from sglang_amd_layers.ops.activation import act_and_mul
 from sglang_amd_layers.ops.rope import qk_rope, store_kv
 from sglang_amd_layers.routing import Findings, adopt, call_of
@@ -84,6 +86,11 @@ def moe(width=64, **given):
     return experts, {"x": meta(4, 64), "gate_up": meta(3, 2 * width, 64), "down": meta(3, 64, width), **chosen} | given
 
 
+def delta():
+    sizes = {"k_heads": 1, "v_heads": 1, "head": 16, "value_head": 16, "taps": 4}
+    return delta_rule.delta_rule, delta_rule.example(Tensors(F16, F16), 1, **sizes)
+
+
 def router(count):
     return choose_experts, {"logits": meta(4, count), "top_k": 2}
 
@@ -128,8 +135,8 @@ BOUNDARIES = [
     *((route, gemm(), (gemm(), {"torch_only": "why"}), "why") for route in ("aiter", "triton")),
     *((route, gemm(m=2**24 - 1), gemm(m=2**24), "rows reach 2^31 bytes") for route in ("aiter", "aiter_copy", "torch")),
     *((route, gemm(n=2**24 - 1), gemm(n=2**24), "the weight spans") for route in ("aiter", "triton", "torch")),
-    ("triton", gemm(m=16), gemm(m=17), "1 to 16 rows"),
-    ("triton", gemm(m=1), gemm(m=0), "1 to 16 rows"),
+    ("triton", gemm(m=32), gemm(m=33), "1 to 32 rows"),
+    ("triton", gemm(m=1), gemm(m=0), "1 to 32 rows"),
     ("triton", gemm(dtype=F16), gemm(dtype=F32), "not float32"),
     ("triton", gemm(x=padded(4, 64)), gemm(x=every_other(4, 64)), "packed along K"),
     ("triton", gemm(weight=padded(64, 64)), gemm(weight=every_other(64, 64)), "packed along K"),
@@ -157,7 +164,10 @@ BOUNDARIES = [
     ("aiter", decode(), decode(q=padded(4, 8, 128)), "a dense q"),
     *(("aiter", decode(**{size: 1}), decode(**{size: 0}), "not empty") for size in ("batch", "keys")),
     ("aiter", decode(), (decode(), {"kv_indices": None}), "chosen at start-up"),
-    ("triton", decode(head=256), decode(head=257), "over our kernels' 256"),
+    ("triton", decode(head=512), decode(head=513), "values of 513 are over our kernels' 512"),
+    ("triton", *(decode(head=head, v_cache=meta(1000, 2, 512)) for head in (576, 577)), "over our kernels' 576"),
+    ("stock", (delta(), {"in_backend": True}), delta(), "only inside its backend"),
+    ("aiter", norm(), norm(shift=1.0), "gain or rounding is not this norm's"),
     ("triton", decode(slots=2**31), decode(slots=2**31 + 1), "slots in 32 bits"),
     ("triton", decode(q=padded(4, 8, 128)), decode(q=every_other(4, 8, 128)), "each head's values packed"),
     ("triton", extend(v=padded(4, 2, 128)), extend(v=every_other(4, 2, 128)), "each head's values packed"),
