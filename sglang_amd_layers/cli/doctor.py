@@ -14,6 +14,7 @@ from .output import print_json, print_table, progress_bar
 if TYPE_CHECKING:
     from ..checks.model import Model
     from ..checks.runner import Outcome, Patience
+    from ..describe.description import Description
     from ..machine import Machine
 
 HangTimeout = Annotated[float, typer.Option(min=1, help="Seconds after which a silent route counts as hung.")]
@@ -51,6 +52,12 @@ def _why_not_judged(routes: list[dict[str, Any]], strict: bool) -> str | None:
     return None if routes else f"No route was checked, since every hook is off. Unset {STOCK}."
 
 
+def _is_outdated(description: "Description", routes: list[dict[str, Any]]) -> bool:
+    """Only SGLang's kernels run the delta rule, so their check decides whether the model starts."""
+    contrary = "barred" if description.verdict.starts else "passed"
+    return any((row["op"], row["status"]) == ("delta_rule", contrary) for row in routes)
+
+
 def _anonymous(text: str) -> str:
     """Error messages can quote paths, and this report is meant to be shared."""
     return text.replace(str(Path.home()), "~")
@@ -75,12 +82,14 @@ def doctor(
     from ..checks.runner import Patience
     from ..machine import Machine
 
-    machine, description = Machine.detect(), None
-    if model:
+    machine = Machine.detect()
+
+    def described(model: str) -> "Description":
         flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)
-        description = options.description_of(model, flags, machine, memory_gib=memory_gib)
-        why = list(map(_anonymous, description.verdict.why))
-        description = replace(description, verdict=replace(description.verdict, why=why))
+        found = options.description_of(model, flags, machine, memory_gib=memory_gib)
+        return replace(found, verdict=replace(found.verdict, why=list(map(_anonymous, found.verdict.why))))
+
+    description = described(model) if model else None
     checked = as_model((description and description.model) or FALLBACK_SHAPES, machine)
     items = [{name: _anonymous(text) for name, text in vars(item).items()} for item in survey(machine)]
     if not json:
@@ -89,6 +98,10 @@ def doctor(
         print_table(["part", "found", "status", "fix"], (list(item.values()) for item in items))
     losses: list[str] = []
     routes = _check(checked, machine, Patience(timeout, build_timeout), losses)
+    if model and description and _is_outdated(description, routes):
+        description = described(model)
+        if not json:
+            print_verdict(description)
     is_sound = not any(row["status"] in ("error", "failed") for row in items + routes)
     is_refused = not is_sound or (description is not None and not description.verdict.serves)
     not_judged = None if is_refused else _why_not_judged(routes, strict)

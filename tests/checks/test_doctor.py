@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.settings import HOOKS
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
 from tests.support import doubled, slow
@@ -61,6 +62,16 @@ def test_n6_it_bars_aiters_inexact_kernels_which_were_no_defaults(model):
 def test_strict_fails_where_a_default_route_is_barred(model):
     result = cli("doctor", "--model", model, "--strict", env=instinct("gemm:wrong"))
     assert result.returncode == 1 and "Barred, though a default here: linear on aiter." in result.stderr
+
+
+@pytest.mark.full
+def test_a_hybrid_is_refused_from_a_failure_of_its_delta_rule_until_a_pass(tmp_path):
+    model = checkpoints.seeded(tmp_path / "model", "qwen3_5")
+    env = doubled(INTERPRET_HYBRIDS="1", SGLANG_AMD_LAYERS_STOCK=",".join({*HOOKS} - {"linear_attention"}))
+    failed = cli("doctor", "--model", model, "--json", env=env | {"PLANTED_FAULT": "delta rule"})
+    assert failed.returncode == 1 and "gated delta net failed" in json.loads(failed.stdout)["verdict"]["why"][0]
+    passed = cli("doctor", "--model", model, "--json", env=env)
+    assert passed.returncode == 0 and json.loads(passed.stdout)["verdict"]["starts"]
 
 
 @pytest.mark.parametrize("fault", ["worker killed at once", slow("worker killed in a check")])

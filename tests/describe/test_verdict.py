@@ -131,6 +131,13 @@ def test_weights_that_are_quantized_at_load_must_fit_in_16_bits_first(tmp_path):
     assert verdict["fits"] is False and verdict["weights_gib"] < 9 and "loaded in 16 bits" in verdict["why"][0]
 
 
+def test_a_hybrids_recurrent_state_is_counted(tmp_path):
+    # In each of 24 layers, 32 heads of 128 x 128 in float32, and the last 3 inputs of 8,192 channels in 16 bits.
+    mib = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2) / 2**20
+    verdict = explain(configs.write(tmp_path, "Qwen3.5-9B"), "RX 7900 XTX")["verdict"]
+    assert verdict["fits"] and f"keeps {mib:.3g} MiB of recurrent state, so up to" in " ".join(verdict["why"])
+
+
 def test_memory_is_not_guessed_where_weights_are_offloaded(tmp_path):
     result = in_process("serve", configs.write(tmp_path), "--dry-run", "--arch", "RX 7600", "--cpu-offload-gb", 12)
     assert result.exit_code == 0 and "not estimated with --cpu-offload-gb" in result.stdout

@@ -53,6 +53,11 @@ def rope_one_position_late(module):
     wrap_routes(module.QK_ROPE, late_in_decode)
 
 
+def delta_rule_forgets_too_fast(module):
+    gating = module.fused_gdn_gating
+    module.fused_gdn_gating = lambda a_log, *rest: gating(a_log + 0.1, *rest)
+
+
 def hooks_never_installed(module):
     module._scheduler_hooks = lambda machine: []
 
@@ -76,5 +81,6 @@ FAULTS = {
     "norm": {"sglang_amd_layers.ops.norm": norm_one_percent_off},
     "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},
     "qk_rope": {"sglang_amd_layers.ops.rope": rope_one_position_late},
+    "delta rule": {"sglang.kernels.ops.attention.linear.fused_gdn_gating": delta_rule_forgets_too_fast},
     "not loaded": {"sglang_amd_layers.plugin.hooks": hooks_never_installed},
 }
