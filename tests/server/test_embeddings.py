@@ -19,6 +19,7 @@ TEXTS = ["A GPU", "Radeon cards serve language models too.", "A token attends to
     "dtype, env, route",
     [
         pytest.param("float32", NO_INTERPRETER, "torch", marks=ON_THE_CPU, id="cpu"),
+        pytest.param("float16", {}, "triton", marks=ON_THE_CPU, id="interpreted"),
         pytest.param("float16", rehearsal("gfx1100"), "triton", marks=REHEARSED, id="gfx1100"),
     ],
 )
