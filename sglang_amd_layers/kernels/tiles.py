@@ -139,6 +139,8 @@ _AMD_DECODE = {
 _AMD_FP8_DECODE = _AMD_DECODE | {
     "RDNA4": (_Decode(32, 1), _Decode(32, 1), _RDNA_WIDE, _RDNA_WIDE),
     "RDNA3": (_Decode(64, 2, depth=32), _Decode(64, 2, depth=32), _RDNA_WIDE, _RDNA_WIDE),
+    # A smaller part gives a lane under 128 bits to load.
+    "portable": (*_AMD_DECODE["portable"][:-1], _Decode(16, 8, depth=64, part=256)),
 }
 _RDNA3_WIDE = _Extend(64, 64, 16, depth=64, part=64)
 _AMD_EXTEND = {
