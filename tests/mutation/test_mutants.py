@@ -28,7 +28,14 @@ SURVIVORS = {
         "_skinny_gemm: K % (SLICES * DEPTH) == 0 taken for False": GENERAL,
         "_skinny_gemm: SPLITS > 1 taken for True": GENERAL,
         "load_rows: tl.constexpr(LENGTH) % (at.numel * PACKED) == 0 taken for False": GENERAL,
-        "attend: DEPTH == DIM taken for False": GENERAL,
+        "attend: IN_KEYS taken for False": "it reads the values from memory, where they are a part of the keys too",
+        "_extend: HEAD.parts > 1 taken for True": GENERAL,
+        "_extend: HEAD.parts > 1 taken for False": SAME_VALUES,
+        **{
+            f"_rms_norm: FORM.{option} taken for {way}": ONE_ROUNDING
+            for option in ("rounds_sum", "rounds_before_gain")
+            for way in (True, False)
+        },
         "_extend: WINDOW taken for False": "it only skips keys that the mask hides too",
         "_extend: SCALAR_MASK taken for False": SAME_VALUES,
         "_extend: SCALAR_MASK taken for True": SAME_VALUES,
@@ -60,7 +67,9 @@ SURVIVORS = {
         "load_weights: BITS == 4 and factors.dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "exactly: dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_narrowed: ROUND_BY_ADDING and dtype == tl.bfloat16 never True": NO_BFLOAT16,
-        "_decode: k_cache.dtype != q.dtype and query.dtype == tl.bfloat16 and (DEPTH == DIM) never True": NO_BFLOAT16,
+        "_decode: k_cache.dtype != q.dtype and q.dtype.element_ty == tl.bfloat16 and HEAD.is_held never True": (
+            NO_BFLOAT16
+        ),
     },
 }
 
