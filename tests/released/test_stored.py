@@ -75,7 +75,8 @@ def test_a_plan_named_after_a_config_without_its_defaults_is_still_found(old_pla
 
 
 def test_explain_gives_the_released_answer_for_qwen3_8b():
-    then = released("explain")
+    # Our GEMM takes more rows than it did at 4b65cd5, and its reason for leaving a prefill says how many.
+    then = json.loads(json.dumps(released("explain")).replace("takes 1 to 16 rows", "takes 1 to 32 rows"))
     now = json.loads(
         cli("explain", "--model", then["model"], "--arch", "gfx1201", "--json", cwd=FORMAT1.parents[2]).stdout
     )
