@@ -1,7 +1,7 @@
 """Plants each fault in turn, and prints what the checks say of it as one JSON line: [fault, what caught it or null].
 
 Run as `python -m tests.mutation.run`. Every op and kernel of the package is found by itself.
-Its first argument is `arguments` or `branches`. Any others name branch faults to report as not caught without trying.
+Its argument is `arguments` or `branches`.
 """
 
 import inspect
@@ -91,7 +91,7 @@ def caught_on(hardware, case, route):
     return caught(case, route)
 
 
-def mutate_branches(ops, names, left_out):
+def mutate_branches(ops, names):
     from sglang_amd_layers.targets import AMD_TARGETS, CPU, H100
 
     checks = [check for op in ops for check in checks_of(op, "float16", due_before_serving=True)]
@@ -108,21 +108,18 @@ def mutate_branches(ops, names, left_out):
         branches.forced, fault = {name: not way}, f"{name} {f'taken for {not way}' if timed else f'never {way}'}"
         quickest_first = (check for _, check in sorted(timed, key=lambda pair: pair[0]))
         catches = (in_a_fork(lambda check=check: caught_on(*check)) for check in quickest_first)
-        yield fault, None if fault in left_out else next(filter(None, catches), None)
+        yield fault, next(filter(None, catches), None)
 
 
-def main(part, *left_out):
+def main(part):
     with tempfile.TemporaryDirectory() as folder:
         names = branches.instrument_files(shutil.copytree(ROOT / "sglang_amd_layers", f"{folder}/sglang_amd_layers"))
         sys.path.insert(0, folder)
         from sglang_amd_layers.ops import all_ops
 
         ops = [op for op in all_ops().values() if op.name == op.judged_as]
-        results = (
-            mutate_branches(ops, names, left_out)
-            if part == "branches"
-            else (one for op in ops for one in mutate_arguments(op))
-        )
+        of_arguments = (one for op in ops for one in mutate_arguments(op))
+        results = mutate_branches(ops, names) if part == "branches" else of_arguments
         for result in results:
             print(json.dumps(result), flush=True)
 

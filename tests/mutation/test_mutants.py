@@ -74,10 +74,9 @@ SURVIVORS = {
 }
 
 
-# To show that a survivor still survives takes every check that reaches it, so only the full run does that.
-@pytest.mark.parametrize("part, retried", [("arguments", True), ("branches", False), slow("branches", True)])
-def test_no_mutant_survives_unexplained(part, retried):
-    command = [sys.executable, "-m", "tests.mutation.run", part, *(() if retried else SURVIVORS[part])]
+@pytest.mark.parametrize("part", ["arguments", slow("branches")])
+def test_no_mutant_survives_unexplained(part):
+    command = [sys.executable, "-m", "tests.mutation.run", part]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     catches = dict(map(json.loads, result.stdout.splitlines()))
