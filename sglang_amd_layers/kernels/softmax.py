@@ -26,6 +26,11 @@ class Scoring:
     v_scale: float = 1.0
     causal: bool = True
 
+    def __post_init__(self) -> None:
+        # Gemma 4's scale is the integer 1, for which Triton would build another kernel than the one that was checked.
+        for name in ("scale", "logit_cap", "k_scale", "v_scale"):
+            object.__setattr__(self, name, float(getattr(self, name)))
+
 
 @triton.jit
 def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:

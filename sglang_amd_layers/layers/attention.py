@@ -53,14 +53,6 @@ def _mode_reason(dcp_size: int, deterministic: bool) -> str | None:
     return next((f"{mode} stays on SGLang's kernels" for mode, on in modes.items() if on), None)
 
 
-def _scoring(
-    scale: float, window: int, k_scale: float, v_scale: float, options: Mapping[str, Any], causal: bool = True
-) -> Scoring:
-    """Gemma 4's scale is the integer 1, for which Triton would build another kernel than the one that was checked."""
-    cap = float(options["logit_cap"] or 0)
-    return Scoring(float(scale), window, cap, options["sinks"], float(k_scale), float(v_scale), causal)
-
-
 class TritonAttnBackend(triton_backend.TritonAttnBackend):
     window_lengths: Mapping[str, int]
     decode_attention_fwd: Any
@@ -85,7 +77,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             return self._stock_decode(*args, **options)
         if len(q):
             # A sliding-window layer's indices hold its window only.
-            scoring = _scoring(scale, 0, k_scale, v_scale, options)
+            scoring = Scoring(scale, 0, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale)
             run(q, keys, values, indptr, indices, scoring, out)
 
     def _extend(self, *args: Any, **options: Any) -> None:
@@ -116,7 +108,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         if len(q):
             # SGLang's window counts the keys before the query, and is -1 when there is none.
             window = kernel_window(options["sliding_window_size"] + 1)
-            scoring = _scoring(scale, window, k_scale, v_scale, options, causal)
+            scoring = Scoring(scale, window, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale, causal)
             run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scoring, out)
 
     @contextmanager

@@ -203,9 +203,7 @@ def _scoring(
     if q.shape[-1] and scale is None:
         scale = q.shape[-1] ** -0.5
     sinks = None if sinks is None else sinks.contiguous()
-    return Scoring(
-        float(scale or 0), kernel_window(window), float(logit_cap), sinks, float(k_scale), float(v_scale), bool(causal)
-    )
+    return Scoring(scale or 0, kernel_window(window), logit_cap, sinks, k_scale, v_scale, bool(causal))
 
 
 def _result(q: Tensor, values: Tensor) -> Tensor:
