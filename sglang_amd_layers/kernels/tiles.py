@@ -57,11 +57,21 @@ def _generation(hardware: Target) -> str:
     return "RDNA4" if hardware.family == "RDNA4" else "portable"
 
 
-def _nvidia_gemm(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
-    if weight_bytes > 1 and m == 1:
+def _nvidia_16_bit_gemm(hardware: Target, m: int, n: int) -> GemmTiles:
+    if m == 1:
         return GemmTiles(rows=1, columns=1, depth=4096, warps=4, stages=1)
+    rows = 16 if m <= 16 else 32
+    if n <= 1024:
+        # Too few columns to fill the card, so waves share K, and for the narrowest weights programs do too.
+        return GemmTiles(rows=rows, columns=16, depth=128, slices=4, splits=8 if n <= 128 else 1, warps=4, stages=4)
+    # Six stages leave room for one program on a CU, and a few programs more than CUs would then run alone at the end.
+    stages = 4 if 1 < n / (64 * hardware.compute_units) < 1.25 else 6
+    return GemmTiles(rows=rows, columns=64, depth=128, warps=4, stages=stages)
+
+
+def _nvidia_gemm(hardware: Target, m: int, n: int, weight_bytes: int) -> GemmTiles:
     if weight_bytes > 1:
-        return GemmTiles(rows=16 if m <= 16 else 32, columns=64, depth=128, warps=4, stages=6)
+        return _nvidia_16_bit_gemm(hardware, m, n)
     if m > 16:
         rows, stages = (32, 6) if m <= 32 else (64, 4)
         return GemmTiles(rows=rows, columns=64, depth=128, warps=4, stages=stages)
@@ -178,6 +188,8 @@ def _nvidia_decode(batch: int, head_bytes: int) -> tuple[int, int, int, int]:
     """(keys, programs per CU, warps, stages). Few requests do best with few programs, which leave less to merge."""
     if head_bytes <= 128:
         return 64, 4, 2, 5
+    if head_bytes == 512 and batch > 8:
+        return 64, 1, 4, 5
     return (64, 4, 2, 3) if batch > 32 and head_bytes <= 256 else (32, 2, 4, 5)
 
 
