@@ -18,7 +18,7 @@ NAMES = (
     "auto-round-compressed", "compressed", "compressed-mixed", "w8a8", "fp8-weights", "quark",
 )  # fmt: skip
 EXPERT_NAMES = ("moe-awq", "moe-gptq", "moe-act-order", "moe-auto-round", "moe-compressed", "moe-8-bit", "moe-quark")
-MLA_NAMES = ("mla-awq", "mla-gptq", "mla-compressed")
+MLA_NAMES = ("mla-awq", "mla-gptq", "mla-compressed", "mla-w8a8", "mla-per-tensor", "mla-quark")
 _INPUTS = ("tests/quantizers.py", "tests/checkpoints.py", "scripts/setup.sh", "scripts/constraints.txt")
 
 

@@ -60,7 +60,7 @@ def set_method(folder, method):
 
 
 def write_source(folder, dtype, family):
-    checkpoints.seeded(folder, family, dtype, **SIZES | {"attention_bias": family != "glm4_moe_lite"})
+    checkpoints.seeded(folder, family, dtype, **SIZES if family.startswith("qwen3") else {})
     weights = weights_of(folder)
     for name, weight in weights.items():
         if name.endswith(("proj.weight", "lm_head.weight")):
@@ -176,6 +176,11 @@ def read_compressed_tensors(folder):
 def calibrate(layer, module):
     """Sets what llm-compressor's observer would. Every third row of integers gets negative scales."""
     weight, arguments = module.weight.data.clone(), module.quantization_scheme.weights
+    if hasattr(module, "input_scale"):
+        module.input_scale.data.fill_(1 / 16)
+    if arguments.strategy == "tensor":
+        module.weight_scale.data, module.weight_zero_point.data = calculate_qparams(*weight.aminmax(), arguments)
+        return
     signs = torch.ones(len(weight), 1, dtype=weight.dtype)
     if arguments.type == "int":
         signs[::3] = -1
@@ -191,7 +196,7 @@ def with_linear_experts(source):
     """transformers stacks a layer's experts, and the tools want them as the checkpoint has them."""
     model, stored = transformers.AutoModelForCausalLM.from_pretrained(source), weights_of(source)
     for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
-        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(model.config.num_local_experts))
+        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(mlp.experts.num_experts))
     for name in (name for name in layers_with("weight", stored) if ".experts." in name):
         weight = stored[f"{name}.weight"]
         linear = torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=weight.dtype)
@@ -239,6 +244,7 @@ def integers(bits=4, group_size=None, symmetric=True, **more):
 
 W8A8 = integers(8) | {"input_activations": {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}}
 FP8 = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
+TENSOR_FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor"}
 SKIPPED = "model.layers.1.self_attn.o_proj"
 BY_LAYER = {
     "model.layers.0.self_attn.o_proj": {"bits": 4, "group_size": 32},
@@ -297,12 +303,18 @@ RECIPES = {
         r"re:.*0\.mlp\.experts.*_proj": W8A8, r"re:.*1\.mlp\.experts.*_proj": FP8,
         r"re:.*self_attn\..*_proj": integers(8, 64),
     }}),
+    "moe-quark": (FP16, by_quark, {"group_size": 128, "other_sizes": {}, "exclude": ["lm_head", "*.mlp.gate"]}),
     "mla-awq": (BF16, by_auto_round, {"packing": "auto_awq", "sym": False}),
     "mla-gptq": (BF16, by_auto_round, {"packing": "auto_gptq", "sym": True, "group_size": 64}),
     "mla-compressed": (FP16, by_compressed_tensors, {"schemes": {
         r"re:.*_proj(_with_mqa)?$": integers(4, 32, symmetric=False),
     }}),
-    "moe-quark": (FP16, by_quark, {"group_size": 128, "other_sizes": {}, "exclude": ["lm_head", "*.mlp.gate"]}),
+    "mla-w8a8": (FP16, by_compressed_tensors, {"schemes": {r"re:.*_proj(_with_mqa)?$": W8A8}}),
+    "mla-per-tensor": (FP16, by_compressed_tensors, {"schemes": {
+        r"re:.*0\.self_attn\..*_proj(_with_mqa)?$": W8A8 | integers(8, strategy="tensor"),
+        r"re:.*1\.self_attn\..*_proj(_with_mqa)?$": {"weights": TENSOR_FP8, "input_activations": TENSOR_FP8},
+    }}),
+    "mla-quark": (FP16, by_quark, {"group_size": 32, "other_sizes": {}, "exclude": ["lm_head", "*.mlp.gate"]}),
 }  # fmt: skip
 
 
@@ -323,6 +335,8 @@ if __name__ == "__main__":
     # All first, since a tool that has run changes how transformers saves experts.
     for name in sys.argv[2:]:
         family = {"moe": "qwen3_moe", "mla": "glm4_moe_lite"}.get(name[:3], "qwen3")
+        # GLM's joined projections are refused in Quark INT4.
+        family = "deepseek_v2" if name == "mla-quark" else family
         write_source(Path(sys.argv[1], name, "twin"), RECIPES[name][0], family)
     for name in sys.argv[2:]:
         write(Path(sys.argv[1], name), *RECIPES[name][1:])

@@ -11,9 +11,11 @@ from ..ops.gates import no_aiter
 from ..settings import USE_AITER, switch
 from ..sites import Site
 from .fp8 import fp8_method, is_our_fp8
+from .int_formats import QuarkW4A16Int4
 from .int_weights import int_scheme
 from .linear import is_unquantized
 from .mla import loaders_of, reads_fp8_back
+from .mla_scales import JOINED
 from .override import Built
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, scheme_refusal
 
@@ -28,6 +30,11 @@ def _mla_refusal(attention: Any, built: Built) -> str | None:
     if any(map(int_scheme, attention.modules())):
         if not loaders_of(built.model):
             return f"This model's MLA attention cannot run with integer projections. {INSTEAD_FOR_EXPERTS}"
+        if isinstance(int_scheme(getattr(attention, JOINED, None)), QuarkW4A16Int4):
+            return (
+                "SGLang joins this model's q_a_proj and kv_a_proj_with_mqa, which it cannot do in Quark INT4. "
+                "Use an AWQ, GPTQ or compressed-tensors checkpoint of the model."
+            )
         if machine.target.family == "CDNA4" and not no_aiter(machine) and switch(USE_AITER) is not False:
             return f"With AITER on {machine.target.name}, MLA cannot have integer projections. Set {USE_AITER}=0."
         return None

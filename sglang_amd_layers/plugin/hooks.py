@@ -42,10 +42,12 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     from ..layers.fp8 import is_our_fp8
     from ..layers.int_weights import int_scheme
     from ..layers.mla import absorb_rightly
+    from ..layers.mla_scales import keep_both_scales
     from ..layers.overrides import OVERRIDES
     from . import report
 
     scale_once(model, Machine.detect())
+    keep_both_scales(model)
     absorb_rightly(model, Machine.detect(), lambda layer: bool(int_scheme(layer)) or is_our_fp8(layer))
     for override in OVERRIDES:
         if override.name in settings().hooks:

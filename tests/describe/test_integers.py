@@ -95,16 +95,19 @@ def test_what_would_be_misread_is_refused_by_name(tmp_path, method, flags, messa
 
 
 @pytest.mark.parametrize(
-    "model, method, flags, arch, message",
+    "model, method, flags, refusal",
     [
-        ("DeepSeek-V2-Lite", FORMATS["quark int4"], [], "gfx942", "MLA attention with 4-bit"),
-        ("DeepSeek-V2-Lite", compressed(), [], "gfx942", "MLA attention with 4-bit"),
-        ("DeepSeek-V2-Lite", FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], "gfx942", "MLA attention"),
+        ("DeepSeek-V2-Lite", FORMATS["quark int4"], [], None),
+        ("DeepSeek-V2-Lite", compressed(), [], None),
+        ("DeepSeek-V2-Lite", FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], None),
+        ("GLM-4.7-Flash", compressed(), [], None),
+        ("GLM-4.7-Flash", FORMATS["quark int4"], [], "cannot do in Quark INT4"),
     ],
-)  # fmt: skip
-def test_our_dense_layers_let_in_no_attention_that_cannot_run(tmp_path, model, method, flags, arch, message):
-    verdict = described(tmp_path, method, *flags, model=model, arch=arch, intermediate_size=11008).verdict
-    assert not verdict.starts and message in " ".join(verdict.why)
+)
+def test_mla_takes_the_integers_that_sglang_can_load(tmp_path, model, method, flags, refusal):
+    verdict = described(tmp_path, method, *flags, model=model, arch="gfx942", intermediate_size=11008).verdict
+    assert verdict.starts == (refusal is None)
+    assert refusal in " ".join(verdict.why) if refusal else not verdict.why
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_pr
 from tests.support import slow
 
 NO_CHOICES = ("gemma3", "gemma4", "gemma4_shared", "gemma4_moe", "qwen3_5")
-MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", *MLA_NAMES)
+MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", "glm4_moe_lite fp8 per tensor", *MLA_NAMES)
 FAMILIES = (*NO_CHOICES, "qwen3_5_moe 4-bit", "qwen3_next", *MLA)
 # Three requests leave a graph of four a padded row. A hybrid keeps a prefix's state only at a multiple of 64 tokens.
 PROMPTS, (PREFIX,) = token_prompts(3, 40, 300), token_prompts(256)
@@ -23,8 +23,8 @@ def checkpoint(folder, name):
     family, _, form = name.partition(" ")
     if name in MLA_NAMES:
         return pair(name)[0]
-    if form == "fp8":
-        return checkpoints.seeded_fp8(folder, "block", family=family)[0]
+    if scheme := {"fp8": "block", "fp8 per tensor": "tensor"}.get(form):
+        return checkpoints.seeded_fp8(folder, scheme, family=family)[0]
     if form == "4-bit":
         return checkpoints.seeded_gptq_experts(folder / "model", family)
     # Gemma 3 scales the angles of its global layers only.
