@@ -196,7 +196,8 @@ def with_linear_experts(source):
     """transformers stacks a layer's experts, and the tools want them as the checkpoint has them."""
     model, stored = transformers.AutoModelForCausalLM.from_pretrained(source), weights_of(source)
     for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
-        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(mlp.experts.num_experts))
+        # The router has a row for each, also after auto-round has swapped the class that holds them.
+        mlp.experts = torch.nn.ModuleList(torch.nn.Module() for _ in mlp.gate.weight)
     for name in (name for name in layers_with("weight", stored) if ".experts." in name):
         weight = stored[f"{name}.weight"]
         linear = torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=weight.dtype)
