@@ -1,5 +1,6 @@
 """Small faults to plant in the package, so that a validation has something to find."""
 
+import inspect
 import os
 import signal
 import sys
@@ -46,7 +47,8 @@ def rope_one_position_late(module):
     def late_in_decode(run):
         # Attention sees only differences of position, so a shift of every token alike would be no fault.
         def rope(q, k, cos_sin, positions, *rest):
-            return run(q, k, cos_sin, positions + (rest[-1] is not None), *rest)
+            slots = inspect.signature(run).bind(q, k, cos_sin, positions, *rest).arguments["slots"]
+            return run(q, k, cos_sin, positions + (slots is not None), *rest)
 
         return rope
 
