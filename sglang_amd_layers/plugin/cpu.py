@@ -81,8 +81,8 @@ ANY_SCHEME = Hook(
     lambda *args, **kwargs: True,
 )
 HOOKS = [
-    # Under tensor parallelism SGLang would widen each MLP to suit Intel's kernels, which are not used here.
-    Hook("sglang.srt.configs.update_config.update_intermediate_size", REPLACE, lambda config, *sizes: config),
+    # Under tensor parallelism SGLang would pad heads and MLPs to suit Intel's kernels, which are not used here.
+    Hook("sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp", REPLACE, lambda config, *rest: config),
     Hook("sglang.kernels.ops.sampling.murmur_hash.murmur_hash32", REPLACE, murmur_hash32),
     Hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", AFTER, compile_only_if_asked),
     Hook("sglang.srt.mem_cache.kv.alloc.runner_ids.RunnerIds.pack_read_stream", REPLACE, pack_read_stream),
