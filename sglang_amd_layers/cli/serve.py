@@ -41,7 +41,7 @@ def serve(
     from ..accuracy.server import launch_command
     from ..checks import defaults
     from ..checks.environment import sglang_problem, shut_out_problem
-    from ..describe.description import BAD_FLAGS, refused
+    from ..describe.description import FlagError, refused
 
     if problem := shut_out_problem() or (None if dry_run else sglang_problem()):
         raise UserError(problem)
@@ -51,7 +51,7 @@ def serve(
     try:
         description = options.description_of(asked.model, asked.spelled_out, machine, arch, memory_gib)
     except UserError as error:
-        if dry_run or str(error).startswith(BAD_FLAGS):
+        if dry_run or isinstance(error, FlagError):
             raise
         description = refused(str(error), certain=False)
     description.verdict.why[:] = (hide(why, secrets_in(asked.flags)) for why in description.verdict.why)

@@ -17,7 +17,7 @@ from ..errors import UserError
 from ..machine import GPU_IN_USE
 from ..processes import tethered
 from ..settings import DESCRIBING, ENABLE
-from .description import Description, Request, refused
+from .description import Description, Failure, FlagError, Request, refused
 from .estimate import estimate
 from .memory import GIB, gib
 
@@ -90,9 +90,9 @@ def describe(request: Request) -> Description:
     logger.debug("%s", log)
     if not reply:
         return refused(f"SGLang stopped while building the model: {log.splitlines()[-1]}", certain=False)
-    answer = msgspec.json.decode(reply, type=Description | str)
-    if isinstance(answer, str):
-        raise UserError(answer)
+    answer = msgspec.json.decode(reply, type=Description | Failure)
+    if isinstance(answer, Failure):
+        raise (FlagError if answer.is_flag_error else UserError)(answer.message)
     if request.measures_memory and request.memory_gib and answer.verdict.fits is False:
         answer.verdict.why.extend(_larger_gpus(request.memory_gib)[:1])
     return answer if answer.model or request.fields else _with_estimated_routes(answer, request)

@@ -1,12 +1,24 @@
 """What is asked about a model, and the answer."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checks.model import Model
+from ..errors import UserError
 from ..machine import Machine
 
 BAD_FLAGS = "SGLang refuses these flags"
+
+
+class FlagError(UserError):
+    """SGLang's parser refused the flags, so a real start would fail too."""
+
+
+class Failure(NamedTuple):
+    """A `UserError`, on its way back from the child process."""
+
+    message: str
+    is_flag_error: bool
 
 
 @dataclass(frozen=True)

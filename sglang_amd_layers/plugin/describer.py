@@ -1,6 +1,6 @@
 """The child process that describes a model.
 
-It reads a pickled `Request` on standard input, and writes a `Description`, or the text of an error, as JSON.
+It reads a pickled `Request` on standard input, and writes a `Description`, or a `Failure`, as JSON.
 """
 
 import gc
@@ -28,13 +28,14 @@ def load_sglang(request: Any) -> None:
 
 
 def answer(request: Any) -> str:
+    from ..describe.description import Failure, FlagError
     from .dry_launch import describe
 
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return msgspec.json.encode(describe(request, Path(scratch))).decode()
     except UserError as error:
-        return msgspec.json.encode(str(error)).decode()
+        return msgspec.json.encode(Failure(str(error), isinstance(error, FlagError))).decode()
 
 
 def main() -> None:

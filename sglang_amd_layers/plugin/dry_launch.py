@@ -22,7 +22,7 @@ from ..checks import plan
 from ..checks.defaults import asked_backends
 from ..checks.model import FALLBACK_SHAPES, Model, ModelShapes
 from ..describe import memory
-from ..describe.description import BAD_FLAGS, Description, Request, Verdict, refused
+from ..describe.description import BAD_FLAGS, Description, FlagError, Request, Verdict, refused
 from ..errors import UserError, one_line
 from ..layers.attention import is_encoder
 from ..layers.meta import build
@@ -52,9 +52,9 @@ def _parse(request: Request, scratch: Path) -> Any:
             return prepare_server_args(["--model-path", _as_folder(request.model, scratch), *request.flags])
     except SystemExit as error:
         last_line = (complaint.getvalue().strip() or str(error)).splitlines()[-1]
-        raise UserError(f"{BAD_FLAGS}: {last_line.rpartition(': error: ')[2]}") from None
+        raise FlagError(f"{BAD_FLAGS}: {last_line.rpartition(': error: ')[2]}") from None
     except (ValueError, OSError) as error:
-        raise UserError(f"{BAD_FLAGS}: {one_line(error)}") from error
+        raise FlagError(f"{BAD_FLAGS}: {one_line(error)}") from error
 
 
 def _is_absent(machine: Machine) -> bool:

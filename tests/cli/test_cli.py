@@ -153,6 +153,13 @@ def test_mistakes_get_one_line_with_the_fix(words, env, message):
     assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1
 
 
+def test_serve_does_not_let_sglang_try_flags_that_it_has_refused(monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execv", lambda program, command: started.append(command))
+    result = run("serve", QWEN3_8B, "--kv-cache-dtype", "fp8")
+    assert result.exit_code == 2 and "Did you mean fp8_e4m3" in result.stderr and not started
+
+
 def test_an_output_folder_that_takes_no_files_gets_one_line(tmp_path):
     """Root may write to a read-only folder, but nobody to one that was removed while it is open."""
     folder = os.open(tmp_path, os.O_RDONLY)
