@@ -78,6 +78,7 @@ def _is_refused(found: dict[str, Any]) -> bool:
 def findings_of(
     machine: "Machine", description: "Description | None", checked: "Model", routes: list[dict[str, Any]],
     clean: Callable[[str], str] = without_homes, strict: bool = False,
+    environment: list[dict[str, str]] | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """What `doctor --json` prints. It is meant to be shared, so `clean` gets each text that may quote a path."""
     from ..checks.environment import versions
@@ -89,7 +90,7 @@ def findings_of(
         "hardware": machine.hardware.name,
         "target": machine.target.name,
         "versions": versions(machine),
-        "environment": _environment(machine, clean),
+        "environment": environment or _environment(machine, clean),
         "shapes": checked.shapes,
         "routes": [row | {"detail": clean(row["detail"])} for row in routes],
     }
@@ -129,18 +130,18 @@ def doctor(
 
     description = described(model) if model else None
     checked = as_model((description and description.model) or FALLBACK_SHAPES, machine)
+    environment = _environment(machine, without_homes)
     if not json:
         if description:
             print_verdict(description)
-        items = _environment(machine, without_homes)
-        print_table(["part", "found", "status", "fix"], (list(item.values()) for item in items))
+        print_table(["part", "found", "status", "fix"], (list(item.values()) for item in environment))
     losses: list[str] = []
     routes = check_routes(checked, machine, Patience(timeout, build_timeout), losses)
     if model and description and _is_outdated(description, routes):
         description = described(model)
         if not json:
             print_verdict(description)
-    found = findings_of(machine, description, checked, routes, strict=strict)
+    found = findings_of(machine, description, checked, routes, strict=strict, environment=environment)
     is_refused = _is_refused(found)
     not_judged = None if is_refused else _why_not_judged(routes, strict)
     if json:

@@ -43,7 +43,7 @@ def _timing_lines(report: dict[str, Any]) -> list[str]:
     from ..routing import library_of
 
     if not (bandwidth := report["bytes_per_second"]):
-        return ["With no GPU to run on, nothing was timed."]
+        return ["Nothing was timed, since that takes a GPU that works."]
 
     def cells(row: dict[str, Any]) -> list[object]:
         slowest_first = sorted(row["microseconds"].items(), key=lambda timed: -timed[1])

@@ -54,7 +54,7 @@ def test_a_report_tells_of_faults_but_not_of_its_owner(tmp_path):
     assert (found["model"], found["conclusion"]) == ("my_model_", "This machine cannot serve.")
     assert r"| rms_norm | torch | failed | OSError: &lt;b&gt; \| \~/x /tmp/of_USER \*\*\*, on " in markdown
     assert not [word for word in ("ada", "hf_abcdefgh", str(tmp_path)) if word in markdown + json.dumps(found)]
-    assert found["timings"] == [] and "nothing was timed" in markdown
+    assert found["timings"] == [] and "Nothing was timed" in markdown
 
 
 @ON_THE_CPU
