@@ -5,11 +5,13 @@ import json
 
 from ..errors import UserError
 
+DP_SIZE = ("--dp-size", "--dp", "--data-parallel-size")
+
 
 def read_flags(flags: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
-    parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
+    parser.add_argument(*DP_SIZE, type=int, default=1)
     parser.add_argument("--base-gpu-id", type=int, default=0)
     for name in ("dtype", "kv-cache-dtype"):
         parser.add_argument(f"--{name}", default="auto")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .flags import read_flags
+from .flags import DP_SIZE, read_flags
 
 # old -> new. Any values follow as they were.
 RENAMED = {
@@ -42,7 +42,6 @@ VALUES = {
     "--tool-call-parser": {"qwen25": "qwen", "glm45": "glm"},
     **{f"--{phase}attention-backend": {"nsa": "dsa", "compressed": "dsv4"} for phase in ("", "prefill-", "decode-")},
 }
-_REPLICAS = ("--dp-size", "--dp", "--data-parallel-size")
 
 
 class Spelling(NamedTuple):
@@ -61,7 +60,7 @@ def _current(typed: list[str], all_words: list[str]) -> list[str]:
     (name, equals, joined), values = typed[0].partition("="), typed[1:]
     if name in REPLACED and not equals:
         return [*REPLACED[name].format(**vars(read_flags(all_words))).split(), *values]
-    if name in _REPLICAS and "--enable-dp-attention" in all_words:
+    if name in DP_SIZE and "--enable-dp-attention" in all_words:
         return []
     renewed = VALUES.get(name, {})
     return [RENAMED.get(name, name) + equals + renewed.get(joined, joined), *(renewed.get(v, v) for v in values)]
