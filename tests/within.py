@@ -52,14 +52,16 @@ def routes_said(explained):
     return {(op, route) for layer in explained["layers"] for op, routes in layer["routes"].items() for route in routes}
 
 
-def compiled_kernels(env):
-    """Triton's own record of the forms of our kernels that it has built. The interpreter builds none.
-
-    They go by their code, as Triton 3.6 files one form under several keys, by which kernel first called its helpers.
-    """
+def compiled_files(env):
+    """Triton's own record of each time that it has built one of our kernels. The interpreter builds none."""
     ours = launched_kernels()
     cache = Path(env["TRITON_CACHE_DIR"]).rglob("*.ttgir") if "TRITON_CACHE_DIR" in env else ()
-    return {(path.stem, hash(path.read_text())) for path in cache if path.stem in ours}
+    return {path for path in cache if path.stem in ours}
+
+
+def compiled_kernels(env):
+    """By their code, as Triton 3.6 files one form under several keys, by which kernel first called its helpers."""
+    return {(path.stem, hash(path.read_text())) for path in compiled_files(env)}
 
 
 def assert_serves_within(folder, model, reference, flags, env, batches, *also_explained_as):

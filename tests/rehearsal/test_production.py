@@ -17,7 +17,7 @@ from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
 from tests.servers import rehearsal, serve, token_prompts
-from tests.within import compiled_kernels
+from tests.within import compiled_files
 
 pytestmark = [
     pytest.mark.gpu,
@@ -184,7 +184,7 @@ def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
     ]
 
     def compiled():
-        return compiled_kernels({"TRITON_CACHE_DIR": tmp_path / "triton"})
+        return compiled_files({"TRITON_CACHE_DIR": tmp_path / "triton"})
 
     def load(seed):
         draw, until, done = random.Random(seed), time.monotonic() + seconds / 3, 0
