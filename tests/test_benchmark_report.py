@@ -11,10 +11,17 @@ from tests.support import ROOT
 RESULTS = ROOT / "benchmark" / "results"
 
 
-def test_the_published_tables_come_from_the_stored_results():
+def tables(*flags):
     stored = [RESULTS / f"h100-{name}.json" for name in ("kernels", "serving")]
-    command = [sys.executable, "-m", "benchmark.report", *stored, "--terabytes-per-second", "3"]
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == (RESULTS / "README.md").read_text()
+    return subprocess.check_output([sys.executable, "-m", "benchmark.report", *stored, *flags], cwd=ROOT, text=True)
+
+
+def test_the_published_tables_come_from_the_stored_results():
+    assert tables() == (RESULTS / "README.md").read_text()
+
+
+def test_another_rate_can_be_the_limit():
+    assert "The limit is 1.50 TB/s" in tables("--terabytes-per-second", "1.5")
 
 
 def test_a_client_that_cannot_start_is_refused_before_any_server_does(tmp_path, monkeypatch, capsys):
