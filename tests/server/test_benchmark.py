@@ -1,0 +1,50 @@
+"""The serving benchmark from end to end, on a small model. A fault in it would otherwise show only on a GPU."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from benchmark.common import QWEN3_8B
+from benchmark.report import serving_sections
+from benchmark.serving import __main__ as serving
+from tests.servers import NO_INTERPRETER, ON_THE_CPU
+from tests.support import ROOT
+
+pytestmark = [ON_THE_CPU, pytest.mark.full]
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+
+
+def test_the_benchmark_times_a_server_and_sglang_s_client(tmp_path, monkeypatch):
+    config = json.loads((QWEN3_8B / "config.json").read_text()) | SMALL
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(serving, "QWEN3_8B", tmp_path)
+    monkeypatch.setattr(serving, "BATCHES", ((1, 64), (8, 16)))
+    monkeypatch.chdir(ROOT)
+    # SGLang's client imports datasets, which is installed with the quantizers.
+    quantizers = str(ROOT / ".venv" / "quantizers")
+    monkeypatch.syspath_prepend(quantizers)
+    monkeypatch.setenv("PYTHONPATH", quantizers, prepend=os.pathsep)
+    for name, value in NO_INTERPRETER.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(serving, "unwind_on_sigterm", lambda: None)
+    output = tmp_path / "serving.json"
+    monkeypatch.setattr(sys, "argv", ["serving", "--output", str(output), "--arms", "default", "--repeats", "1"])
+
+    serving.main()
+
+    results = json.loads(output.read_text())["results"]
+    arm = results["default"]
+    assert [batch["shape"] for batch in arm["batches"]] == ["1 x 64", "8 x 16"]
+    assert all(batch["decode_step_ms"] > 0 for batch in arm["batches"])
+    assert "rms_norm: torch" in arm["routes"]
+    assert all(arm["client"][lengths][metric] > 0 for lengths in ("fixed", "mixed") for metric in serving.METRICS)
+    assert "| default | mixed |" in serving_sections(results)
