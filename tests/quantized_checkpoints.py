@@ -19,12 +19,13 @@ NAMES = (
 )  # fmt: skip
 EXPERT_NAMES = ("moe-awq", "moe-gptq", "moe-act-order", "moe-auto-round", "moe-compressed", "moe-8-bit", "moe-quark")
 MLA_NAMES = ("mla-awq", "mla-gptq", "mla-compressed", "mla-w8a8", "mla-per-tensor", "mla-quark")
+QUANTIZERS = ROOT / ".venv" / "quantizers"
 _INPUTS = ("tests/quantizers.py", "tests/checkpoints.py", "scripts/setup.sh", "scripts/constraints.txt")
 
 
 def _write(folder):
     # The same bytes on every host, and no GPU kernels for Quark to compile.
-    env = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / ".venv" / "quantizers")}
+    env = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": str(QUANTIZERS)}
     unfinished = folder.with_suffix(".unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     command = [sys.executable, "-m", "tests.quantizers", unfinished, *NAMES, *EXPERT_NAMES, *MLA_NAMES]

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from benchmark.common import QWEN3_8B
 from benchmark.report import serving_sections
 from benchmark.serving import __main__ as serving
+from tests.configs import QWEN3_8B
+from tests.quantized_checkpoints import QUANTIZERS
 from tests.servers import NO_INTERPRETER, ON_THE_CPU
 from tests.support import ROOT
 
@@ -24,15 +25,13 @@ SMALL = {
 
 
 def test_the_benchmark_times_a_server_and_sglang_s_client(tmp_path, monkeypatch):
-    config = json.loads((QWEN3_8B / "config.json").read_text()) | SMALL
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B | SMALL))
     monkeypatch.setattr(serving, "QWEN3_8B", tmp_path)
     monkeypatch.setattr(serving, "BATCHES", ((1, 64), (8, 16)))
     monkeypatch.chdir(ROOT)
     # SGLang's client imports datasets, which is installed with the quantizers.
-    quantizers = str(ROOT / ".venv" / "quantizers")
-    monkeypatch.syspath_prepend(quantizers)
-    monkeypatch.setenv("PYTHONPATH", quantizers, prepend=os.pathsep)
+    monkeypatch.syspath_prepend(QUANTIZERS)
+    monkeypatch.setenv("PYTHONPATH", str(QUANTIZERS), prepend=os.pathsep)
     for name, value in NO_INTERPRETER.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(serving, "unwind_on_sigterm", lambda: None)
