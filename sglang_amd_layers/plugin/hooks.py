@@ -18,7 +18,7 @@ from ..layers.override import AFTER, AROUND, REPLACE, Hook
 from ..machine import Machine
 from ..routing import adopt
 from ..settings import DESCRIBING, settings
-from . import arguments, cpu, gpus, loading, methods, metrics, repairs, toolchain
+from . import admission, arguments, cpu, gpus, loading, methods, metrics, repairs, toolchain
 
 _TREE = "sglang.kernels.ops.speculative.tree"
 
@@ -58,11 +58,13 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..layers import kv_cache
-    from . import report
+    from . import replay, report, speculation
 
     yield from model_hooks(machine)
     yield from repairs.HOOKS
     yield from repairs.ROCM_HOOKS if machine.is_rocm else ()
+    yield from speculation.hooks(machine)
+    yield from replay.hooks(machine)
     yield from kv_cache.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
@@ -101,6 +103,7 @@ def install() -> None:
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
+        hooks += admission.hooks(machine)
     if machine.target.family != "NVIDIA":
         hooks.append(methods.HOOK)
     if machine.target.is_amd:
