@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -70,23 +69,20 @@ class Fp8Experts(LinearExperts):
         if probe.weight.dtype != CHECKPOINT_FORMAT:
             loaded, scale = quantized_by_rows(loaded)
             self._load_scales(part, probe, scale)
+        elif loaded.dtype != CHECKPOINT_FORMAT:
+            raise UserError(f"It is in {loaded.dtype}, not FP8. Check that config.json belongs to these weights.")
         part.kept.weight.copy_(share_of(loaded, part))
 
     def _load_scales(self, part: Part, probe: Any, loaded: Tensor) -> None:
         n, k = probe.weight.shape
         stored = loaded if self.in_blocks else loaded.reshape(-1, 1)
+        shapes = [(math.ceil(n / BLOCK), math.ceil(k / BLOCK))] if self.in_blocks else [(1, 1), (n, 1)]
+        if stored.shape not in shapes:
+            raise UserError(
+                f"It has the shape {tuple(loaded.shape)}, where a weight of {(n, k)} needs {shapes[-1]}. Check that "
+                "config.json belongs to these weights."
+            )
         fill_table(part.kept.scale, part, stored, (BLOCK, BLOCK) if self.in_blocks else (n // len(stored), k))
-
-
-def _as_layer(probe: Any, name: str, loaded: Tensor) -> Any:
-    """One tensor, where a dense layer's scheme looks for it."""
-    expected = getattr(probe, name)
-    if loaded.squeeze().shape != expected.squeeze().shape:
-        raise UserError(
-            f"An expert's {name} has the shape {tuple(loaded.shape)}, where the quantization_config gives "
-            f"{tuple(expected.shape)}. Use a checkpoint whose experts are all in one format."
-        )
-    return SimpleNamespace(**{name: loaded.reshape(expected.shape)})
 
 
 def _scheme(probe: Any) -> IntScheme:
@@ -100,6 +96,7 @@ class IntExperts(LinearExperts):
 
     # A gate row beside its up row lets a kernel load their scales together.
     interleaves = True
+    is_in_act_order = False
 
     def __init__(self, probes: dict[str, Any]) -> None:
         super().__init__(probes)
@@ -115,28 +112,33 @@ class IntExperts(LinearExperts):
         if packing.zeros:
             add(self.names[2], self._load_zeros, groups, n, dtype=torch.uint8)
         if hasattr(probe, self.index_name):
-            index = add(self.index_name, self._load_index, k if packing.act_order else 0, dtype=torch.int32)
+            index = add(self.index_name, self._load_index, k if self.is_in_act_order else 0, dtype=torch.int32)
             # Dummy weights leave integers as they find them.
             index.data[:] = torch.arange(index.shape[1], device=index.device) // packing.group
 
     def _load_codes(self, part: Part, probe: Any, loaded: Tensor) -> None:
-        codes = _scheme(probe).codes(_as_layer(probe, self.names[0], loaded), slice(0, probe.output_size))
+        codes = _scheme(probe).codes(_scheme(probe).as_layer(probe, self.names[0], loaded), slice(0, probe.output_size))
         part.kept.weight.copy_(integers.pack(share_of(codes, part), self.bits))
 
     def _load_scales(self, part: Part, probe: Any, loaded: Tensor) -> None:
-        scales = _scheme(probe).scales(_as_layer(probe, self.names[1], loaded))
+        scales = _scheme(probe).scales(_scheme(probe).as_layer(probe, self.names[1], loaded))
         fill_table(part.kept.scale, part, scales.T, (1, _scheme(probe).packing.group))
 
     def _load_zeros(self, part: Part, probe: Any, loaded: Tensor) -> None:
-        zeros = _scheme(probe).zeros(_as_layer(probe, self.names[2], loaded))
+        zeros = _scheme(probe).zeros(_scheme(probe).as_layer(probe, self.names[2], loaded))
         fill_table(part.kept.zero, part, zeros.T, (1, _scheme(probe).packing.group))
 
     def _load_index(self, part: Part, probe: Any, loaded: Tensor) -> None:
-        _scheme(probe).refuse_undeclared_order(loaded)
+        self.check_unused(probe, self.index_name, loaded)
+
+    def check_unused(self, probe: Any, name: str, loaded: Tensor) -> None:
+        _scheme(probe).check_unused(name, loaded)
 
 
 class ActOrderExperts(IntExperts):
     """Each expert has its own order of inputs, so a token becomes one row for each of its experts."""
+
+    is_in_act_order = True
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().create_weights(layer, *args, **kwargs)
@@ -146,6 +148,7 @@ class ActOrderExperts(IntExperts):
 
     def _load_index(self, part: Part, probe: Any, loaded: Tensor) -> None:
         index = self.indices[part.name].data[part.expert]
+        _scheme(probe).as_layer(probe, self.index_name, loaded.int())
         if (part.name, part.expert) in self.indexed and not torch.equal(index, loaded.int()):
             raise UserError(
                 f"An expert's gate and up projections differ in {self.index_name}, so they cannot run as one. Use a "

@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..kernels.experts import Matrices
 from ..ops.int_linear import K_MULTIPLE
 from ..settings import STOCK
-from .expert_methods import RoutedExperts, gating_of, mark_unloaded, refuse_unloaded
+from .expert_methods import RoutedExperts, gating_of
 
 
 class Part(NamedTuple):
@@ -83,11 +83,18 @@ class LinearExperts(QuantizedExperts):
             )
         for prefix, probe, n, k in (("w13", "w1", 2 * width, hidden_size), ("w2", "w2", hidden_size, width)):
             self.create_matrices(partial(add, prefix), self.probes[probe], n, k)
-            mark_unloaded(getattr(layer, f"{prefix}_{self.names[1]}"))
             for name, _ in self.probes[probe].named_parameters():
                 if not hasattr(layer, f"{prefix}_{name}"):
                     # The model's loader looks for each of the checkpoint's tensors, such as an input's scale.
-                    add_parameter(layer, f"{prefix}_{name}", lambda *args, **kwargs: None, (0,), torch.uint8)
+                    add_parameter(layer, f"{prefix}_{name}", partial(self._load_unused, name), (0,), torch.uint8)
+
+    def check_unused(self, probe: Any, name: str, loaded: Tensor) -> None:
+        """Raises UserError if a tensor that is not kept would have changed the weight."""
+
+    def _load_unused(
+        self, name: str, param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int
+    ) -> None:
+        self.check_unused(self.probes[shard_id], name, loaded_weight)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
@@ -111,10 +118,6 @@ class LinearExperts(QuantizedExperts):
     ) -> None:  # fmt: skip
         for expert in layer._weight_loader_expert_ids(param, expert_id):
             load(self.part(layer, shard_id, expert), self.probes[shard_id], loaded_weight.to(param.device))
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        for prefix in ("w13", "w2"):
-            refuse_unloaded(layer, getattr(layer, f"{prefix}_{self.names[1]}"))
 
 
 def kept_groups(k: int, group: int, whole_k: int) -> int:

@@ -10,7 +10,6 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization import unquant
 from torch import Tensor
 
-from ..errors import UserError
 from ..kernels.experts import Gating, Matrices
 from ..machine import Machine
 from ..ops.activation import KINDS
@@ -41,21 +40,6 @@ def gating_of(config: Any) -> Gating:
         return Gating(config.activation)
     # The flag is set for every model, and means something only for these.
     return Gating("clamped", float(config.gemm1_alpha), float(config.gemm1_clamp_limit), config.gate_up_interleaved)
-
-
-def mark_unloaded(tensor: Tensor) -> None:
-    """SGLang's models skip a tensor whose name they do not expect, without a word. Loading replaces these NaNs."""
-    for end in (0, -1):
-        tensor.data[:, end, end] = torch.nan
-
-
-def refuse_unloaded(layer: Any, tensor: Tensor) -> None:
-    if not tensor.is_meta and bool((tensor[:, 0, 0] + tensor[:, -1, -1]).isnan().any()):
-        fix = "Pass --disable-shared-experts-fusion, or use" if layer.num_fused_shared_experts else "Use"
-        raise UserError(
-            f"The checkpoint left some of {layer.layer_name or 'the experts'} unloaded, so they are not stored as its "
-            f"quantization_config says. {fix} a checkpoint whose experts are all in the format that it names."
-        )
 
 
 class RoutedExperts:
@@ -108,13 +92,6 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
         self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
         if not self.stock_reason:
             self.gating = gating_of(moe_runner_config)
-        if layer.quant_config is not None:
-            mark_unloaded(layer.w13_weight)
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.quant_config is not None:
-            refuse_unloaded(layer, layer.w13_weight)
-        super().process_weights_after_loading(layer)
 
     def matrices(self, layer: Any, name: str) -> Matrices:
         return Matrices(getattr(layer, f"{name}_weight"), None, None, getattr(layer, f"{name}_weight_bias", None))

@@ -19,6 +19,7 @@ from ..ops.fp8_linear import BLOCK, stock_fp8_reason
 from ..ops.gates import no_aiter
 from ..settings import settings
 from ..sites import Site
+from .checkpoint.choice import expert_layers
 from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
 from .expert_methods import RoutedExperts, UnquantizedFusedMoEMethod, unsupported
 from .expert_scaling import is_scaled_elsewhere
@@ -26,7 +27,7 @@ from .fp8 import fp8_method
 from .int_weights import int_scheme
 from .linear import is_unquantized
 from .override import AFTER, AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
-from .schemes import INSTEAD_FOR_EXPERTS, expert_paths, is_left_unloaded, scheme_of, scheme_refusal
+from .schemes import INSTEAD_FOR_EXPERTS, is_left_unloaded, scheme_of, scheme_refusal
 from .stored_config import stored_problem
 
 _NAME, _UNREAD = "MoE experts", "no kernel reads them"
@@ -36,18 +37,18 @@ _EXPERTS_APART = ("is_fp4_experts", "use_mxfp8", "linear_fp8_config")
 
 
 def _probes(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The first expert as linear layers. The config then tells its format, by its own rules on what it skips."""
+    """An expert as linear layers, which are given its format as any others are."""
     hidden, width = options["hidden_size"], options["intermediate_size"]
     if options["use_presharded_weights"]:  # Each rank has a file with only its share, as Grok's do.
         width //= get_parallel().moe_tp_size
     shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
     sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
-    paths = expert_paths(options["prefix"])
+    paths = expert_layers(options["quant_config"], options["prefix"], options["num_experts"] - options["num_fused_shared_experts"])
     with torch.device("meta"):
         return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in sizes}
 
 
-def _integer_method(probes: dict[str, Any]) -> IntExperts:
+def _integer_method(probes: dict[str, Any], prefix: str) -> IntExperts:
     schemes = [scheme for probe in probes.values() if (scheme := int_scheme(probe))]
     packings = [replace(scheme.packing, splits_k=get_parallel().moe_tp_size > 1) for scheme in schemes]
     kinds = {(type(scheme), scheme.bits, scheme.has_zeros, scheme.act_order) for scheme in schemes}
@@ -55,7 +56,7 @@ def _integer_method(probes: dict[str, Any]) -> IntExperts:
     if len(schemes) < len(probes) or len(kinds) > 1 or packings[0] != packings[1]:
         why = "its gate, up and down projections differ in format. Use a checkpoint whose experts are all in one."
     if why:
-        raise UserError(f"An expert in {schemes[0].format_name} cannot run here: {why}")
+        raise UserError(f"An expert of {prefix}, in {schemes[0].format_name}, cannot run here: {why}")
     return ActOrderExperts(probes) if any(packing.act_order for packing in packings) else IntExperts(probes)
 
 
@@ -72,13 +73,14 @@ def _method_for(options: Mapping[str, Any], machine: Machine) -> Any:
         return None
     try:
         probes = _probes(options)
+    except UserError:
+        raise
     except (NotImplementedError, ValueError):  # A scheme that SGLang has for experts alone, or not at all.
         return None
     if any(map(int_scheme, probes.values())):
-        return _integer_method(probes)
+        return _integer_method(probes, options["prefix"])
     if all(map(is_unquantized, probes.values())):
-        # Only GPTQ's config has no answer of its own for experts.
-        return UnquantizedFusedMoEMethod() if config.get_name() == "gptq" else None
+        return UnquantizedFusedMoEMethod()
     methods = [fp8_method(probe) for probe in probes.values()]
     block = getattr(methods[0], "weight_block_size", None)
     if all(methods) and list(block or (BLOCK, BLOCK)) == [BLOCK, BLOCK] and not stock_fp8_reason(machine):

@@ -1,6 +1,7 @@
 """How each integer format stores its codes, scales and zero points."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -49,8 +50,13 @@ class AWQLinearScheme(IntScheme, awq.AWQLinearScheme):
             stock(param, loaded.expand(whole_k // k, -1))
 
         if self.group_size < 0 and k < whole_k:
-            wrap_loader(layer.scales, load_on_each_rank)
-            wrap_loader(layer.qzeros, load_on_each_rank)
+            for param in (layer.scales, layer.qzeros):
+                wrap_loader(param, load_on_each_rank)
+                param.is_on_each_rank = True
+
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        k, words = tensors["qweight"].shape
+        return 8 * words, k
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return _awq_rows(layer.qweight.data, rows)
@@ -63,13 +69,19 @@ class GPTQTritonLinearScheme(IntScheme, gptq.GPTQTritonLinearScheme):
     format_name, codes_name, scale_name, zero_name, index_name = "GPTQ", "qweight", "scales", "qzeros", "g_idx"
 
     def __init__(self, quant_config: Any) -> None:
-        config = copy.copy(quant_config)
-        # Static groups are fixed before the inputs are reordered, so they are stored in order.
-        config.desc_act = self.act_order = bool(config.desc_act and not config.static_groups)
-        super().__init__(config)
-        self.bits, self.group_size = config.weight_bits, config.group_size
-        # AutoRound sets `sym`. Symmetric exports disagree on what they store as the zero point.
-        self.has_zeros = not (config.is_sym or getattr(config, "sym", False))
+        super().__init__(quant_config)
+        self.bits, self.group_size = quant_config.weight_bits, quant_config.group_size
+        self.has_zeros, self.act_order = not quant_config.is_sym, quant_config.desc_act
+
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        words, n = tensors["qweight"].shape
+        return n, words * 32 // self.bits
+
+    def is_symmetric(self, zeros: Tensor) -> bool:
+        # Some exports of version 1 store the middle code itself, and not one less.
+        middle, (least, most) = 2 ** (self.bits - 1), map(int, zeros.aminmax())
+        fields = {least >> shift & 2**self.bits - 1 for shift in range(0, 32, self.bits)}
+        return least == most and fields in ({middle}, {middle - (not self.use_v2_format)})
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return unpack_fields(layer.qweight.data[:, rows].T, self.bits)
@@ -94,6 +106,10 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
         for name in layer._parameters.keys() & {"weight_packed", "weight_zero_point"}:
             wrap_loader(getattr(layer, name), lambda _, *args, **more: layer.weight_scale.weight_loader(*args, **more))
 
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        n, words = tensors["weight_packed"].shape
+        return n, words * 32 // self.bits
+
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return unpack_fields(layer.weight_packed.data[rows], self.bits)
 
@@ -109,8 +125,12 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
 
 
 class QuarkW4A16Int4(IntScheme, quark.QuarkW4A16Int4):
-    format_name, codes_name, scale_name = "Quark INT4", "weight", "weight_scale"
+    format_name, codes_name, scale_name, zero_name = "Quark INT4", "weight", "weight_scale", "weight_zero_point"
     bits = 4
+
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        k, words = tensors["weight"].shape
+        return 8 * words, k
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         # Flipping the sign bit adds 8 to a signed nibble.
@@ -138,6 +158,10 @@ class _Int8(IntScheme):
         for name in layer._parameters.keys() & {"input_scale", "input_zero_point"}:
             # SGLang makes room for one, where each part of a fused projection brings its own.
             wrap_loader(getattr(layer, name), lambda *args, **kwargs: None)
+
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        n, k = tensors["weight"].shape
+        return n, k
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return layer.weight.data[rows].view(torch.uint8) ^ 128

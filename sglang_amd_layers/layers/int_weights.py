@@ -1,8 +1,9 @@
 """What all integer formats share: repacking a loaded layer for `int_linear`, and calling it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -89,6 +90,12 @@ class IntScheme:
     group_size: int = -1
     has_zeros: bool = False
     act_order: bool = False
+    is_also_weight: bool = False
+    """Whether the layer's `weight` is a second name of its codes."""
+
+    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+        """(N, K) of a layer that has these tensors."""
+        raise NotImplementedError
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         """Unsigned, [rows, K]."""
@@ -101,6 +108,15 @@ class IntScheme:
     def zeros(self, layer: Any) -> Tensor:
         """uint8 [groups, N]"""
         raise NotImplementedError
+
+    def is_symmetric(self, zeros: Tensor) -> bool:
+        """Whether stored zero points all stand for the middle code."""
+        return not bool(zeros.any())
+
+    @property
+    def needed_names(self) -> list[str]:
+        """A checkpoint may leave out its other tensors."""
+        return [self.codes_name, self.scale_name, *[self.zero_name] * self.has_zeros, *[self.index_name] * self.packing.act_order]
 
     def create_stock_weights(self, layer: Any, **arguments: Any) -> None:
         super().create_weights(layer=layer, **arguments)  # type: ignore[misc]
@@ -137,6 +153,10 @@ class IntScheme:
             # Dummy weights leave integers as they find them.
             index.data.copy_(torch.arange(k, device=index.device) // self.packing.group)
             wrap_loader(index, self._load_index)
+        if self.zero_name in self.stored_names and not self.has_zeros:
+            wrap_loader(getattr(layer, self.zero_name), partial(self._load_unused, self.zero_name))
+        if self.is_also_weight:
+            layer.weight = getattr(layer, self.codes_name)
         if isinstance(layer, ParallelLMHead):
             for param in self.stored(layer):
                 if getattr(param, "output_dim", None) == 1:
@@ -146,18 +166,68 @@ class IntScheme:
         """The checkpoint's tensors, until they are repacked."""
         return [getattr(layer, name) for name in self.stored_names]
 
-    def refuse_undeclared_order(self, index: Tensor) -> None:
-        if self.packing.groups > 1 and not self.packing.act_order and bool((index.diff() < 0).any()):
+    def check_unused(self, name: str, loaded: Tensor) -> None:
+        """A tensor that the config makes needless must agree with it."""
+        if name == self.zero_name and not self.has_zeros and not self.is_symmetric(loaded):
             raise UserError(
-                f"This {self.format_name} checkpoint has a shuffled g_idx, though its config gives no act-order. "
-                "Set desc_act to true and static_groups to false in config.json."
+                f"These {self.format_name} zero points are not symmetric, though the config says so. Mend the "
+                "quantization_config in config.json: in GPTQ and AutoRound, set sym to false."
             )
+        if name == self.index_name and self.packing.groups > 1 and not self.packing.act_order:
+            in_order = torch.arange(loaded.numel(), dtype=loaded.dtype, device=loaded.device) // self.packing.group
+            if not torch.equal(loaded, in_order):
+                raise UserError(
+                    f"These {self.format_name} groups are shuffled or uneven, though the config gives no act-order. "
+                    "Set desc_act to true and static_groups to false in config.json."
+                )
+
+    def _load_unused(self, name: str, stock: Loader, param: Any, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
+        stock(param, loaded, *args, **kwargs)
+        self.check_unused(name, loaded)
+
+    def as_layer(self, probe: Any, name: str, loaded: Tensor) -> Any:
+        """One tensor, where `codes`, `scales` and `zeros` look for it. `probe` is such a layer on the meta device."""
+        expected = probe._parameters[name]
+        if loaded.shape != expected.shape and loaded.squeeze().shape != expected.squeeze().shape:
+            raise UserError(
+                f"Its {name} has the shape {tuple(loaded.shape)}, where the quantization_config gives "
+                f"{tuple(expected.shape)}. Check that config.json belongs to these weights."
+            )
+        if loaded.dtype != expected.dtype and not (loaded.is_floating_point() and expected.is_floating_point()):
+            raise UserError(
+                f"Its {name} is in {loaded.dtype}, where {self.format_name} has {expected.dtype}. Check that "
+                "config.json belongs to these weights."
+            )
+        return SimpleNamespace(**{name: loaded.reshape(expected.shape)})
+
+    def dequantized(self, probe: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+        """[N, K]. It takes its own tensors out of `tensors`."""
+        layer = SimpleNamespace()
+        for name in self.stored_names:
+            if name in self.needed_names:
+                stored = tensors.pop(name)
+                vars(layer).update(vars(self.as_layer(probe, name, stored.int() if name == self.index_name else stored)))
+            elif name in tensors:
+                self.check_unused(name, tensors.pop(name))
+        n, k = self.packing.n, self.packing.k
+        groups = getattr(layer, self.index_name) if self.packing.act_order else torch.arange(k) // self.packing.group
+        scales = self.scales(layer).T.float()
+        zeros = self.zeros(layer).T if self.has_zeros else torch.full_like(scales, 2 ** (self.bits - 1))
+        weight = torch.empty(n, k, dtype=dtype)
+        for rows in self._blocks():
+            weight[rows] = (self.codes(layer, rows).float() - zeros[rows][:, groups]) * scales[rows][:, groups]
+        return weight
+
+    def _blocks(self) -> list[slice]:
+        # AWQ keeps eight rows in a word.
+        n, step = self.packing.n, max(8, _BLOCK_CODES // self.packing.padded_k // 8 * 8)
+        return [slice(start, min(start + step, n)) for start in range(0, n, step)]
 
     def _load_index(self, stock: Loader, param: Any, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
         """Each part of a fused projection brings its own, and SGLang would keep the last."""
         before = param.data.clone()
         stock(param, loaded, *args, **kwargs)
-        self.refuse_undeclared_order(loaded)
+        self.check_unused(self.index_name, loaded)
         if self.packing.act_order and self._has_index and not torch.equal(before, param.data):
             raise UserError(
                 f"The parts of a fused projection (q, k and v, or gate and up) differ in {self.index_name}, so SGLang "
@@ -168,10 +238,7 @@ class IntScheme:
     def _packed(self, layer: Any, order: Tensor | None) -> Tensor:
         n, k = self.packing.n, self.packing.padded_k
         packed = getattr(layer, self.codes_name).data.new_empty((n, k * self.bits // 32), dtype=torch.int32)
-        # AWQ keeps eight rows in a word.
-        step = max(8, _BLOCK_CODES // k // 8 * 8)
-        for start in range(0, n, step):
-            rows = slice(start, min(start + step, n))
+        for rows in self._blocks():
             codes = self.codes(layer, rows)
             codes = codes if order is None else codes.index_select(1, order)
             packed[rows] = pack_int_weight(F.pad(codes, (0, self.padding)), self.bits)
@@ -187,7 +254,7 @@ class IntScheme:
             "int_zero": self.zeros(layer) if self.packing.zeros else None,
             "int_order": order,
         }
-        # DeepseekV2MLP gives the codes a second name.
+        # DeepseekV2MLP and `is_also_weight` give the codes a second name.
         codes_names = [name for name, param in layer._parameters.items() if param is stored_codes]
         for name, param in zip(self.stored_names, self.stored(layer), strict=True):
             # Some models keep a dict of their parameters, which would keep the memory.

@@ -37,6 +37,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from ..errors import UserError, one_line
 from ..machine import Machine
 from ..ops.linear import row_padding
+from .checkpoint.kv_scales import widen_an_unscaled_cache
 from .linear import is_unquantized
 from .override import Built
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS
@@ -77,6 +78,8 @@ def _model_scope(config: Any) -> Any:
 def _method_or_refusal(stock: Callable[..., Any], method: str, layer: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return stock(layer, *args, **kwargs)
+    except UserError:
+        raise
     except (NotImplementedError, TypeError, ValueError, RuntimeError, ImportError) as error:
         part, instead = ("layers", INSTEAD) if isinstance(layer, LinearBase) else ("experts", INSTEAD_FOR_EXPERTS)
         raise UserError(
@@ -87,6 +90,8 @@ def _method_or_refusal(stock: Callable[..., Any], method: str, layer: Any, *args
 def _quant_config(config: Any, load_config: Any) -> Any:
     try:
         quant_config = loader._get_quantization_config(config, load_config)
+    except UserError:
+        raise
     except ValueError as error:
         fix = "Pass --dtype float16." if "Supported dtypes: [torch.float16]" in str(error) else INSTEAD
         raise UserError(f"SGLang refuses this {config.quantization} checkpoint: {one_line(error)}. {fix}") from error
@@ -115,6 +120,7 @@ def build(server_args: Any, machine: Machine) -> Built:
     with _model_scope(config), set_default_torch_dtype(config.dtype), torch.device("meta"):
         model = loader._initialize_model(config, load_config, quant_config)
     _pad_rows(model, machine)
+    widen_an_unscaled_cache(model)
     # Not `enable_batch_invariant_mode`, which also installs kernels and so needs a GPU.
     batch_invariant_ops._batch_invariant_MODE = get_exec().deterministic.enable_deterministic_inference
     _, kv_dtype = configure_kv_cache_dtype(

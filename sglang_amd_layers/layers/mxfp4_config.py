@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization import mxfp4, unquant
 class Mxfp4Config(mxfp4.Mxfp4Config):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Mxfp4Config":
-        return cls(is_checkpoint_mxfp4_serialized="mxfp4" in config["quant_method"])
+        return cls(is_checkpoint_mxfp4_serialized="mxfp4" in config["quant_method"].lower())
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, LinearBase):

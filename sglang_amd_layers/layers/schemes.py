@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..libraries import how_to_get
+from .checkpoint.choice import expert_layers, format_of, formats_in
 from .override import Built
 
 INSTEAD = "Use a 16-bit, FP8, AWQ or GPTQ checkpoint of the model."
@@ -16,19 +17,13 @@ def scheme_of(layer: Any) -> Any:
     return getattr(layer, "scheme", None) or layer.quant_method
 
 
-def expert_paths(prefix: str) -> dict[str, str]:
-    """What a checkpoint calls its first expert's projections, by SGLang's names for them. Those are Mixtral's."""
-    names = ("w1", "w3", "w2") if "block_sparse_moe" in prefix else ("gate_proj", "up_proj", "down_proj")
-    return {shard: f"{prefix}.0.{name}" for shard, name in zip(("w1", "w3", "w2"), names, strict=True)}
-
-
 def is_left_unloaded(layer: Any, built: Built) -> bool:
     """For AWQ experts SGLang builds 16-bit ones, which the checkpoint cannot fill."""
     unquantized = type(scheme_of(layer)).__name__ == "UnquantizedFusedMoEMethod"
     if not unquantized or built.config.quantization != "awq" or built.machine.target.family == "NVIDIA":
         return False
-    skipped = getattr(layer.quant_config, "modules_to_not_convert", [""])
-    return not any(name in expert_paths(layer.layer_name)["w2"] for name in skipped)
+    config = layer.quant_config
+    return bool(formats_in(config) and format_of(config, expert_layers(config, layer.layer_name, 1)["w2"]))
 
 
 def _nvidia_only(scheme: Any, built: Built) -> str:

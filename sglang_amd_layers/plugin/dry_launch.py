@@ -119,18 +119,29 @@ def _failed(doing: str, error: Exception) -> Description:
     return refused(f"SGLang {doing}: {one_line(error)}.", certain=False)
 
 
+def _cache_notice(given: Any, built: Built) -> list[str]:
+    if given.kv_cache_dtype != "auto":
+        return []
+    if built.kv_dtype.itemsize == 1:
+        return [f"The KV cache is in {dtype_name(built.kv_dtype)}, as the checkpoint asks."]
+    if (getattr(built.config.hf_config, "quantization_config", None) or {}).get("kv_cache_scheme"):
+        return [f"The KV cache is in {dtype_name(built.kv_dtype)}, since the checkpoint's own scheme cannot be used."]
+    return []
+
+
 def _judge(request: Request, given: Any, built: Built, model: Model) -> Description:
     machine = request.machine
     needs = sizing.needs_of(built, model, given.tp_size)
     weights_gib = memory.gib(needs.weight_bytes)
-    if why := next(arguments.refusals(given, machine, model), None):
-        return refused(why, weights_gib=weights_gib)
+    if cause := next(arguments.refusals(given, machine, model), None):
+        return refused(cause, weights_gib=weights_gib)
     fit = sizing.fit(request, given, built, needs, partial(_resolved, given, machine, model, config=built.config))
     model = replace(model, huge_pool=machine.hardware.is_amd and sizing.has_huge_pool(model, fit.kv_tokens or 0))
     refusals = list(dict.fromkeys(site.refusal for site in model.sites if site.refusal))
     # Of a model that cannot start, only the shortfall is told. Advice on making it fit would mislead.
     shortfall = fit.why[:1] if fit.fits is False else []
-    verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, refusals + shortfall if refusals else fit.why)
+    why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built)
+    verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, why)
     return Description(verdict, model, request.memory_gib, fit.budget, asked_backends(given))
 
 

@@ -25,11 +25,13 @@ _TREE = "sglang.kernels.ops.speculative.tree"
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
+    from ..layers.checkpoint import choice
     from ..layers.overrides import OVERRIDES
 
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
+    yield from choice.hooks(machine)
     methods.admit(machine)
     if not machine.hardware.is_gpu:
         yield cpu.ANY_SCHEME
@@ -39,6 +41,8 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
 
 def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
+    from ..layers.checkpoint import audit
+    from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
     from ..layers.expert_scaling import scale_once
     from ..layers.fp8 import is_our_fp8
     from ..layers.int_weights import int_scheme
@@ -49,15 +53,18 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
 
     scale_once(model, Machine.detect())
     keep_both_scales(model)
+    widen_an_unscaled_cache(model)
     absorb_rightly(model, Machine.detect(), lambda layer: bool(int_scheme(layer)) or is_our_fp8(layer))
     for override in OVERRIDES:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())
     report.refuse_before_loading(model, *args, **kwargs)
+    audit.expect(model, *args, **kwargs)
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..layers import kv_cache
+    from ..layers.checkpoint import audit
     from . import replay, report, speculation
 
     yield from model_hooks(machine)
@@ -66,6 +73,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     yield from speculation.hooks(machine)
     yield from replay.hooks(machine)
     yield from kv_cache.HOOKS
+    yield from audit.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.get_internal_state", AFTER, report.add_routes)

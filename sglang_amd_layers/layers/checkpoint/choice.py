@@ -1,0 +1,107 @@
+"""Gives each of SGLang's layers the method for the tensors that it will be loaded from."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization import unquant
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+from sglang.srt.runtime_context import get_spec
+
+from ...errors import UserError
+from ...machine import Machine
+from ...settings import settings
+from ..int_weights import int_scheme
+from ..override import AFTER, AROUND, LAYERS, Hook
+from . import names
+from .files import headers_of
+from .formats import Formats, formats_for
+from .headers import Headers, is_quantized
+
+_INTEGER_CONFIGS = (
+    "awq.AWQConfig", "gptq.GPTQConfig", "auto_round.AutoRoundConfig", "quark.quark.QuarkConfig",
+    "compressed_tensors.compressed_tensors.CompressedTensorsConfig",
+)  # fmt: skip
+
+
+def headers_in(config: Any) -> Headers | None:
+    """`config` is a quantization config, here and below."""
+    return getattr(config, "stored_headers", None)
+
+
+def formats_in(config: Any) -> Formats | None:
+    if config is not None and "layer_formats" not in vars(config):
+        config.layer_formats = formats_for(config)
+    return getattr(config, "layer_formats", None)
+
+
+def format_of(config: Any, name: str, is_head: bool = False) -> Any:
+    """Of one of the checkpoint's layers. None for 16 bits."""
+    headers, formats = headers_in(config), config.layer_formats
+    if headers is None:
+        return formats.guess(name, is_head)
+    if tensors := headers.layers.get(name):
+        return formats.of(name, tensors) if is_quantized(tensors) else None
+    may_be_quantized = not is_head and names.section_of(name) in headers.quantized_sections
+    return formats.guess(name, is_head) if may_be_quantized else None
+
+
+def stored_layers(config: Any, path: str) -> list[str]:
+    headers = headers_in(config)
+    return headers.layers_of(path, config.packed_modules_mapping or {}) if headers else []
+
+
+def _draft_shares_the_head() -> bool:
+    """It takes the head's `weight` for its own, and multiplies by it as if it were in 16 bits."""
+    return get_spec().speculative_algorithm not in (None, "NGRAM", "STANDALONE")
+
+
+def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
+    """A layer that gets no quantized method is built in 16 bits, and its tensors are dequantized as they load."""
+    is_head = isinstance(layer, ParallelLMHead)
+    if not (is_head or isinstance(layer, LinearBase)) or (formats := formats_in(config)) is None:
+        return stock(config, layer, prefix)
+    path = prefix or ("lm_head" if is_head else "")
+    layer.stored_layers = stored_layers(config, path)
+    parts = layer.stored_layers or names.parts_of(path, config.packed_modules_mapping or {})
+    first, *others = (format_of(config, name, is_head) for name in parts)
+    if first is None or any(other != first for other in others) or (is_head and _draft_shares_the_head()):
+        return None if is_head else unquant.UnquantizedLinearMethod()
+    method = formats.method(first, layer)
+    if (scheme := int_scheme(layer)) and ".shared_experts." in path:
+        # GLM asks for the dtype of their `weight`, whatever the format calls its codes.
+        scheme.is_also_weight = True
+    return method
+
+
+def expert_layers(config: Any, prefix: str, count: int) -> dict[str, str]:
+    """By shard, one of the checkpoint's layers that stands for that projection of every expert."""
+    headers, expected = headers_in(config), names.expert_names(prefix, max(count, 1))
+    by_shard = expected | (headers.experts_of(prefix) if headers else {})
+    for first, *others in by_shard.values() if formats_in(config) else ():
+        format = format_of(config, first)
+        if odd := next((name for name in others if format_of(config, name) != format), None):
+            raise UserError(
+                f"{odd} is not in the format of {first}, and a layer's experts run as one. Use a checkpoint whose "
+                "experts are all in one format."
+            )
+    return {shard: layers[0] for shard, layers in by_shard.items()}
+
+
+def _attach_headers(config: Any, model_config: Any, load_config: Any) -> None:
+    headers = headers_of(model_config, load_config)
+    if config is not None:
+        config.stored_headers = headers
+    elif headers and (layer := next((name for name, parts in headers.layers.items() if "qweight" in parts), None)):
+        raise UserError(
+            f"{layer}.qweight is quantized, but config.json has no quantization_config. Add it there, with its "
+            "quant_method. Older tools wrote the settings to quantize_config.json or quant_config.json."
+        )
+
+
+def hooks(machine: Machine) -> Iterator[Hook]:
+    yield Hook("sglang.srt.model_loader.loader._get_quantization_config", AFTER, _attach_headers)
+    configs = ["fp8.Fp8Config"] if "fp8" in settings().hooks else []
+    if "int" in settings().hooks and machine.target.family != "NVIDIA":
+        configs += _INTEGER_CONFIGS
+    yield from (Hook(f"{LAYERS}.quantization.{config}.get_quant_method", AROUND, _method) for config in configs)

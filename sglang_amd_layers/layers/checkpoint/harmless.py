@@ -1,0 +1,119 @@
+"""The stored tensors that may stay unread, and the parameters that may stay unfilled. Any other stops the start."""
+
+import re
+from typing import Any
+
+import torch
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.runtime_context import get_model, get_parallel, get_spec
+from torch import Tensor
+
+from .names import MTP, TOWER, layer_number, section_of
+
+# Older releases of transformers saved these, which any model computes from its config.
+_COMPUTED = re.compile(
+    r"(inv_freq|\.(cos|sin)_cached|position_ids|\.(attn|attention)\.(masked_)?bias|causal_mask|num_batches_tracked)$"
+)
+# Activations stay in 16 bits, or are scaled as they come.
+_ACTIVATIONS = re.compile(r"\.(input_scale|input_zero_point|activation_scale|[qkv]_zero_point|q_scale|prob_output_scale)$")
+_KV_SCALE = re.compile(r"\.(k_scale|v_scale|kv_scale|[qkv]_proj\.output_scale)$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embeddings?|tok_embeddings)\.weight$")
+# What turns hidden states into tokens or classes, and is no part of an embedding.
+_OUTPUTS = re.compile(r"(^|\.)(lm_head|cls|pooler)\.")
+_SHARED_WITH_A_DRAFT = re.compile(r"(^|\.)(lm_head|embed_tokens|shared_head\.head)\.|^t2d$")
+_SAMPLED_ROWS = 256
+
+
+def is_for_activations(name: str) -> bool:
+    return bool(_ACTIVATIONS.search(name))
+
+
+def kept_of(name: str, tensor: Tensor) -> Tensor | None:
+    """As much of a tensor as it takes to judge it, once the weights are loaded."""
+    if tensor.dim() < 2 or "scale" in name or name.endswith("zero_point"):
+        return tensor.detach()
+    if "embed" in name or "head" in name or "wte" in name or "proj_out" in name:
+        return tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)].clone()
+    return None
+
+
+class Harmless:
+    def __init__(self, model: Any, config: Any, kept: dict[str, Tensor], read: set[str]) -> None:
+        """`config` is SGLang's ModelConfig, and `kept` is what `kept_of` gave."""
+        self.model, self.config, self.kept = model, config, kept
+        self.read_layers = {name.rpartition(".")[0] for name in read}
+        self.embeddings = [kept[name] for name in read & kept.keys() if _EMBEDDING.search(name) or _HEAD.search(name)]
+        self.shares_the_targets = config.is_draft_model and get_spec().speculative_algorithm != "STANDALONE"
+        self.mtp_layers = {layer_number(name) for name in read if self._is_mtp(name)} if config.is_draft_model else set()
+
+    def _is_mtp(self, name: str) -> bool:
+        text, number = self.config.hf_text_config, layer_number(name)
+        has_more_layers = getattr(text, "num_nextn_predict_layers", 0) and number is not None
+        return section_of(name) == MTP or bool(has_more_layers and number >= text.num_hidden_layers)
+
+    def _is_for_the_other_model(self, name: str) -> bool:
+        """A target and its MTP draft are loaded from one checkpoint, and the draft takes one of its layers."""
+        if not self.config.is_draft_model:
+            return self._is_mtp(name)
+        if self.shares_the_targets and _SHARED_WITH_A_DRAFT.search(name):
+            return True
+        return bool(self.mtp_layers) and not (self._is_mtp(name) and layer_number(name) in self.mtp_layers)
+
+    def _is_for_another_stage(self, name: str) -> bool:
+        if get_parallel().pp_size == 1:
+            return False
+        number, stacks = layer_number(name), (part for part in self.model.modules() if hasattr(part, "end_layer"))
+        is_here = number is not None and any(stack.start_layer <= number < stack.end_layer for stack in stacks)
+        return not is_here or section_of(name) == TOWER
+
+    def _is_tied(self, name: str) -> bool:
+        """transformers serves a stored head that differs from the embedding, whatever the config says."""
+        if not (_HEAD.search(name) or _EMBEDDING.search(name)) or (head := self.kept.get(name)) is None:
+            return False
+        alike = (one for one in self.embeddings if one.shape == head.shape)
+        # One may be rounded to bfloat16, and the other to float16.
+        return any(torch.allclose(head.float(), one.float(), rtol=2**-7, atol=1e-6) for one in alike)
+
+    def _changes_nothing(self, name: str) -> bool:
+        if (tensor := self.kept.get(name)) is None:
+            return False
+        if _KV_SCALE.search(name):
+            # Up to 1, the values fit FP8 unscaled.
+            return not self._has_narrow_cache() or bool((tensor.float() <= 1).all())
+        # AutoGPTQ gives every layer a bias, and early compressed-tensors a zero point.
+        return name.endswith((".bias", ".weight_zero_point")) and not tensor.float().any()
+
+    def _has_narrow_cache(self) -> bool:
+        if (asked := get_model().kv_cache_dtype) != "auto":
+            return asked not in ("bf16", "bfloat16")
+        return bool(getattr(getattr(self.model, "quant_config", None), "kv_cache_quant_algo", None))
+
+    def may_stay_unread(self, name: str) -> bool:
+        # A tower may be left out, or be cut short at the layer whose output is used.
+        is_left_out = section_of(name) == TOWER and name.rpartition(".")[0] not in self.read_layers
+        return bool(
+            self._is_for_the_other_model(name)
+            or _COMPUTED.search(name)
+            or is_for_activations(name)
+            or is_left_out
+            or (not self.config.is_generation and _OUTPUTS.search(name))
+            or self._is_for_another_stage(name)
+            or self._is_tied(name)
+            or self._changes_nothing(name)
+        )
+
+    def may_stay_unfilled(self, path: str, layer: Any, parent: Any, shard: Any) -> bool:
+        """`path` is the parameter's."""
+        is_head, stage = isinstance(layer, ParallelLMHead), get_parallel().pp_group
+        if self.shares_the_targets and isinstance(layer, VocabParallelEmbedding):
+            return not is_head or getattr(self.model, "load_lm_head_from_target", True)
+        if section_of(path) == TOWER:
+            return not self.config.is_multimodal or not stage.is_first_rank
+        if layer_number(path) is None and stage.world_size > 1 and not self.config.is_draft_model:
+            is_input = isinstance(layer, VocabParallelEmbedding) and not is_head
+            return not (stage.is_first_rank if is_input else stage.is_last_rank)
+        # Gemma 4's last layers read the keys and values of earlier ones.
+        if getattr(parent, "is_kv_shared_layer", False):
+            return shard in ("k", "v") or ".k_norm." in path
+        return is_head and not self.config.is_generation

@@ -1,0 +1,162 @@
+"""Notes where each of a checkpoint's tensors goes, whatever a model's `load_weights` does with it.
+
+A stored tensor carries its name through the model's own code, as a tensor subclass. The journey ends at a parameter's
+`weight_loader`, which is given a plain tensor again, or at a copy into some other tensor.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Names = tuple[str, ...]
+_READS = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__setitem__, Tensor.equal, torch.equal)
+
+
+class Load(NamedTuple):
+    """One write to a parameter."""
+
+    names: Names
+    """Of the stored tensors that it was made from."""
+    shape: torch.Size | None = None
+    """Of what the parameter's loader was given. None if the model wrote to the parameter itself."""
+    dtype: torch.dtype | None = None
+    shard: Any = None
+    expert: int | None = None
+
+
+class _Named(Tensor):
+    stored_names: Names
+    ledger: "Ledger"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+            if isinstance(result, (Tensor, tuple, list)) or function in _READS:
+                inputs = [one for one in tree_leaves((args, kwargs)) if type(one) is cls]
+                if inputs:
+                    names = tuple(dict.fromkeys(name for one in inputs for name in one.stored_names))
+                    inputs[0].ledger.follow(function, args[0] if args else None, names, result)
+        return result
+
+
+def _place(shard_id: Any = None, *rest: Any, loaded_shard_id: Any = None, **_: Any) -> tuple[Any, None]:
+    return shard_id if loaded_shard_id is None else loaded_shard_id, None
+
+
+def _place_among_experts(weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, **_: Any) -> Any:
+    return shard_id, expert_id
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _own_tensors(model: Any) -> Iterator[Tensor]:
+    for module in model.modules():
+        held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+        yield from (one for one in held if isinstance(one, Tensor) and not torch.nn.parameter.is_lazy(one))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.shapes: dict[str, torch.Size] = {}
+        """Of every stored tensor."""
+        self.read: set[str] = set()
+        self.latest = ""
+        """The tensor that the model has in hand, or the one whose loader failed."""
+        self._loads: dict[int, list[Load]] = defaultdict(list)
+        self._written: dict[int, list[Load]] = defaultdict(list)
+        self._named: list[weakref.ref[Tensor]] = []
+        self._addresses: dict[int, Names] = {}
+
+    def loads_of(self, tensor: Tensor) -> list[Load]:
+        return self._loads.get(id(tensor)) or self._written.get(_storage(tensor), [])
+
+    def _name(self, tensor: Any, names: Names) -> None:
+        self._addresses[tensor.data_ptr()] = names
+        self._named.append(weakref.ref(tensor))
+        tensor.stored_names, tensor.ledger, tensor.__class__ = names, self, _Named
+
+    def naming(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            self.shapes[name], self.latest = tensor.shape, name
+            # A pickled checkpoint may hold parameters, or one tensor under two names.
+            tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor
+            self._name(tensor, (name,))
+            yield name, tensor
+        self.latest = ""
+
+    def note_write(self, target: Tensor, source: Tensor) -> None:
+        self._note_write(target, getattr(source, "stored_names", ()))
+
+    def _note_write(self, target: Tensor, names: Names) -> None:
+        self.read.update(names)
+        self._written[_storage(target)].append(Load(names))
+
+    def follow(self, function: Any, first: Any, names: Names, result: Any) -> None:
+        is_in_place = function is Tensor.__setitem__ or result is first
+        if is_in_place and type(first) is _Named:
+            first.stored_names = names
+        elif is_in_place:
+            self._note_write(first, names)
+        elif function in _READS:
+            self.read.update(names)
+        else:
+            for one in tree_leaves(result):
+                if type(one) is Tensor:
+                    self._name(one, names)
+
+    def _noting(self, own: Tensor, stock: Callable[..., Any], place: Callable[..., Any]) -> Callable[..., Any]:
+        loads = self._loads[id(own)]
+
+        @wraps(stock)
+        def load(param: Tensor, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+            names: Names = ()
+            if type(loaded_weight) is _Named:
+                names = loaded_weight.stored_names
+                with torch._C.DisableTorchFunctionSubclass():
+                    loaded_weight = loaded_weight.detach()
+            try:
+                result = stock(param, loaded_weight, *args, **kwargs)
+            except Exception as error:
+                vars(error).setdefault("load", (own, Load(names, loaded_weight.shape, loaded_weight.dtype, *place(*args, **kwargs))))
+                raise
+            self.read.update(names)
+            # One parameter's loader may borrow another's.
+            if param is own or names:
+                loads.append(Load(names, loaded_weight.shape, loaded_weight.dtype, *place(*args, **kwargs)))
+            return result
+
+        return load
+
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        before, loaders = {id(one): (one, one.data_ptr()) for one in _own_tensors(model)}, []
+        for module in model.modules():
+            place = _place_among_experts if hasattr(module, "num_local_experts") else _place
+            for param in module.parameters(recurse=False):
+                key = "_weight_loader" if "_weight_loader" in vars(param) else "weight_loader"
+                if vars(param).get(key) and id(param) not in self._loads:
+                    loaders.append((param, key, vars(param)[key]))
+                    vars(param)[key] = self._noting(param, vars(param)[key], place)
+        try:
+            yield
+        finally:
+            for param, key, stock in loaders:
+                vars(param)[key] = stock
+            for tensor in (tensor for reference in self._named if (tensor := reference()) is not None):
+                tensor.__class__ = Tensor
+                del tensor.stored_names, tensor.ledger  # type: ignore[attr-defined]
+        # A model may keep a stored tensor as it is, in place of copying it.
+        for tensor in _own_tensors(model):
+            is_new = id(tensor) not in before or before[id(tensor)][1] != tensor.data_ptr()
+            if is_new and tensor.numel():
+                self._note_write(tensor, self._addresses.get(tensor.data_ptr(), ()))
