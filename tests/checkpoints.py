@@ -146,7 +146,7 @@ def change_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-def _quantize(weight, scheme):
+def as_fp8(weight, scheme):
     """(FP8 weight, the scale as it is stored, that scale for each element)"""
     n, k = weight.shape
     rows, columns = {"block": (128, 128), "tensor": (n, k), "channel": (1, k)}[scheme]
@@ -165,7 +165,7 @@ def seeded_fp8(folder, scheme, dtype=torch.float16, kv_scales=(), **sizes):
     exact = {name: weight.float() for name, weight in stored.items()}
     for name in [name for name in stored if name.endswith(PROJECTIONS)]:
         scale_name = name + ("_scale_inv" if scheme == "block" else "_scale")
-        stored[name], stored[scale_name], each = _quantize(stored[name], scheme)
+        stored[name], stored[scale_name], each = as_fp8(stored[name], scheme)
         exact[name] = stored[name].float() * each
         for part, scale in zip("kv", kv_scales if name.endswith("o_proj.weight") else (), strict=False):
             stored[name.replace("o_proj.weight", f"{part}_scale")] = torch.tensor(scale)
@@ -218,6 +218,28 @@ def _pack_awq(codes):
     return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
 
 
+def as_awq(weight, group=128):
+    """A layer's tensors by the last word of their names, and the float32 weight that they stand for."""
+    groups = weight.float().T.unflatten(0, (-1, group))
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    scales = ((high - low) / 15).half()
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    packed = {"qweight": _pack_awq(codes.flatten(0, 1)), "qzeros": _pack_awq(zeros[:, 0]), "scales": scales[:, 0]}
+    return packed, ((codes - zeros) * scales).flatten(0, 1).T.contiguous()
+
+
+def as_gptq(weight, group=128):
+    """A layer's tensors, in 4 symmetric bits."""
+    groups = weight.float().T.unflatten(0, (-1, group))
+    scales = (groups.abs().amax(1, keepdim=True) / 7).half()
+    codes = ((groups / scales).round() + 8).long().flatten(0, 1)
+    words = (codes.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
+    zeros = torch.full((len(groups), codes.shape[1] // 8), 0x77777777, dtype=torch.int32)
+    index = torch.arange(len(codes), dtype=torch.int32) // group
+    return {"qweight": words, "qzeros": zeros, "scales": scales[:, 0], "g_idx": index}
+
+
 def seeded_awq(folder, group=128, **sizes):
     """Returns an AWQ Qwen3, and a float32 one that holds the same weights dequantized."""
     quantized, plain = (folder / name for name in ("awq", "dequantized"))
@@ -226,13 +248,7 @@ def seeded_awq(folder, group=128, **sizes):
     stored = load_file(quantized / "model.safetensors")
     exact = {name: weight.float() for name, weight in stored.items()}
     for name in [name for name in stored if name.endswith(PROJECTIONS)]:
-        groups = stored.pop(name).float().T.unflatten(0, (-1, group))
-        low, high = groups.aminmax(dim=1, keepdim=True)
-        scales = ((high - low) / 15).half()
-        zeros = (-low / scales).round().clamp(0, 15)
-        codes = (groups / scales + zeros).round().clamp(0, 15)
-        exact[name] = ((codes - zeros) * scales).flatten(0, 1).T.contiguous()
-        packed = {"qweight": _pack_awq(codes.flatten(0, 1)), "qzeros": _pack_awq(zeros[:, 0]), "scales": scales[:, 0]}
+        packed, exact[name] = as_awq(stored.pop(name), group)
         stored |= {name.replace("weight", part): tensor.contiguous() for part, tensor in packed.items()}
     save_file(stored, quantized / "model.safetensors", {"format": "pt"})
     save_file(exact, plain / "model.safetensors", {"format": "pt"})
@@ -248,13 +264,7 @@ def seeded_gptq_experts(folder, family, group=128):
     seeded(folder, family)
     stored = load_file(folder / "model.safetensors")
     for name in [name for name in stored if ".experts." in name]:
-        groups = stored.pop(name).float().T.unflatten(0, (-1, group))
-        scales = (groups.abs().amax(1, keepdim=True) / 7).half()
-        codes = ((groups / scales).round() + 8).long().flatten(0, 1)
-        words = (codes.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
-        zeros = torch.full((len(groups), codes.shape[1] // 8), 0x77777777, dtype=torch.int32)
-        index = torch.arange(len(codes), dtype=torch.int32) // group
-        packed = {"qweight": words, "qzeros": zeros, "scales": scales[:, 0], "g_idx": index}
+        packed = as_gptq(stored.pop(name), group)
         stored |= {name.replace("weight", part): tensor.contiguous() for part, tensor in packed.items()}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     method = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": True, "desc_act": False}

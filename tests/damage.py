@@ -1,6 +1,8 @@
 """Changes a copy of a checkpoint, as a bad download, a careless merge or an edited config would."""
 
+import copy
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,7 +17,9 @@ class Checkpoint:
         self.folder = Path(folder)
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "quantiz*_config.json"))
         self.config = json.loads((self.folder / "config.json").read_text())
-        self.tensors = {name: one for path in Path(source).glob("*.safetensors") for name, one in load_file(path).items()}
+        self.tensors = {
+            name: one for path in Path(source).glob("*.safetensors") for name, one in load_file(path).items()
+        }
 
     @property
     def method(self):
@@ -28,10 +32,19 @@ class Checkpoint:
         self.tensors = kept
         return self
 
-    def take(self, other, *parts):
-        """Those layers as another checkpoint of the model has them."""
-        self.drop(*parts)
-        self.tensors |= {name: one for name, one in other.tensors.items() if any(part in name for part in parts)}
+    def quantize(self, pattern, pack):
+        """Each matrix whose layer's name ends in `pattern`. `pack` gives its tensors, by the last word of their names."""
+        names = [
+            name for name, one in self.tensors.items() if re.search(rf"(?:{pattern})\.weight$", name) and one.dim() == 2
+        ]
+        assert names
+        for name in names:
+            packed = pack(self.tensors.pop(name))
+            self.tensors |= {name.removesuffix("weight") + part: one for part, one in packed.items()}
+        return self
+
+    def configure(self, method):
+        self.config["quantization_config"] = copy.deepcopy(method)
         return self
 
     def save(self):
@@ -52,7 +65,9 @@ def _any_tensor(checkpoint, random):
 def drop(checkpoint, random):
     name = _any_tensor(checkpoint, random)
     layer = name.rpartition(".")[0]
-    for other in [other for other in checkpoint.tensors if other.startswith(f"{layer}.")] if random.random() < 0.3 else [name]:
+    for other in (
+        [other for other in checkpoint.tensors if other.startswith(f"{layer}.")] if random.random() < 0.3 else [name]
+    ):
         del checkpoint.tensors[other]
     return name
 

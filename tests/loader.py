@@ -62,13 +62,29 @@ def _request(index, prompt):
     return request
 
 
-def _load(model, flags, prompts):
+def _load_a_draft(runner, path, algorithm):
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.runtime_context import get_spec
+
+    with get_spec().override(speculative_algorithm=algorithm), runner.model_context():
+        config = ModelConfig.from_server_args(runner.server_args, str(path), is_draft_model=True)
+        return runner.loader.load_model(model_config=config, device_config=DeviceConfig("cpu"))
+
+
+def _load(model, flags, prompts, draft):
     try:
         bench = _runner(model, flags, is_only_loaded=not prompts)
         runner = bench.torch_runner
-        holders = {path: getattr(one, "scheme", None) or getattr(one, "quant_method", None) for path, one in runner.model.named_modules()}
+        model = _load_a_draft(runner, *draft) if draft else runner.model
+        holders = {
+            path: getattr(one, "scheme", None) or getattr(one, "quant_method", None)
+            for path, one in model.named_modules()
+        }
         methods = {path: type(holder).__name__ for path, holder in holders.items() if holder}
-        loaded = Loaded(methods=methods, kv_dtype=getattr(runner, "kv_cache_dtype", None), seconds=runner.weight_load_time)
+        loaded = Loaded(
+            methods=methods, kv_dtype=getattr(runner, "kv_cache_dtype", None), seconds=runner.weight_load_time
+        )
         if prompts:
             _, logits, _ = bench.extend([_request(index, prompt) for index, prompt in enumerate(prompts)])
             loaded.logprobs = logits.float().log_softmax(-1).tolist()
@@ -106,13 +122,16 @@ def _serve():
 
 @contextmanager
 def loading(**variables):
-    """Yields `load(model, *flags, prompts=())`. With no prompts, it stops once the weights are in."""
+    """Yields `load(model, *flags, prompts=())`. With no prompts, it stops once the weights are in.
+
+    `draft=(its folder, the algorithm)` loads that too, as a speculating server would.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command, env = [sys.executable, "-m", __name__], os.environ | _ENVIRONMENT | variables
     with subprocess.Popen(command, cwd=ROOT, env=env, **pipes) as process:
 
-        def load(model, *flags, prompts=()):
-            pickle.dump((str(model), flags, prompts), process.stdin)
+        def load(model, *flags, prompts=(), draft=None):
+            pickle.dump((str(model), flags, prompts, draft), process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
 

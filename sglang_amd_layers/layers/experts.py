@@ -43,7 +43,9 @@ def _probes(options: Mapping[str, Any]) -> dict[str, Any]:
         width //= get_parallel().moe_tp_size
     shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
     sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
-    paths = expert_layers(options["quant_config"], options["prefix"], options["num_experts"] - options["num_fused_shared_experts"])
+    paths = expert_layers(
+        options["quant_config"], options["prefix"], options["num_experts"] - options["num_fused_shared_experts"]
+    )
     with torch.device("meta"):
         return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in sizes}
 

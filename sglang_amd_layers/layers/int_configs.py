@@ -19,7 +19,6 @@ _W8A8 = f"{LAYERS}.quantization.w8a8_int8.W8A8Int8Config"
 _PLAIN_PACKINGS = ("auto_round", "auto_round:gptqmodel")
 
 
-
 def _read_awq(config: Any, cls: Any, stored: dict[str, Any]) -> None:
     config.lm_head_quantized = bool(stored.get("lm_head"))
 

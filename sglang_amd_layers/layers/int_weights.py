@@ -116,7 +116,12 @@ class IntScheme:
     @property
     def needed_names(self) -> list[str]:
         """A checkpoint may leave out its other tensors."""
-        return [self.codes_name, self.scale_name, *[self.zero_name] * self.has_zeros, *[self.index_name] * self.packing.act_order]
+        return [
+            self.codes_name,
+            self.scale_name,
+            *[self.zero_name] * self.has_zeros,
+            *[self.index_name] * self.packing.act_order,
+        ]
 
     def create_stock_weights(self, layer: Any, **arguments: Any) -> None:
         super().create_weights(layer=layer, **arguments)  # type: ignore[misc]
@@ -206,7 +211,9 @@ class IntScheme:
         for name in self.stored_names:
             if name in self.needed_names:
                 stored = tensors.pop(name)
-                vars(layer).update(vars(self.as_layer(probe, name, stored.int() if name == self.index_name else stored)))
+                vars(layer).update(
+                    vars(self.as_layer(probe, name, stored.int() if name == self.index_name else stored))
+                )
             elif name in tensors:
                 self.check_unused(name, tensors.pop(name))
         n, k = self.packing.n, self.packing.k

@@ -88,13 +88,7 @@ def _method_or_refusal(stock: Callable[..., Any], method: str, layer: Any, *args
 
 
 def _quant_config(config: Any, load_config: Any) -> Any:
-    try:
-        quant_config = loader._get_quantization_config(config, load_config)
-    except UserError:
-        raise
-    except ValueError as error:
-        fix = "Pass --dtype float16." if "Supported dtypes: [torch.float16]" in str(error) else INSTEAD
-        raise UserError(f"SGLang refuses this {config.quantization} checkpoint: {one_line(error)}. {fix}") from error
+    quant_config = loader._get_quantization_config(config, load_config)
     if quant_config is not None:
         quant_config.get_quant_method = partial(_method_or_refusal, quant_config.get_quant_method, config.quantization)
     return quant_config

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from ..layout import dtype_name
@@ -13,11 +12,11 @@ from ..sites import Site
 from .fp8 import fp8_method, is_our_fp8
 from .int_formats import QuarkW4A16Int4
 from .int_weights import int_scheme
-from .linear import is_unquantized
 from .mla import loaders_of, reads_fp8_back
 from .mla_scales import JOINED
 from .override import Built
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, scheme_refusal
+from .stock_gemms import is_stock_quantized, size_refusal
 
 
 def _left(name: str, op: str, refusal: str | None = None) -> Site:
@@ -65,6 +64,7 @@ def sites(built: Built) -> Iterator[Site]:
         if isinstance(layer, RadixAttention) and built.is_mla:
             if why := _mla_refusal(placed.parent, built):
                 yield _left("MLA attention", "mla", why)
-        elif isinstance(layer, LinearBase) and not (is_unquantized(layer) or fp8_method(layer) or int_scheme(layer)):
+        elif is_stock_quantized(layer):
             why = scheme_refusal(layer, built)
-            yield _left(f"{built.config.quantization} projections", "quantized_linear", why and f"{why} {INSTEAD}")
+            refusal = f"{why} {INSTEAD}" if why else size_refusal(layer, built.machine)
+            yield _left(f"{built.config.quantization} projections", "quantized_linear", refusal)

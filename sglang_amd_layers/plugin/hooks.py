@@ -49,10 +49,12 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     from ..layers.mla import absorb_rightly
     from ..layers.mla_scales import keep_both_scales
     from ..layers.overrides import OVERRIDES
+    from ..layers.stock_gemms import split_at_the_limit
     from . import report
 
     scale_once(model, Machine.detect())
     keep_both_scales(model)
+    split_at_the_limit(model, Machine.detect())
     widen_an_unscaled_cache(model)
     absorb_rightly(model, Machine.detect(), lambda layer: bool(int_scheme(layer)) or is_our_fp8(layer))
     for override in OVERRIDES:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ...errors import UserError, one_line
 from ...settings import switch
-from ..override import AFTER, AROUND, Hook
+from ..override import AROUND, Hook
 from . import shapes, slots
 from .choice import headers_in
 from .dequantize import Weights, dequantizing, loading_the_head
 from .harmless import Harmless, kept_of
 from .ledger import Ledger
 from .names import TOWER, section_of
+from .repairs import with_zero_key_biases
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +98,9 @@ class _Audit:
             needed = slots.is_needed(slot, slot.owner in quantized)
             if needed is None:
                 needed = (type(slot.layer), slot.name) in filled
-            for name, shard in slots.missing(slot, loads[slot.path]) if needed and slot.tensor.numel() + bool(loads[slot.path]) else ():
+            for name, shard in (
+                slots.missing(slot, loads[slot.path]) if needed and slot.tensor.numel() + bool(loads[slot.path]) else ()
+            ):
                 if not harmless.may_stay_unfilled(slot.path, slot.layer, slot.parent, shard):
                     yield name
 
@@ -115,14 +118,22 @@ class _Audit:
             # A layer that has been repacked leaves nothing here, and padding may hold anything.
             if tensor.is_meta or not tensor.numel() or _has_no_number(tensor):
                 for name in (name for load in self.ledger.loads_of(slot.tensor) for name in load.names):
-                    if name in self.kept and self.kept[name].numel() and _has_no_number(self.kept[name].to(tensor.dtype)):
+                    if (
+                        name in self.kept
+                        and self.kept[name].numel()
+                        and _has_no_number(self.kept[name].to(tensor.dtype))
+                    ):
                         yield name
 
     def failure(self, error: Exception) -> UserError | None:
         """Names the tensor at which SGLang's own code, or a layer of ours, gave up."""
         param, load = vars(error).get("load", (None, None))
         name = " with ".join(load.names) if load and load.names else self.ledger.latest
-        if not name or isinstance(error, (torch.OutOfMemoryError, OSError)) or (isinstance(error, UserError) and not load):
+        if (
+            not name
+            or isinstance(error, (torch.OutOfMemoryError, OSError))
+            or (isinstance(error, UserError) and not load)
+        ):
             return None
         if isinstance(error, UserError):
             return UserError(f"{name}: {error}")
@@ -131,7 +142,9 @@ class _Audit:
         slot = next((slot for slot in self.slots if slot.tensor is param), None)
         shape = tuple(self.ledger.shapes.get(name, ()))
         why = slot and self._misshapen(slot, load)
-        return UserError(f"{why or f'{name}, of the shape {shape}, does not fit the model ({one_line(error)})'}. {_AGAIN}")
+        return UserError(
+            f"{why or f'{name}, of the shape {shape}, does not fit the model ({one_line(error)})'}. {_AGAIN}"
+        )
 
     def _fix_for_unfilled(self, name: str) -> str:
         if self.config.is_draft_model:
@@ -174,7 +187,7 @@ def _load(stock: Callable[..., None], model: Any, weights: Weights, *args: Any, 
     if model not in _built:
         return stock(model, weights, *args, **kwargs)
     config, quantization = _built[model]
-    weights = dequantizing(weights, model, quantization, config.dtype)
+    weights = dequantizing(with_zero_key_biases(weights, config), model, quantization, config.dtype)
     # An update may name the weights that it changes.
     if switch(SKIP_AUDIT) or not kwargs.get("validate_complete", True):
         return stock(model, loading_the_head(weights, model), *args, **kwargs)
@@ -193,13 +206,12 @@ def _load(stock: Callable[..., None], model: Any, weights: Weights, *args: Any, 
         raise UserError(" ".join([f"{config.model_path} cannot be served as it is stored.", *findings]))
 
 
-def _note_a_scalar(result: None, param: Tensor, loaded_weight: Tensor) -> None:
-    """SGLang's default loader takes it out of its tensor, and so out of the ledger's sight."""
-    if _running and param.numel() == 1:
-        _running[-1].note_write(param, loaded_weight)
+def _load_by_default(stock: Callable[[Tensor, Tensor], None], param: Tensor, loaded_weight: Tensor) -> None:
+    """Stands for the loader of every parameter that has none of its own."""
+    return _running[-1].call(stock, param, loaded_weight) if _running else stock(param, loaded_weight)
 
 
 HOOKS = [
     Hook("sglang.srt.model_loader.loader.DefaultModelLoader.load_weights_only", AROUND, _load),
-    Hook("sglang.srt.model_loader.weight_utils.default_weight_loader", AFTER, _note_a_scalar),
+    Hook("sglang.srt.model_loader.weight_utils.default_weight_loader", AROUND, _load_by_default),
 ]

@@ -8,11 +8,11 @@ from sglang.srt.layers.quantization import unquant
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.runtime_context import get_spec
 
-from ...errors import UserError
+from ...errors import UserError, one_line
 from ...machine import Machine
 from ...settings import settings
 from ..int_weights import int_scheme
-from ..override import AFTER, AROUND, LAYERS, Hook
+from ..override import AROUND, LAYERS, Hook
 from . import names
 from .files import headers_of
 from .formats import Formats, formats_for
@@ -88,7 +88,17 @@ def expert_layers(config: Any, prefix: str, count: int) -> dict[str, str]:
     return {shard: layers[0] for shard, layers in by_shard.items()}
 
 
-def _attach_headers(config: Any, model_config: Any, load_config: Any) -> None:
+def _with_headers(stock: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
+    try:
+        config = stock(model_config, load_config)
+    except UserError:
+        raise
+    except ValueError as error:
+        is_dtype = "Supported dtypes: [torch.float16]" in str(error)
+        fix = "Pass --dtype float16." if is_dtype else "Mend its quantization_config, or use another checkpoint."
+        raise UserError(
+            f"SGLang refuses this {model_config.quantization} checkpoint: {one_line(error)}. {fix}"
+        ) from error
     headers = headers_of(model_config, load_config)
     if config is not None:
         config.stored_headers = headers
@@ -97,10 +107,11 @@ def _attach_headers(config: Any, model_config: Any, load_config: Any) -> None:
             f"{layer}.qweight is quantized, but config.json has no quantization_config. Add it there, with its "
             "quant_method. Older tools wrote the settings to quantize_config.json or quant_config.json."
         )
+    return config
 
 
 def hooks(machine: Machine) -> Iterator[Hook]:
-    yield Hook("sglang.srt.model_loader.loader._get_quantization_config", AFTER, _attach_headers)
+    yield Hook("sglang.srt.model_loader.loader._get_quantization_config", AROUND, _with_headers)
     configs = ["fp8.Fp8Config"] if "fp8" in settings().hooks else []
     if "int" in settings().hooks and machine.target.family != "NVIDIA":
         configs += _INTEGER_CONFIGS

@@ -41,7 +41,10 @@ def _to_dequantize(model: Any, config: Any) -> set[str]:
 
 
 def _from_fp8(name: str, tensors: dict[str, Tensor], block: list[int] | None) -> Tensor:
-    weight, scale = tensors.pop("weight"), tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale")
+    weight, scale = (
+        tensors.pop("weight"),
+        tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"),
+    )
     n, k = weight.shape
     rows, columns = block or (n if scale.numel() == 1 else 1, k)
     table = math.ceil(n / rows), math.ceil(k / columns)

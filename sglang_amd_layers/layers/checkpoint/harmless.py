@@ -15,7 +15,9 @@ _COMPUTED = re.compile(
     r"(inv_freq|\.(cos|sin)_cached|position_ids|\.(attn|attention)\.(masked_)?bias|causal_mask|num_batches_tracked)$"
 )
 # Activations stay in 16 bits, or are scaled as they come.
-_ACTIVATIONS = re.compile(r"\.(input_scale|input_zero_point|activation_scale|[qkv]_zero_point|q_scale|prob_output_scale)$")
+_ACTIVATIONS = re.compile(
+    r"\.(input_scale|input_zero_point|activation_scale|[qkv]_zero_point|q_scale|prob_output_scale)$"
+)
 _KV_SCALE = re.compile(r"\.(k_scale|v_scale|kv_scale|[qkv]_proj\.output_scale)$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embeddings?|tok_embeddings)\.weight$")
@@ -45,7 +47,9 @@ class Harmless:
         self.read_layers = {name.rpartition(".")[0] for name in read}
         self.embeddings = [kept[name] for name in read & kept.keys() if _EMBEDDING.search(name) or _HEAD.search(name)]
         self.shares_the_targets = config.is_draft_model and get_spec().speculative_algorithm != "STANDALONE"
-        self.mtp_layers = {layer_number(name) for name in read if self._is_mtp(name)} if config.is_draft_model else set()
+        self.mtp_layers = (
+            {layer_number(name) for name in read if self._is_mtp(name)} if config.is_draft_model else set()
+        )
 
     def _is_mtp(self, name: str) -> bool:
         text, number = self.config.hf_text_config, layer_number(name)

@@ -4,6 +4,7 @@ A stored tensor carries its name through the model's own code, as a tensor subcl
 `weight_loader`, which is given a plain tensor again, or at a copy into some other tensor.
 """
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,23 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 Names = tuple[str, ...]
-_READS = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__setitem__, Tensor.equal, torch.equal)
+Place = tuple[Any, int | None]
+"""(shard, expert)"""
+_READS = (
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__float__,
+    Tensor.__int__,
+    Tensor.__setitem__,
+    Tensor.equal,
+    torch.equal,
+)
 
 
 class Load(NamedTuple):
@@ -47,11 +60,11 @@ class _Named(Tensor):
         return result
 
 
-def _place(shard_id: Any = None, *rest: Any, loaded_shard_id: Any = None, **_: Any) -> tuple[Any, None]:
+def _place(shard_id: Any = None, *rest: Any, loaded_shard_id: Any = None, **_: Any) -> Place:
     return shard_id if loaded_shard_id is None else loaded_shard_id, None
 
 
-def _place_among_experts(weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, **_: Any) -> Any:
+def _place_among_experts(weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, **_: Any) -> Place:
     return shard_id, expert_id
 
 
@@ -71,8 +84,9 @@ class Ledger:
         """Of every stored tensor."""
         self.read: set[str] = set()
         self.latest = ""
-        """The tensor that the model has in hand, or the one whose loader failed."""
-        self._loads: dict[int, list[Load]] = defaultdict(list)
+        """The tensor that the model has in hand."""
+        self._loads: dict[int, list[Load]] = {}
+        self._thread = threading.local()
         self._written: dict[int, list[Load]] = defaultdict(list)
         self._named: list[weakref.ref[Tensor]] = []
         self._addresses: dict[int, Names] = {}
@@ -94,9 +108,6 @@ class Ledger:
             yield name, tensor
         self.latest = ""
 
-    def note_write(self, target: Tensor, source: Tensor) -> None:
-        self._note_write(target, getattr(source, "stored_names", ()))
-
     def _note_write(self, target: Tensor, names: Names) -> None:
         self.read.update(names)
         self._written[_storage(target)].append(Load(names))
@@ -114,39 +125,55 @@ class Ledger:
                 if type(one) is Tensor:
                     self._name(one, names)
 
-    def _noting(self, own: Tensor, stock: Callable[..., Any], place: Callable[..., Any]) -> Callable[..., Any]:
-        loads = self._loads[id(own)]
+    def _call(self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place) -> Any:
+        """Runs `loader(param, loaded)`. If it fails, the error's `load` says at what: it may be on another thread."""
+        names: Names = ()
+        if type(loaded) is _Named:
+            names = loaded.stored_names
+            with torch._C.DisableTorchFunctionSubclass():
+                loaded = loaded.detach()
+        load = Load(names, loaded.shape, loaded.dtype, *place)
+        try:
+            result = loader(param, loaded)
+        except Exception as error:
+            vars(error)["load"] = param, load
+            raise
+        self.read.update(names)
+        if id(param) in self._loads:
+            self._loads[id(param)].append(load)
+        else:  # A view of a parameter.
+            self._note_write(param, names)
+        return result
 
+    def _noting(self, stock: Callable[..., Any], place_of: Callable[..., Place]) -> Callable[..., Any]:
         @wraps(stock)
-        def load(param: Tensor, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
-            names: Names = ()
-            if type(loaded_weight) is _Named:
-                names = loaded_weight.stored_names
-                with torch._C.DisableTorchFunctionSubclass():
-                    loaded_weight = loaded_weight.detach()
-            try:
-                result = stock(param, loaded_weight, *args, **kwargs)
-            except Exception as error:
-                vars(error).setdefault("load", (own, Load(names, loaded_weight.shape, loaded_weight.dtype, *place(*args, **kwargs))))
-                raise
-            self.read.update(names)
-            # One parameter's loader may borrow another's.
-            if param is own or names:
-                loads.append(Load(names, loaded_weight.shape, loaded_weight.dtype, *place(*args, **kwargs)))
-            return result
+        def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return self.call(lambda *two: stock(*two, *args, **kwargs), param, loaded_weight, place_of(*args, **kwargs))
 
         return load
 
+    def call(self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place = (None, None)) -> Any:
+        """One loader may call another, with a part of its tensor. Only the first sees the tensor as it came."""
+        if getattr(self._thread, "is_in_a_loader", False):
+            return loader(param, loaded)
+        self._thread.is_in_a_loader = True
+        try:
+            return self._call(loader, param, loaded, place)
+        finally:
+            self._thread.is_in_a_loader = False
+
     @contextmanager
     def watching(self, model: Any) -> Iterator[None]:
+        # Holding each tensor keeps its id from being reused.
         before, loaders = {id(one): (one, one.data_ptr()) for one in _own_tensors(model)}, []
         for module in model.modules():
-            place = _place_among_experts if hasattr(module, "num_local_experts") else _place
-            for param in module.parameters(recurse=False):
+            place_of = _place_among_experts if isinstance(module, FusedMoE) else _place
+            for param in (param for param in module.parameters(recurse=False) if id(param) not in self._loads):
+                self._loads[id(param)] = []
                 key = "_weight_loader" if "_weight_loader" in vars(param) else "weight_loader"
-                if vars(param).get(key) and id(param) not in self._loads:
-                    loaders.append((param, key, vars(param)[key]))
-                    vars(param)[key] = self._noting(param, vars(param)[key], place)
+                if stock := vars(param).get(key):
+                    loaders.append((param, key, stock))
+                    vars(param)[key] = self._noting(stock, place_of)
         try:
             yield
         finally:

@@ -123,7 +123,9 @@ def problem(layer: Any, name: str, param: Any, load: Load, stored: torch.Size) -
         return _experts_problem(layer, name, param, load, stored)
     # Such as attention sinks and the decay of each head, from which a rank cuts its share.
     is_cut = len(load.names) == 1 and len(stored) == param.dim() == 1 and len(param) > 0 and load.shard is None
-    if is_cut and (stored[0] > len(param) * get_parallel().tp_size or (stored[0] > len(param) and stored[0] % len(param))):
+    if is_cut and (
+        stored[0] > len(param) * get_parallel().tp_size or (stored[0] > len(param) and stored[0] % len(param))
+    ):
         if not hasattr(layer, "num_embeddings"):
             return _wrong(stored, param.shape) + " on each rank" * (get_parallel().tp_size > 1)
     return None

@@ -53,7 +53,9 @@ def is_needed(slot: Slot, has_quantized_codes: bool) -> bool | None:
     if slot.is_buffer or isinstance(slot.layer, RadixAttention):
         return None
     method = getattr(slot.layer, "quant_method", None)
-    if scheme := int_scheme(slot.layer) or int_scheme(getattr(method, "probes", {}).get(slot.name.partition("_")[0].replace("w13", "w1"))):
+    if scheme := int_scheme(slot.layer) or int_scheme(
+        getattr(method, "probes", {}).get(slot.name.partition("_")[0].replace("w13", "w1"))
+    ):
         return slot.part in (*scheme.needed_names, "bias")
     if method is None or slot.part in (*_CODES, "bias", "weight_bias"):
         return True
