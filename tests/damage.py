@@ -33,7 +33,7 @@ class Checkpoint:
         return self
 
     def quantize(self, pattern, pack):
-        """Each matrix whose layer's name ends in `pattern`. `pack` gives its tensors, by the last word of their names."""
+        """Each layer whose name ends in `pattern`. `pack` gives its tensors, by the last word of their names."""
         names = [
             name for name, one in self.tensors.items() if re.search(rf"(?:{pattern})\.weight$", name) and one.dim() == 2
         ]
@@ -143,7 +143,7 @@ _SETTINGS = {
 
 def _places(config):
     for key, value in config.items():
-        if key in _SETTINGS and (key != "dynamic" or isinstance(value, dict)) or (key in _SIZES and value):
+        if (key in _SETTINGS and (key != "dynamic" or isinstance(value, dict))) or (key in _SIZES and value):
             yield config, key
         if isinstance(value, dict):
             yield from _places(value)

@@ -1,4 +1,4 @@
-"""SGLang's own loader and model runner with our hooks, and no HTTP. One process imports SGLang, and forks for each model."""
+"""SGLang's own loader and model runner with our hooks, and no HTTP. One process forks for each model."""
 
 import gc
 import os

@@ -41,7 +41,7 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
 
 def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
-    from ..layers.checkpoint import audit
+    from ..layers.checkpoint import loading as checkpoint
     from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
     from ..layers.expert_scaling import scale_once
     from ..layers.fp8 import is_our_fp8
@@ -61,12 +61,12 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())
     report.refuse_before_loading(model, *args, **kwargs)
-    audit.expect(model, *args, **kwargs)
+    checkpoint.expect(model, *args, **kwargs)
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..layers import kv_cache
-    from ..layers.checkpoint import audit
+    from ..layers.checkpoint import loading as checkpoint
     from . import replay, report, speculation
 
     yield from model_hooks(machine)
@@ -75,7 +75,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     yield from speculation.hooks(machine)
     yield from replay.hooks(machine)
     yield from kv_cache.HOOKS
-    yield from audit.HOOKS
+    yield from checkpoint.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.get_internal_state", AFTER, report.add_routes)

@@ -60,8 +60,8 @@ def stored(form, n, k, index=None):
     if form.kind == "awq":
         tensors = {"qweight": pack(codes.T, 4, AWQ_ORDER), "qzeros": pack(zeros.T, 4, AWQ_ORDER), "scales": scales.T}
     elif form.kind.startswith("gptq"):
-        # Symmetric exports differ in what they store, so it must not matter.
-        zeros = torch.randint_like(zeros, top) if form.symmetric else (zeros - int(form.kind == "gptq")) % top
+        # Some symmetric exports store the middle code itself.
+        zeros = zeros if form.symmetric else (zeros - int(form.kind == "gptq")) % top
         tensors = {"qweight": pack(codes, bits).T, "qzeros": pack(zeros.T, bits), "scales": scales.T, "g_idx": index}
     elif form.kind == "compressed":
         tensors = {"weight_packed": pack(codes, bits), "weight_scale": scales}

@@ -91,7 +91,7 @@ class TestOnTheCpu:
         save_file(kept, path, {"format": "pt"})
         with pytest.raises(ServerFailed), on_the_cpu(str(path.parent), tmp_path):
             pass
-        assert "left some of model.layers.1.mlp.experts unloaded" in next(tmp_path.glob("*.log")).read_text()
+        assert "no model.layers.1.mlp.experts.4.up_proj.qweight" in next(tmp_path.glob("*.log")).read_text()
 
 
 @pytest.mark.gpu

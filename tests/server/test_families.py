@@ -6,11 +6,13 @@ import torch
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests import checkpoints
+from tests.configs import FORMATS
+from tests.damage import Checkpoint
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
 from tests.quantized_checkpoints import MLA_NAMES, pair
 from tests.server.test_quantized import STRICT
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
-from tests.support import slow
+from tests.support import doubled, slow
 
 NO_CHOICES = ("gemma3", "gemma4", "gemma4_shared", "gemma4_moe", "qwen3_5")
 MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", "glm4_moe_lite fp8 per tensor", *MLA_NAMES)
@@ -65,6 +67,17 @@ def test_on_the_cpu(tmp_path, name):
     dtype = "float16" if "fp8" in name else "float32"
     routes, _ = serve_and_compare(tmp_path, name, dtype, "--skip-server-warmup", env=NO_INTERPRETER | NOTHING_TO_PIN)
     assert routes["rms_norm"] == routes["decode_attention"] == routes["extend_attention"] == {"torch"}
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_qwen3_5_in_gptq_with_its_gates_and_decays_in_16_bits(tmp_path):
+    source = checkpoints.seeded(tmp_path / "source", "qwen3_5", **checkpoints.GATED)
+    checkpoint = Checkpoint(source, tmp_path / "model").configure(FORMATS["gptq"])
+    model = checkpoint.quantize("_proj|in_proj_qkv|in_proj_z|lm_head", checkpoints.as_gptq).save()
+    flags = "--dtype", "float16", "--skip-server-warmup", "--max-running-requests", "2", "--disable-radix-cache"
+    with serve(model, *flags, log=tmp_path / "server.log", env=doubled(INTERPRET_HYBRIDS="1")) as server:
+        assert server.error(parity.load_reference(model), token_prompts(20), 4).within(DRIFT_BOUNDS["float16"])
 
 
 @pytest.mark.gpu

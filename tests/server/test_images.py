@@ -10,6 +10,7 @@ from PIL import Image
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests.packing import with_a_plain_tower
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
 from tests.servers import NO_INTERPRETER, ON_THE_CPU
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
@@ -63,6 +64,15 @@ def test_on_the_cpu(tmp_path, family):
     model, env = seeded_with_a_tower(tmp_path / "model", family), {} if family == "gemma3" else NO_INTERPRETER
     with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn", "--enable-multimodal", env=env) as server:
         assert_sees_the_image(server, model, family)
+
+
+@ON_THE_CPU
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["compressed fp8", "compressed int4"])
+def test_a_quantized_model_whose_tower_is_ignored_layer_by_layer(tmp_path, form):
+    model, twin = with_a_plain_tower(tmp_path, "gemma3", form)
+    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn", "--enable-multimodal", env={}) as server:
+        assert_sees_the_image(server, twin, "gemma3")
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -366,6 +367,13 @@ class TestSoundCheckpoints:
     def test_every_seeded_tower(self, tmp_path, load, family):
         loaded = load(seeded_with_a_tower(tmp_path, family), "--dtype", "float16")
         assert loaded.methods, loaded
+
+    def test_parameters_that_only_sglang_has(self, tmp_path, load, refusal):
+        """Its Falcon-H1 has norms for q and k, and never calls them."""
+        sizes = checkpoints.SMALL | {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_state": 16}
+        transformers.FalconH1ForCausalLM(transformers.FalconH1Config(**sizes)).save_pretrained(tmp_path / "source")
+        assert (loaded := load(tmp_path / "source", "--dtype", "float16")).methods, loaded
+        assert "final_layernorm" in refusal(Checkpoint(tmp_path / "source", tmp_path / "model").drop("final_layernorm"))
 
     @pytest.mark.full
     @pytest.mark.parametrize("model", packing.PUBLISHED)

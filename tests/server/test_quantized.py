@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.server import ServerFailed
+from tests.damage import Checkpoint
 from tests.quantized_checkpoints import pair
 from tests.rehearsal.test_production import write_adapter
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
@@ -101,6 +103,25 @@ class TestOnTheCpu:
         with on_the_cpu(str(path.parent), tmp_path) as server:
             error = server.error(parity.load_reference(twin), SHORT)
         assert min(error.prefill, error.decode) > max(DRIFT_BOUNDS.values())
+
+    @pytest.mark.full
+    def test_a_tensor_too_long_for_its_two_ranks_stops_the_start(self, tmp_path):
+        checkpoint, name = Checkpoint(pair("awq")[0], tmp_path / "model"), "model.layers.0.mlp.down_proj.qweight"
+        checkpoint.tensors[name] = checkpoint.tensors[name].repeat(2, 1)
+        env = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+        with pytest.raises(ServerFailed), on_the_cpu(checkpoint.save(), tmp_path, "--tp-size", "2", env=env):
+            pass
+        assert (
+            f"{name} has the shape (1024, 32), where the model needs (512, 32)"
+            in next(tmp_path.glob("*.log")).read_text()
+        )
+
+    @pytest.mark.full
+    def test_two_pipeline_stages_each_answer_for_their_own_layers(self, tmp_path):
+        model, twin = pair("gptq")
+        env = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+        with on_the_cpu(model, tmp_path, "--pp-size", "2", env=env) as server:
+            assert server.error(parity.load_reference(twin), SHORT).within(FP16)
 
     @pytest.mark.full
     @pytest.mark.parametrize("name", ["awq", "gptq", "compressed", "quark", "w8a8"])

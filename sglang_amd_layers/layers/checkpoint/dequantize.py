@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.linear import LinearBase, ReplicatedLinear
-from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
 from ...errors import UserError
@@ -31,7 +30,7 @@ def _to_dequantize(model: Any, config: Any) -> set[str]:
     headers = headers_in(config)
     if headers is None or formats_in(config) is None:
         return set()
-    wide, packed = set(), set()
+    wide, packed = set[str](), set[str]()
     for path, module in model.named_modules():
         if _is_wide(module):
             wide.update(getattr(module, "stored_layers", None) or stored_layers(config, path))
@@ -40,7 +39,7 @@ def _to_dequantize(model: Any, config: Any) -> set[str]:
     return {name for name in wide - packed if is_quantized(headers.layers.get(name, {}))}
 
 
-def _from_fp8(name: str, tensors: dict[str, Tensor], block: list[int] | None) -> Tensor:
+def _from_fp8(tensors: dict[str, Tensor], block: list[int] | None) -> Tensor:
     weight, scale = (
         tensors.pop("weight"),
         tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"),
@@ -64,7 +63,7 @@ def _dense(name: str, tensors: dict[str, Tensor], config: Any, dtype: torch.dtyp
             probe = ReplicatedLinear(k, n, bias=False, params_dtype=torch.float32, quant_config=config, prefix=name)
         return probe.scheme.dequantized(probe, tensors, dtype)
     if method := fp8_method(outline):
-        return _from_fp8(name, tensors, method.weight_block_size).to(dtype)
+        return _from_fp8(tensors, method.weight_block_size).to(dtype)
     raise ValueError("its format has no reader here")
 
 
@@ -94,19 +93,3 @@ def dequantizing(weights: Weights, model: Any, config: Any, dtype: torch.dtype) 
         pending[layer][part] = tensor.to("cpu", copy=True)
         if pending[layer].keys() == config.stored_headers.layers[layer].keys():
             yield from _dequantized(layer, pending.pop(layer), config, dtype)
-
-
-def loading_the_head(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Loads a quantized head, since many models look for `lm_head.weight` and nothing else."""
-    heads = (module for module in model.modules() if isinstance(module, ParallelLMHead) and not _is_wide(module))
-    own = {
-        f"{layer}.{part}": param
-        for head in heads
-        for layer in getattr(head, "stored_layers", ())
-        for part, param in head.named_parameters()
-    }
-    for name, tensor in weights:
-        if name in own:
-            own[name].weight_loader(own[name], tensor)
-        else:
-            yield name, tensor

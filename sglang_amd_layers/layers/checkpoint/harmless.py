@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_spec
 from torch import Tensor
 
 from .names import MTP, TOWER, layer_number, section_of
+from .slots import Slot
 
 # Older releases of transformers saved these, which any model computes from its config.
 _COMPUTED = re.compile(
@@ -33,8 +34,10 @@ def is_for_activations(name: str) -> bool:
 
 def kept_of(name: str, tensor: Tensor) -> Tensor | None:
     """As much of a tensor as it takes to judge it, once the weights are loaded."""
-    if tensor.dim() < 2 or "scale" in name or name.endswith("zero_point"):
-        return tensor.detach()
+    if tensor.dim() < 2 and tensor.is_floating_point():
+        return tensor.clone()  # A streaming loader reuses its buffer.
+    if "scale" in name or name.endswith("zero_point"):
+        return tensor
     if "embed" in name or "head" in name or "wte" in name or "proj_out" in name:
         return tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)].clone()
     return None
@@ -107,8 +110,8 @@ class Harmless:
             or self._changes_nothing(name)
         )
 
-    def may_stay_unfilled(self, path: str, layer: Any, parent: Any, shard: Any) -> bool:
-        """`path` is the parameter's."""
+    def may_stay_unfilled(self, slot: Slot, shard: Any) -> bool:
+        path, layer = slot.path, slot.layer
         is_head, stage = isinstance(layer, ParallelLMHead), get_parallel().pp_group
         if self.shares_the_targets and isinstance(layer, VocabParallelEmbedding):
             return not is_head or getattr(self.model, "load_lm_head_from_target", True)
@@ -118,6 +121,6 @@ class Harmless:
             is_input = isinstance(layer, VocabParallelEmbedding) and not is_head
             return not (stage.is_first_rank if is_input else stage.is_last_rank)
         # Gemma 4's last layers read the keys and values of earlier ones.
-        if getattr(parent, "is_kv_shared_layer", False):
+        if getattr(slot.parent, "is_kv_shared_layer", False):
             return shard in ("k", "v") or ".k_norm." in path
         return is_head and not self.config.is_generation

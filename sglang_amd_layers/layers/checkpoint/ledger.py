@@ -7,7 +7,7 @@ A stored tensor carries its name through the model's own code, as a tensor subcl
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
@@ -42,6 +42,10 @@ class Load(NamedTuple):
     dtype: torch.dtype | None = None
     shard: Any = None
     expert: int | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype is not None and (self.dtype.itemsize == 1 or not self.dtype.is_floating_point)
 
 
 class _Named(Tensor):
@@ -99,14 +103,14 @@ class Ledger:
         self._named.append(weakref.ref(tensor))
         tensor.stored_names, tensor.ledger, tensor.__class__ = names, self, _Named
 
-    def naming(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in weights:
-            self.shapes[name], self.latest = tensor.shape, name
-            # A pickled checkpoint may hold parameters, or one tensor under two names.
-            tensor = tensor.detach().as_subclass(Tensor) if type(tensor) is not Tensor else tensor
-            self._name(tensor, (name,))
-            yield name, tensor
-        self.latest = ""
+    def enter(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor to hand to the model."""
+        self.shapes[name], self.latest = tensor.shape, name
+        # A new object, since a pickled checkpoint may hold parameters, or one tensor under two names.
+        entered = tensor.detach()
+        vars(entered).update(vars(tensor))
+        self._name(entered, (name,))
+        return entered
 
     def _note_write(self, target: Tensor, names: Names) -> None:
         self.read.update(names)

@@ -1,28 +1,42 @@
 """The places of a model that a checkpoint must fill: each parameter, and each shard and expert of one."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers import linear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from ..int_weights import int_scheme
+from ..int_weights import IntScheme, int_scheme
 from . import names
 from .ledger import Load
-from .shapes import shards_in, shards_of
 
 _CODES = ("weight", "qweight", "weight_packed")
+_BIASES = ("bias", "weight_bias")
 _SCALES = ("scales", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 
+Missing = Iterator[tuple[str, Any]]
+"""(a name for a tensor that did not come, its shard)"""
 
-class Slot(NamedTuple):
+
+def shards_of(layer: Any) -> tuple[Any, ...]:
+    """The ids under which a linear layer's parts are loaded."""
+    if isinstance(layer, linear.QKVParallelLinear):
+        return "q", "k", "v"
+    return tuple(range(len(layer.output_sizes))) if isinstance(layer, linear.MergedColumnParallelLinear) else (None,)
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
     owner: str
     """The path of `layer`."""
     name: str
-    tensor: Tensor
+    tensor: Any
+    shape: tuple[int, ...]
+    """As it was built. Repacking empties the tensor."""
     layer: Any
     parent: Any
     is_buffer: bool
@@ -32,73 +46,89 @@ class Slot(NamedTuple):
         return f"{self.owner}.{self.name}".lstrip(".")
 
     @property
+    def holds_experts(self) -> bool:
+        return isinstance(self.layer, FusedMoE) and self.name.startswith(("w13_", "w2_"))
+
+    @property
+    def is_down(self) -> bool:
+        return self.name.startswith("w2_")
+
+    @property
     def part(self) -> str:
         """What a checkpoint calls it."""
-        return self.name.removeprefix("w13_").removeprefix("w2_") if isinstance(self.layer, FusedMoE) else self.name
+        return self.name.partition("_")[2] if self.holds_experts else self.name
+
+    @property
+    def is_codes(self) -> bool:
+        """Whether it is the weight itself, in any format."""
+        return self.part in _CODES
+
+    @property
+    def shards(self) -> tuple[Any, ...]:
+        if not self.holds_experts:
+            return shards_of(self.layer)
+        return ("w2",) if self.is_down else ("w1", "w3") if self.layer.moe_runner_config.is_gated else ("w1",)
+
+    def shards_in(self, load: Load) -> tuple[Any, ...]:
+        if load.shard is None or load.shard == "w13":
+            return self.shards
+        return load.shard if isinstance(load.shard, tuple) else (load.shard,)
+
+    def _int_scheme(self) -> IntScheme | None:
+        probes = getattr(getattr(self.layer, "quant_method", None), "probes", None)
+        return int_scheme(probes["w2" if self.is_down else "w1"] if probes else self.layer)
+
+    def is_needed(self, has_quantized_codes: bool, is_filled_elsewhere: bool) -> bool:
+        """A model makes room for some things that not every checkpoint has. If one layer has them, all must."""
+        if self.is_buffer or isinstance(self.layer, RadixAttention):
+            return is_filled_elsewhere
+        if scheme := self._int_scheme():
+            return self.part in (*scheme.needed_names, *_BIASES)
+        if 0 in self.shape:
+            return False
+        if getattr(self.layer, "quant_method", None) is None or self.is_codes or self.part in _BIASES:
+            return True
+        # A layer that is quantized as it loads makes its own scales.
+        return has_quantized_codes if self.part in _SCALES else is_filled_elsewhere
+
+    def _missing_shards(self, loads: list[Load]) -> Missing:
+        loaded, parts = {shard for load in loads for shard in self.shards_in(load)}, names.parts_of(self.owner, {})
+        # The delta net's q, k and v are stored as one.
+        parts = parts[:1] * (len(self.shards) - len(parts)) + parts if len(parts) <= len(self.shards) else [self.owner]
+        for shard, part in zip(self.shards, parts, strict=False):
+            if shard not in loaded:
+                yield f"{part}.{self.name}", shard
+
+    def _missing_experts(self, loads: list[Load]) -> Missing:
+        layer, loaded = self.layer, {(load.expert, shard) for load in loads for shard in self.shards_in(load)}
+        count = layer._num_global_routed - get_exec().moe.ep_num_redundant_experts + layer.num_fused_shared_experts
+        for shard in self.shards:
+            # A load that names no expert holds them all.
+            absent = [] if (None, shard) in loaded else [one for one in range(count) if (one, shard) not in loaded]
+            stored = names.expert_names(self.owner, count)[shard] if absent else []
+            for expert in absent:
+                if list(layer._weight_loader_expert_ids(self.tensor, expert)):
+                    yield f"{stored[expert]}.{self.part}", shard
+
+    def missing(self, loads: list[Load]) -> Missing:
+        if self.holds_experts and (loads or not self.layer.with_bias):
+            yield from self._missing_experts(loads)
+        elif self.holds_experts:  # gpt-oss stacks its experts.
+            yield f"{self.owner}.{'down_proj' if self.is_down else 'gate_up_proj'} ({self.part})", None
+        elif isinstance(self.layer, linear.LinearBase):
+            yield from self._missing_shards(loads)
+        elif not loads:
+            yield self.path, None
 
 
 def slots_of(model: Any) -> list[Slot]:
     """A tensor that has several names comes once."""
-    modules, found = dict(model.named_modules()), {}
+    modules, found = dict(model.named_modules()), dict[int, Slot]()
     for owner, layer in modules.items():
-        saved = {name: one for name, one in layer._buffers.items() if name not in layer._non_persistent_buffers_set}
-        for name, tensor in (layer._parameters | saved).items():
+        unsaved = layer._non_persistent_buffers_set
+        buffers: dict[str, Tensor] = {name: one for name, one in layer._buffers.items() if name not in unsaved}
+        for name, tensor in (layer._parameters | buffers).items():
             if tensor is not None and id(tensor) not in found:
-                found[id(tensor)] = Slot(owner, name, tensor, layer, modules[owner.rpartition(".")[0]], name in saved)
+                parent = modules[owner.rpartition(".")[0]]
+                found[id(tensor)] = Slot(owner, name, tensor, tuple(tensor.shape), layer, parent, name in buffers)
     return list(found.values())
-
-
-def is_needed(slot: Slot, has_quantized_codes: bool) -> bool | None:
-    """None where a model makes room for something that only some checkpoints have."""
-    if slot.is_buffer or isinstance(slot.layer, RadixAttention):
-        return None
-    method = getattr(slot.layer, "quant_method", None)
-    if scheme := int_scheme(slot.layer) or int_scheme(
-        getattr(method, "probes", {}).get(slot.name.partition("_")[0].replace("w13", "w1"))
-    ):
-        return slot.part in (*scheme.needed_names, "bias")
-    if method is None or slot.part in (*_CODES, "bias", "weight_bias"):
-        return True
-    # A layer that is quantized as it loads makes its own scales.
-    return has_quantized_codes if slot.part in _SCALES else None
-
-
-def is_codes(slot: Slot) -> bool:
-    return slot.part in _CODES
-
-
-def _missing_shards(slot: Slot, loads: list[Load]) -> Iterator[tuple[str, Any]]:
-    loaded = {shard for load in loads for shard in shards_in(load, slot.layer)}
-    shards, parts = shards_of(slot.layer), names.parts_of(slot.owner, {})
-    if len(parts) == 2 < len(shards):  # The delta net's q, k and v are stored as one.
-        parts = [parts[0]] * (len(shards) - 1) + [parts[1]]
-    for index, shard in enumerate(shards):
-        if shard not in loaded:
-            yield f"{parts[index] if len(parts) == len(shards) else slot.owner}.{slot.name}", shard
-
-
-def _missing_experts(slot: Slot, loads: list[Load]) -> Iterator[tuple[str, Any]]:
-    layer, loaded = slot.layer, {(load.expert, load.shard) for load in loads}
-    if any(load.expert is None for load in loads):
-        return
-    shards = ["w2"] if slot.name.startswith("w2") else ["w1", "w3"] if layer.moe_runner_config.is_gated else ["w1"]
-    count = layer._num_global_routed - get_exec().moe.ep_num_redundant_experts + layer.num_fused_shared_experts
-    for expert in range(count):
-        for shard in shards:
-            if (expert, shard) in loaded or (expert, "w13") in loaded:
-                continue
-            if list(layer._weight_loader_expert_ids(slot.tensor, expert)):
-                yield f"{names.expert_names(slot.owner, expert + 1)[shard][expert]}.{slot.part}", shard
-
-
-def missing(slot: Slot, loads: list[Load]) -> Iterator[tuple[str, Any]]:
-    """(a name for the tensor that did not come, its shard)"""
-    if isinstance(slot.layer, FusedMoE) and slot.name.startswith(("w13_", "w2_")):
-        if loads or not (slot.layer.with_bias and slot.tensor.dim() > 1):
-            yield from _missing_experts(slot, loads)
-        else:  # gpt-oss stacks its experts.
-            yield f"{slot.owner}.{'down_proj' if slot.name.startswith('w2') else 'gate_up_proj'} ({slot.part})", None
-    elif isinstance(slot.layer, LinearBase):
-        yield from _missing_shards(slot, loads)
-    elif not loads:
-        yield slot.path, None
