@@ -180,4 +180,5 @@ def fit(
 
 
 def as_flags(budget: dict[str, Any]) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in budget.items())
+    flags = (f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in budget.items())
+    return " ".join(flags)

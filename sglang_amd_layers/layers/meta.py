@@ -37,7 +37,9 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from ..errors import UserError, one_line
 from ..machine import Machine
 from ..ops.linear import row_padding
+from .checkpoint.files import headers_of
 from .checkpoint.kv_scales import widen_an_unscaled_cache
+from .checkpoint.names import TOWER, section_of
 from .linear import is_unquantized
 from .override import Built
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS
@@ -122,6 +124,14 @@ def build(server_args: Any, machine: Machine) -> Built:
         is_draft_worker=False, is_dflash=False, speculative_draft_attention_backend=None, model_config=config,
     )  # fmt: skip
     return Built(model, config, machine, machine.pool_dtype(kv_dtype))
+
+
+def lacks_its_tower(built: Built) -> bool:
+    """Many quantizers drop the tower's tensors, and leave its config."""
+    if not any(section_of(name) == TOWER for name, _ in built.model.named_parameters()):
+        return False
+    headers = headers_of(built.config, load_model_utils.build_model_selection_load_config(None))
+    return headers is not None and TOWER not in map(section_of, headers.layers)
 
 
 def sized_pool(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> Any:

@@ -25,7 +25,7 @@ from ..describe import memory
 from ..describe.description import BAD_FLAGS, Description, FlagError, Request, Verdict, refused
 from ..errors import UserError, one_line
 from ..layers.attention import is_encoder
-from ..layers.meta import build
+from ..layers.meta import build, lacks_its_tower
 from ..layers.override import Built
 from ..layers.overrides import sites_of
 from ..layout import dtype_name
@@ -142,7 +142,8 @@ def _judge(request: Request, given: Any, built: Built, model: Model) -> Descript
     shortfall = fit.why[:1] if fit.fits is False else []
     why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built)
     verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, why)
-    return Description(verdict, model, request.memory_gib, fit.budget, asked_backends(given))
+    budget = fit.budget | ({"disable_multimodal": True} if lacks_its_tower(built) else {})
+    return Description(verdict, model, request.memory_gib, budget, asked_backends(given))
 
 
 def describe(request: Request, scratch: Path) -> Description:

@@ -1,4 +1,4 @@
-"""The verdict reads a checkpoint's headers where it has them, and its config's rules in their tool's order where not."""
+"""The verdict reads a checkpoint's headers where it has them, and its config's rules where not."""
 
 import time
 from pathlib import Path

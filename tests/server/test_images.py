@@ -4,15 +4,17 @@ import base64
 import io
 
 import pytest
+import requests
 import torch
 import transformers
 from PIL import Image
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from tests.damage import Checkpoint
 from tests.packing import with_a_plain_tower
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
-from tests.servers import NO_INTERPRETER, ON_THE_CPU
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
 
 QUESTION = " What does this picture show, and why? "
@@ -73,6 +75,18 @@ def test_a_quantized_model_whose_tower_is_ignored_layer_by_layer(tmp_path, form)
     model, twin = with_a_plain_tower(tmp_path, "gemma3", form)
     with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn", "--enable-multimodal", env={}) as server:
         assert_sees_the_image(server, twin, "gemma3")
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_a_checkpoint_without_its_tower_serves_text_alone(tmp_path):
+    source, prompts = seeded_with_a_tower(tmp_path / "source", "qwen3_vl"), token_prompts(20)
+    model = Checkpoint(source, tmp_path / "model").drop("visual").save()
+    with on_the_cpu(model, tmp_path) as server:
+        reference = transformers.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+        assert server.error(reference, prompts).within(DRIFT_BOUNDS["float16"])
+        request = {"input_ids": prompts[0], "image_data": "AAAA"}
+        assert requests.post(f"{server.url}/generate", json=request, timeout=60).status_code == 400
 
 
 @pytest.mark.gpu

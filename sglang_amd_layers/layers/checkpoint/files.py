@@ -49,7 +49,7 @@ def _on_disk(model: str, revision: str | None, load_config: Any) -> dict[str, He
         loader = DefaultModelLoader(load_config)
         _, files, is_safetensors = loader._prepare_weights(model, revision, True, verify_checksum=False)
     except RuntimeError as error:
-        if "missing" in str(error):
+        if "shard file(s) missing" in str(error):
             raise UserError(f"{one_line(error)}. Download the missing files.") from error
         return {}  # There are none, or the model has them in folders of its own.
     return _read_all(tuple(map(Path, sorted(files)))) if is_safetensors else {}
@@ -90,7 +90,7 @@ def headers_of(config: Any, load_config: Any) -> Headers | None:
         return None
     if Path(model).is_dir():
         tensors = _on_disk(model, revision, load_config)
-    elif config.quantization is None:
+    elif config.quantization is None and not config.is_multimodal:
         return None
     else:
         read = _without_downloading if os.environ.get(DESCRIBING) else _on_disk

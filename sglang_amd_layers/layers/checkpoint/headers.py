@@ -17,14 +17,16 @@ Tensors = Mapping[str, Header]
 """One layer's, by the last word of their names."""
 
 _WIDE = ("F64", "F32", "F16", "BF16")
-_QUANTIZED_PARTS = ("qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv")
+_QUANTIZED_PARTS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 # SGLang's name -> others that a checkpoint may have
 _ALIASES = {"proj": ("out_proj", "o_proj"), "qkv_proj": ("qkv",)}
 _SHARDS = {leaf: shard for shard, name in EXPERT_PROJECTIONS.items() for leaf in (shard, name)}
 
 
 def is_quantized(tensors: Tensors) -> bool:
-    return any(part in _QUANTIZED_PARTS or header.dtype not in _WIDE for part, header in tensors.items())
+    # A stack of experts is named after its projection. Other integers, such as a router's table, are no weights.
+    weights = (header for part, header in tensors.items() if part == "weight" or "proj" in part)
+    return not _QUANTIZED_PARTS.isdisjoint(tensors) or any(header.dtype not in _WIDE for header in weights)
 
 
 def _key(path: str) -> tuple[str, ...]:

@@ -68,7 +68,9 @@ def _place(shard_id: Any = None, *rest: Any, loaded_shard_id: Any = None, **_: A
     return shard_id if loaded_shard_id is None else loaded_shard_id, None
 
 
-def _place_among_experts(weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, **_: Any) -> Place:
+def _place_among_experts(
+    weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, *rest: Any, **_: Any
+) -> Place:
     return shard_id, expert_id
 
 
@@ -82,6 +84,10 @@ def _own_tensors(model: Any) -> Iterator[Tensor]:
         yield from (one for one in held if isinstance(one, Tensor) and not torch.nn.parameter.is_lazy(one))
 
 
+class _Thread(threading.local):
+    is_in_a_loader = False
+
+
 class Ledger:
     def __init__(self) -> None:
         self.shapes: dict[str, torch.Size] = {}
@@ -90,7 +96,7 @@ class Ledger:
         self.latest = ""
         """The tensor that the model has in hand."""
         self._loads: dict[int, list[Load]] = {}
-        self._thread = threading.local()
+        self._thread = _Thread()
         self._written: dict[int, list[Load]] = defaultdict(list)
         self._named: list[weakref.ref[Tensor]] = []
         self._addresses: dict[int, Names] = {}
@@ -129,42 +135,39 @@ class Ledger:
                 if type(one) is Tensor:
                     self._name(one, names)
 
-    def _call(self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place) -> Any:
-        """Runs `loader(param, loaded)`. If it fails, the error's `load` says at what: it may be on another thread."""
+    def call(
+        self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs a parameter's loader. If that fails, the error's `load` says at what: it may be on another thread."""
+        if self._thread.is_in_a_loader:  # One may call another, with a part of its tensor.
+            return loader(param, loaded, *args, **kwargs)
         names: Names = ()
         if type(loaded) is _Named:
             names = loaded.stored_names
             with torch._C.DisableTorchFunctionSubclass():
                 loaded = loaded.detach()
         load = Load(names, loaded.shape, loaded.dtype, *place)
+        self._thread.is_in_a_loader = True
         try:
-            result = loader(param, loaded)
+            result = loader(param, loaded, *args, **kwargs)
         except Exception as error:
             vars(error)["load"] = param, load
             raise
+        finally:
+            self._thread.is_in_a_loader = False
         self.read.update(names)
         if id(param) in self._loads:
             self._loads[id(param)].append(load)
-        else:  # A view of a parameter.
+        else:  # A buffer, or a view of a parameter.
             self._note_write(param, names)
         return result
 
     def _noting(self, stock: Callable[..., Any], place_of: Callable[..., Place]) -> Callable[..., Any]:
         @wraps(stock)
         def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-            return self.call(lambda *two: stock(*two, *args, **kwargs), param, loaded_weight, place_of(*args, **kwargs))
+            return self.call(stock, param, loaded_weight, place_of(*args, **kwargs), *args, **kwargs)
 
         return load
-
-    def call(self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place = (None, None)) -> Any:
-        """One loader may call another, with a part of its tensor. Only the first sees the tensor as it came."""
-        if getattr(self._thread, "is_in_a_loader", False):
-            return loader(param, loaded)
-        self._thread.is_in_a_loader = True
-        try:
-            return self._call(loader, param, loaded, place)
-        finally:
-            self._thread.is_in_a_loader = False
 
     @contextmanager
     def watching(self, model: Any) -> Iterator[None]:
