@@ -40,6 +40,7 @@ from ..ops.linear import row_padding
 from .checkpoint.files import headers_of
 from .checkpoint.kv_scales import widen_an_unscaled_cache
 from .checkpoint.names import TOWER, section_of
+from .checkpoint.rules import bare
 from .linear import is_unquantized
 from .override import Built
 from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS
@@ -128,10 +129,13 @@ def build(server_args: Any, machine: Machine) -> Built:
 
 def lacks_its_tower(built: Built) -> bool:
     """Many quantizers drop the tower's tensors, and leave its config."""
-    if not any(section_of(name) == TOWER for name, _ in built.model.named_parameters()):
+    names = [name for name, _ in built.model.named_parameters()]
+    if TOWER not in map(section_of, names):
         return False
     headers = headers_of(built.config, load_model_utils.build_model_selection_load_config(None))
-    return headers is not None and TOWER not in map(section_of, headers.layers)
+    # By what is there, since a tower may be stored under any name.
+    of_the_text = {"lm_head", "mtp", *(bare(name).partition(".")[0] for name in names if section_of(name) != TOWER)}
+    return headers is not None and all(bare(layer).partition(".")[0] in of_the_text for layer in headers.layers)
 
 
 def sized_pool(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> Any:
