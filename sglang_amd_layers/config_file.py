@@ -1,10 +1,13 @@
 """Finds and reads a model's config.json, and downloads nothing else."""
 
-import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
+from .limits import PastLimit, check_sizes, load_json
+
+MAX_BYTES = 2**24
 
 
 def _config_path(model: str, revision: str | None) -> Path:
@@ -25,17 +28,41 @@ def _config_path(model: str, revision: str | None) -> Path:
         ) from error
 
 
-def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    path = _config_path(model, revision)
+def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > 2**24:
-            raise UserError(f"{path} is too large to be a config.json. Pass the model's folder.")
-        # From bytes, json works out the encoding and drops a byte-order mark.
-        config = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise PastLimit(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a config. Pass the model's folder.")
+        config = load_json(content, path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Pass a folder that holds a config.json.") from error
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+    except PastLimit:
+        raise
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. Download the model's config again.") from error
     if not isinstance(config, dict):
         raise UserError(f"{path} must hold one JSON object, as a model's config.json does.")
+    check_sizes(config, path)
     return config
+
+
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    return _read(_config_path(model, revision))
+
+
+def check_limits(model: str, revision: str | None = None) -> None:
+    """Raises PastLimit for any of a model's configs. What else is wrong with them is for SGLang to judge."""
+    paths, local = [], Path(model).expanduser()
+    with suppress(UserError):
+        paths.append(_config_path(model, revision))
+    if paths and paths[0].name == "config.json":
+        paths += sorted({*paths[0].parent.glob("*_config.json"), *paths[0].parent.glob("params.json")})
+    # A file of weights, such as a GGUF one, is no config.
+    for path in (path for path in paths if path != local or path.suffix == ".json"):
+        try:
+            _read(path)
+        except PastLimit:
+            raise
+        except UserError:
+            continue

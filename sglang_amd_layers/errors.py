@@ -6,7 +6,15 @@ from textwrap import shorten
 
 
 class UserError(ValueError):
-    """Names a cause and its fix. The command line and the plugin show it without a traceback."""
+    """Names a cause and its fix, in one line. The command line and the plugin show it without a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: object) -> str:
+    """Spells out line breaks, escape sequences and invisible marks, with which a file could forge our output."""
+    return "".join(mark if mark.isprintable() else mark.encode("unicode_escape").decode() for mark in str(text))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

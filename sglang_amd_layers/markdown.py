@@ -4,10 +4,12 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
+from .errors import printable
+
 
 def as_text(text: object) -> str:
     """An underscore inside a word is no markup."""
-    marked = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
+    marked = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(" ".join(str(text).split())))
     return html.escape(marked, quote=False)
 
 

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
@@ -13,6 +15,9 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
+_WATCH = (sys.executable, "-P", __file__)
+# By process id, since a fork inherits this.
+_watchers: dict[int, tuple[str, "subprocess.Popen[bytes]"]] = {}
 
 
 def die_with_parent() -> None:
@@ -56,8 +61,7 @@ def tethered(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pop
 
     For the second, a watcher reads the child's id from a pipe, and acts when the pipe closes.
     """
-    watch = [sys.executable, "-P", __file__]
-    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watcher:
+    with subprocess.Popen(_WATCH, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watcher:
         assert watcher.stdin
         pipe = watcher.stdin.fileno()
         # The child names itself, so that it is never unwatched.
@@ -71,6 +75,40 @@ def tethered(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pop
                 watcher.kill()
 
 
+def _kill_marked(mark: str) -> None:
+    """Until none is found, as one may start another meanwhile."""
+    killed: set[int] = set()
+    while marked := {
+        process for process in psutil.process_iter(["environ"])
+        if mark in (process.info["environ"] or ()) and process.pid not in killed
+    }:  # fmt: skip
+        for process in marked:
+            killed.add(process.pid)
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@contextmanager
+def adopting() -> Iterator[None]:
+    """Whatever a library starts in this block dies, with all its descendants, when this process has ended.
+
+    They inherit a variable, by which a watcher finds them though their parents are gone.
+    """
+    pid = os.getpid()
+    mark, watcher = _watchers.get(pid, (f"SGLANG_AMD_LAYERS_CHILD_{uuid.uuid4().hex}", None))
+    if watcher is None or watcher.poll() is not None:
+        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        _watchers[pid] = mark, subprocess.Popen([*_WATCH, str(pid), mark], start_new_session=True, **quiet)
+    # Without SPT_NOENV, a process that sets its title writes over the variables that others can see.
+    added = {mark, "SPT_NOENV"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(added, "1"))
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
 def private_stdout() -> TextIO:
     """For a child's replies. Libraries print as they please, so from here on all else goes to standard error."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -78,5 +116,15 @@ def private_stdout() -> TextIO:
     return replies
 
 
-if __name__ == "__main__" and (watched := sys.stdin.read()):
-    _kill_session(int(watched))
+def _watch(parent: str = "", mark: str = "") -> None:
+    if mark:
+        # A pipe would not do here: the parent's forks would hold it open.
+        while os.getppid() == int(parent):
+            time.sleep(0.2)
+        _kill_marked(mark)
+    elif leader := sys.stdin.read():
+        _kill_session(int(leader))
+
+
+if __name__ == "__main__":
+    _watch(*sys.argv[1:])

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from .settings import ADMIN_API_KEY, API_KEY
+
 HIDDEN = "***"
 # It also covers misspelt flags, which SGLang's parser quotes back with their values.
 _SECRET_FLAG = re.compile(r"--[\w-]*(key|secret|password|(?<!per)(?<!first)[-_]token)", re.IGNORECASE)
@@ -50,7 +52,8 @@ def _replace_word(word: str, replacement: str, text: str) -> str:
 def hide(text: str, secrets: Iterable[str] = ()) -> str:
     """Takes out these, those of the environment, and logins in URLs. Errors and logs may quote any of them."""
     variables = (value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name))
-    known = {*filter(None, secrets), *(value for value in variables if len(value) >= _DISTINCTIVE)}
+    keys = (os.environ.get(name, "").strip() for name in (API_KEY, ADMIN_API_KEY))
+    known = {*filter(None, (*secrets, *keys)), *(value for value in variables if len(value) >= _DISTINCTIVE)}
     for secret in sorted(known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN) if len(secret) >= _DISTINCTIVE else _replace_word(secret, HIDDEN, text)
     return _LOGIN_IN_URL.sub(HIDDEN, text)

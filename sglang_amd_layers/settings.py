@@ -16,8 +16,10 @@ STRICT = "SGLANG_AMD_LAYERS_STRICT"
 SKIP_CHECK = "SGLANG_AMD_LAYERS_SKIP_CHECK"
 CACHE = "SGLANG_AMD_LAYERS_CACHE"
 USE_AITER = "SGLANG_USE_AITER"
-# Where a command looks for a server's key, in this order. SGLang's own clients read the last two.
-API_KEYS = ("SGLANG_API_KEY", "OPENAI_API_KEY", "API_KEY")
+API_KEY = "SGLANG_API_KEY"
+ADMIN_API_KEY = "SGLANG_ADMIN_API_KEY"
+# Where a command looks for a server's key. Any other variable, such as OPENAI_API_KEY, holds another service's.
+API_KEYS = (API_KEY,)
 # Not for users: it marks the child process that describes a model.
 DESCRIBING = "SGLANG_AMD_LAYERS_DESCRIBING"
 

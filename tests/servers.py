@@ -33,6 +33,12 @@ def rehearsal(arch, aiter=None, **variables):
     return doubled(aiter, REHEARSE_ARCH=arch, **NO_INTERPRETER | {"REHEARSE_MEMORY_GIB": "8"} | variables)
 
 
+def unrepaired(hook, model, *flags):
+    """The command and the variables of a server that lacks this one hook."""
+    command = ["tests.unrepaired" if word == "sglang.launch_server" else word for word in launch_command(model, flags)]
+    return command, {"UNREPAIRED": hook, "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT}"}
+
+
 def cli(*words, env=None, timeout=1500, **options):
     command = [sys.executable, "-m", "sglang_amd_layers.cli", *map(str, words)]
     return subprocess.run(

@@ -25,6 +25,13 @@ from sglang_amd_layers.accuracy.server import running
 with running([sys.executable, "-m", "spawner"], Path("server.log")):
     pass
 """,
+    "adopted": """
+import subprocess
+from sglang_amd_layers.processes import adopting
+with adopting():
+    child = subprocess.Popen([sys.executable, "-m", "spawner"])
+child.wait()
+""",
     "check": """
 from sglang_amd_layers.checks import runner
 runner.__package__ = "spawning"
@@ -41,7 +48,7 @@ ask._run_child(description.Request("model", Machine.for_arch("gfx1100")))
 
 
 @pytest.mark.parametrize(
-    "starter", ["server", *(pytest.param(name, marks=pytest.mark.full) for name in [*STARTERS][1:])]
+    "starter", ["server", "adopted", *(pytest.param(name, marks=pytest.mark.full) for name in [*STARTERS][2:])]
 )
 def test_sigkill_of_a_command_leaves_no_descendant(tmp_path, starter):
     (tmp_path / "spawning").mkdir()

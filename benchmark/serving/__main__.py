@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -12,14 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from benchmark.common import GPT_OSS, OTHER_FAMILIES, QWEN3_8B, QWEN3_MOE, save
 from benchmark.serving.workload import write_conversations, write_dummy_model
-from sglang_amd_layers.accuracy.client import get_json, rank_reports
+from sglang_amd_layers.accuracy.client import get_json, post_json, rank_reports
 from sglang_amd_layers.accuracy.server import launch_command, running
-from sglang_amd_layers.processes import unwind_on_sigterm
-from sglang_amd_layers.settings import CACHE, PREFER, STOCK
+from sglang_amd_layers.keys import from_variable
+from sglang_amd_layers.processes import tethered, unwind_on_sigterm
+from sglang_amd_layers.settings import API_KEY, CACHE, PREFER, STOCK
 
 WITH_EXPERTS = {"Qwen3-30B-A3B": QWEN3_MOE, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS}
 ARMS = {
@@ -48,9 +48,7 @@ def time_batch(url: str, batch: int, prompt: int, repeats: int) -> dict[str, Any
     def seconds(new_tokens: int) -> float:
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         started = time.perf_counter()
-        replies = requests.post(
-            f"{url}/generate", json={"input_ids": prompts, "sampling_params": sampling}, timeout=600
-        ).json()
+        replies = post_json(url, "/generate", {"input_ids": prompts, "sampling_params": sampling}, 600)
         elapsed = time.perf_counter() - started
         if [reply["meta_info"]["completion_tokens"] for reply in replies] != [new_tokens] * batch:
             raise SystemExit("The server did not generate every token that was asked for.")
@@ -110,7 +108,11 @@ def run_client(url: str, model: Path, lengths: str) -> dict[str, float]:
         "--dataset-name",
         *datasets[lengths],
     ]
-    subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+    # SGLang's client sends what it finds in the first two, or in .netrc, and goes through any proxy.
+    only_our_key = {"OPENAI_API_KEY": from_variable(API_KEY), "API_KEY": "", "NETRC": os.devnull, "no_proxy": "*"}
+    with tethered([*command, *options], env=os.environ | only_our_key, stdout=subprocess.DEVNULL) as client:
+        if client.wait():
+            raise SystemExit(f"SGLang's client exited with code {client.returncode}.")
     result = json.loads(output.read_text())
     return {metric: round(result[metric], 2) for metric in METRICS}
 

@@ -3,7 +3,6 @@
 import asyncio
 import email.utils
 import http.client
-import json
 import os
 import resource
 import time
@@ -19,8 +18,10 @@ import aiohttp
 import msgspec
 
 from ..errors import UserError, one_line
+from ..keys import clean
+from ..limits import load_json
 from ..redaction import hide
-from ..settings import API_KEYS
+from ..settings import API_KEY, API_KEYS
 
 _ATTEMPTS = 3
 _LONGEST_WAIT = 30
@@ -44,10 +45,7 @@ def _key() -> tuple[str, str]:
     """Where it is from, and the key. Both are empty if there is none."""
     places = {"--api-key": _given_key.get()} | {name: os.environ.get(name) for name in API_KEYS}
     for place, value in places.items():
-        # One that was read from a file brings that file's line ending, and perhaps its byte-order mark.
-        if key := (value or "").removeprefix("\ufeff").strip().removeprefix("Bearer "):
-            if not (key.isascii() and key.isprintable()):
-                raise UserError(f"The key in {place} has a character that no HTTP header can hold. Copy it again.")
+        if key := clean(value, place):
             return place, key
     return "", ""
 
@@ -67,7 +65,7 @@ def _open(url: str, body: bytes | None, timeout: float) -> Any:
 
 def _needs_a_key() -> str:
     refused = f", and refused the one in {place}" if (place := _key()[0]) else ""
-    return f"this server needs a key{refused}. Pass its key as --api-key, or set {API_KEYS[0]}"
+    return f"this server needs a key{refused}. Pass its key as --api-key, or set {API_KEY}"
 
 
 def base_url(host: str, port: int) -> str:
@@ -83,7 +81,7 @@ def get_json(url: str, path: str, timeout: float = 60) -> dict[str, Any]:
     """Empty if the server answers, but not with a JSON object."""
     try:
         with _open(url + path, None, timeout) as response:
-            reply = json.load(response)
+            reply = load_json(response.read(), url + path)
     except urllib.error.HTTPError as error:
         if error.code == http.HTTPStatus.UNAUTHORIZED:
             raise UserError(f"{url}: {_needs_a_key()}.") from None
@@ -101,7 +99,7 @@ def get_json(url: str, path: str, timeout: float = 60) -> dict[str, Any]:
 def post_json(url: str, path: str, body: Mapping[str, Any], timeout: float) -> Any:
     try:
         with _open(url + path, msgspec.json.encode(body), timeout) as response:
-            return json.load(response)
+            return load_json(response.read(), "Its reply")
     except urllib.error.HTTPError as error:
         raise UserError(f"A request to {path} failed: {_http_error(error.code, error.read())}") from error
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -180,7 +178,7 @@ async def _generate(session: aiohttp.ClientSession, url: str, body: Mapping[str,
                 break
         except TimeoutError:
             reply = Reply(error="timed out")
-        except (msgspec.DecodeError, UnicodeDecodeError) as failure:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
             reply = Reply(error=f"a reply that SGLang would not give: {failure}")
         except aiohttp.ClientError as failure:
             reply = Reply(error=f"{type(failure).__name__}: {failure}")

@@ -34,6 +34,8 @@ class Check:
     name: str
     verdict: Verdict
     detail: str
+    counts: bool = True
+    """False for one that was not asked for, which leaves the verdict to the others."""
 
 
 def worst_of(verdicts: Iterable[Verdict]) -> Verdict:
@@ -52,7 +54,10 @@ def _lost_requests(name: str, *scores: Score) -> Check | None:
     return Check(name, Verdict.NOT_JUDGED, f"{failed.errors} requests failed: {failed.first_error}")
 
 
-def floor(stock: Score, ours: Score, minimum: float) -> Check:
+def floor(stock: Score, ours: Score, minimum: float | None) -> Check:
+    if minimum is None:
+        detail = f"classic accuracy {ours.accuracy:.3f}, with no floor to hold it to. Give one as --min-accuracy"
+        return Check("floor", Verdict.NOT_JUDGED, detail, counts=False)
     detail = f"classic accuracy {ours.accuracy:.3f} against a floor of {minimum:.3f}"
     if stock.accuracy < minimum:
         detail += f"; stock is under it too, at {stock.accuracy:.3f}"

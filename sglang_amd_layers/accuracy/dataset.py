@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..files import write_atomically
+from ..limits import PastLimit, load_json
 from ..settings import settings
 from .scoring import strict_answer
 
@@ -42,12 +43,16 @@ def _downloaded() -> Path:
 def _problem(line: str, where: str) -> Problem:
     shape = 'Each line must be one object like {"question": "...", "answer": "... #### 18"}.'
     try:
-        row = json.loads(line)
+        row = load_json(line, where)
         json.dumps(row, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise UserError(f"{where} is not JSON ({error.msg}). {shape}") from error
     except UnicodeEncodeError as error:
         raise UserError(f"{where} holds half of a \\u surrogate pair. Mend or remove it.") from error
+    except PastLimit:
+        raise
+    except ValueError as error:
+        raise UserError(f"{where} holds a number with too many digits. Mend or remove it.") from error
     fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     for name in ("question", "answer"):
         if not isinstance(fields.get(name), str) or not fields[name].strip():

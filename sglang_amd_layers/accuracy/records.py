@@ -1,6 +1,5 @@
 """A GSM8K run on disk: a header line, then one line per question as its reply arrives."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,13 @@ from typing import Any
 import msgspec
 
 from ..errors import UserError
+from ..limits import PastLimit, load_json
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+MAX_BYTES = 2**30
+_LONGEST_HEADER = 2**20
 # Records of earlier releases lack these. They were all made with the classic stop words, on a server that is unknown.
 _WHEN_MISSING = {"stop_at_new_question": False}
 SERVER_FACTS = ("plugin", "dtype", "quantization", "kv_cache_dtype", "attention_backend", "revision", "weight_version")
@@ -33,7 +35,7 @@ class Record:
 
 def header_of(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError), path.open("rb") as file:
-        header = json.loads(file.readline())
+        header = load_json(file.readline(_LONGEST_HEADER), path)
         return header if isinstance(header, dict) else {}
     return {}
 
@@ -45,6 +47,8 @@ def differences(stored: dict[str, Any], header: dict[str, Any]) -> list[str]:
 
 def read(path: Path, header: dict[str, Any]) -> dict[int, Record]:
     """The questions that were answered. A failed request, or a line cut short by a kill, is asked again."""
+    if path.stat().st_size > MAX_BYTES:
+        raise PastLimit(f"{path} is over {MAX_BYTES >> 30} GiB, too large for records. Pass another file as --records.")
     stored = header_of(path)
     if stored.get("format") != FORMAT:
         raise UserError(f"{path} holds no GSM8K records that this release reads. Pass another file as --records.")
@@ -56,7 +60,7 @@ def read(path: Path, header: dict[str, Any]) -> dict[int, Record]:
         logger.warning("%s does not say how its server was set up. Resume it only against the same one.", path)
     answered = {}
     for line in path.read_bytes().splitlines()[1:]:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             record = msgspec.json.decode(line, type=Record)
             if not record.error:
                 answered[record.index] = record

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from ..errors import printable
 from ..files import write_atomically
 from ..markdown import as_text, table
 from ..redaction import hide, secrets_in, without_secrets
@@ -20,7 +21,7 @@ def _item(check: dict[str, str]) -> list[str]:
     if len(lines) == 1:
         return [f"{head} {as_text(lines[0])}"]
     # A blank line and six spaces make a code block inside the item, which nothing in a log can end.
-    return [head, "", *(f"      {line}" for line in lines), ""]
+    return [head, "", *(f"      {printable(line)}" for line in lines), ""]
 
 
 def routes_of(ranks: list[dict[str, Any]]) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..describe.spellings import spellings
-from ..errors import UserError
+from ..errors import UserError, printable
+from ..keys import split_off
 from ..processes import tethered
 from ..redaction import hide, secrets_in
 from ..settings import FLAG
@@ -22,8 +23,12 @@ _TAIL_LINES = 30
 
 class ServerFailed(UserError):
     def __init__(self, what: str, log: Path) -> None:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
-        super().__init__(f"{what}. The end of its log, {log}:\n{tail}")
+        super().__init__(f"{what}. The end of its log, {log}:")
+        self.tail = log.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
+
+    def __str__(self) -> str:
+        # Indented, so that no line of the log passes for one of ours.
+        return "\n  ".join([super().__str__(), *map(printable, self.tail)])
 
 
 def current_spellings(flags: Sequence[str]) -> list[str]:
@@ -78,10 +83,11 @@ def running(
     """Yields the URL of the server that `command` starts, on loopback."""
     port = free_port(port)
     url = f"http://127.0.0.1:{port}"
-    command, env = [*command, "--host", "127.0.0.1", "--port", str(port)], {**os.environ, **(env or {})}
+    keyless, keys = split_off([*command, "--host", "127.0.0.1", "--port", str(port)])
+    env = {**os.environ, **(env or {}), **keys}
     with (
         _log_without_secrets(log, command) as output,
-        tethered(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
+        tethered(keyless, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
     ):
         _wait_until_ready(process, url, log, startup_timeout)
         try:

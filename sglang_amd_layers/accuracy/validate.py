@@ -10,7 +10,8 @@ from typing import Any
 
 from ..describe.flags import read_flags
 from ..errors import one_line
-from ..settings import HOOKS, STOCK, settings
+from ..keys import split_off
+from ..settings import API_KEY, HOOKS, STOCK, settings
 from . import Verdict, criteria, gsm8k, parity, probes, reference
 from .client import get_json, rank_reports, using_key
 from .criteria import DRIFT, Arm, Check
@@ -33,7 +34,7 @@ class Validation:
     flags: list[str]
     problems: list[Problem]
     protocol: gsm8k.Protocol
-    min_accuracy: float
+    min_accuracy: float | None
     margin: float
     max_drift: float | None
     """None for that of the dtype that the model is served in."""
@@ -51,13 +52,13 @@ class Validation:
 
     @property
     def verdict(self) -> Verdict:
-        return criteria.worst_of(check.verdict for check in self.checks)
+        return criteria.worst_of(check.verdict for check in self.checks if check.counts)
 
     def _serve(self, name: str, stock_hooks: Iterable[str], scored: bool = True) -> Arm:
         log, env = self.folder / f"{name}.log", {STOCK: ",".join(stock_hooks)}
         logger.info("Starting the server for: %s (log: %s)", name, log)
         with (
-            using_key(read_flags(self.flags).api_key),
+            using_key(split_off(self.flags)[1].get(API_KEY)),
             running(launch_command(self.model, self.flags), log, env, self.port, self.startup_timeout) as url,
         ):
             self.limits = self.limits or probes.Limits.of(get_json(url, "/server_info"))

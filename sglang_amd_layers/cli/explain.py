@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from . import options
-from .output import print_json, print_table
+from .output import print_json, print_line, print_table
 
 if TYPE_CHECKING:
     from ..checks.model import Model, ModelShapes
@@ -85,7 +85,8 @@ def _print_reasons(layers: list["Layer"]) -> None:
             if choice.route == "stock":
                 reasons.setdefault(("stock", choice.why), {})[layer.name] = None
     for (route, why), names in reasons.items():
-        typer.echo(f"{route}: {why}\n    {', '.join(names)}")
+        print_line(f"{route}: {why}")
+        print_line(f"    {', '.join(names)}")
 
 
 def explain(
@@ -116,7 +117,7 @@ def explain(
             }
         )
     served_as = f", {built.shapes.dtype}" if built else ""
-    typer.echo(f"{model} on {describe(machine)}{served_as}, tensor parallel {tp_size}")
+    print_line(f"{model} on {describe(machine)}{served_as}, tensor parallel {tp_size}")
     print_verdict(description)
     if layers:
         print_layers(layers)

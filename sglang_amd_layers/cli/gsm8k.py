@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from . import options
-from .output import print_json, progress_bar
+from .output import print_json, print_line, progress_bar
 
 
 def gsm8k(
@@ -48,7 +48,7 @@ def gsm8k(
     typer.echo(f"Truncated: {score.truncated}\nCut short: {score.cut}")
     typer.echo(f"Failed requests: {score.errors}\nRecords: {score.records}")
     if score.errors:
-        typer.echo(f"Not judged, because requests failed ({score.first_error}). Ask them again with --resume.")
+        print_line(f"Not judged, because requests failed ({score.first_error}). Ask them again with --resume.")
     elif min_accuracy is not None:
         typer.echo(f"{verdict.label.capitalize()}, against a floor of {min_accuracy:g}.")
     raise typer.Exit(verdict)

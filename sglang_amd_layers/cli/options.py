@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ..config_file import check_limits, read_config
 from ..describe.flags import read_flags
 from ..describe.spellings import spellings
 from ..errors import UserError
-from ..settings import API_KEYS
+from ..settings import API_KEY
 
 if TYPE_CHECKING:
     from ..checks.model import ModelShapes
@@ -31,7 +32,7 @@ Quantization = Annotated[str | None, Option(help="As you pass it to SGLang.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Host = Annotated[str, Option(help="The server's host.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The server's port.")]
-ApiKey = Annotated[str | None, Option(help=f"The server's key. By default, from {', '.join(API_KEYS)}.")]
+ApiKey = Annotated[str | None, Option(help=f"The server's key. By default, from {API_KEY}.")]
 DataPath = Annotated[Path | None, Option(help="GSM8K's test.jsonl. By default it is downloaded once.")]
 NumQuestions = Annotated[int, Option(min=1, help="How many questions to ask, from the first.")]
 NumShots = Annotated[int, Option(min=0, help="How many of the first problems are shown as examples.")]
@@ -76,7 +77,6 @@ def model_flags(
 ) -> list[str]:
     """As SGLang takes them. Mistakes that need no SGLang to see are refused at once."""
     from ..checks.model import check_dtypes
-    from ..config_file import read_config
     from ..describe.ask import gguf_files
 
     check_dtypes(dtype, kv_cache_dtype)
@@ -103,6 +103,7 @@ class SglangFlags:
             raise UserError("Name the model first, as in `Qwen/Qwen3-8B --port 9000`, or pass it as --model-path.")
         self.model: str = named.model_path
         self.read = read_flags(self.spelled_out)
+        check_limits(self.model, self.read.revision)
 
     @property
     def spelled_out(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Tables and JSON go to standard output; progress, logs and errors go to standard error."""
 
 import errno
+import json
 import logging
 import sys
 import tempfile
@@ -18,7 +19,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from ..errors import UserError, one_line
+from ..errors import UserError, one_line, printable
+from ..keys import hide_from_ps
 from ..processes import unwind_on_sigterm
 from ..redaction import hide, secrets_in
 
@@ -28,6 +30,7 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
+        hide_from_ps()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sglang_amd_layers").setLevel(logging.INFO)
         unwind_on_sigterm()
@@ -45,12 +48,12 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             raise  # As under `| head`. Typer ends quietly.
         except OSError as error:
             fix = " Free some space, or name a folder that you can write to." if error.errno in _CANNOT_WRITE else ""
-            stop(f"error: {one_line(error)}.{fix}")
+            stop(f"error: {printable(one_line(error))}.{fix}")
         except (typer.Exit, typer.Abort):
             raise
         except Exception:
             # Python would exit 1, which here means that a check failed.
-            stop(traceback.format_exc().rstrip())
+            stop("\n  ".join(map(printable, traceback.format_exc().splitlines())))
 
     return run
 
@@ -70,8 +73,14 @@ def new_folder(given: Path | None, default_parent: str) -> Path:
     return given
 
 
+def print_line(text: str) -> None:
+    """For a line that quotes a file or a server."""
+    typer.echo(printable(text))
+
+
 def print_json(report: Any) -> None:
-    typer.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
+    # In ASCII, since a terminal also obeys control characters that JSON need not escape.
+    typer.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(report)), indent=2))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -79,8 +88,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(str, row))
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     with console.capture() as captured:
         console.print(table)
     typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -3,7 +3,7 @@ import typer
 from ..errors import UserError
 from ..settings import FLAG
 from . import options
-from .output import print_json, print_table
+from .output import print_json, print_line, print_table
 
 
 def routes(
@@ -21,7 +21,7 @@ def routes(
     if json:
         return print_json({"format": 1, "ranks": ranks})
     for rank in ranks:
-        typer.echo(
+        print_line(
             f"DP {rank['dp_rank']}, TP {rank['tp_rank']}: routed for {rank['target']}, run on {rank['device']}, "
             f"attention backend {rank['attention_backend']}"
         )

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from ..errors import UserError
+from ..keys import from_variable, split_off
 from ..redaction import hide, secrets_in, without_secrets
-from ..settings import API_KEYS, USE_AITER
+from ..settings import API_KEY, USE_AITER
 from . import options
 from .explain import describe, layers_of, print_layers, print_verdict
+from .output import print_line
 
 
 def _use_gpu(index: int) -> None:
@@ -55,7 +57,7 @@ def serve(
             raise
         description = refused(str(error), certain=False)
     description.verdict.why[:] = (hide(why, secrets_in(asked.flags)) for why in description.verdict.why)
-    typer.echo(f"{hide(asked.model)} on {describe(machine)}")
+    print_line(f"{hide(asked.model)} on {describe(machine)}")
     if dry_run or description.certain:
         print_verdict(description)
         if not description.verdict.serves:
@@ -71,9 +73,11 @@ def serve(
     command = launch_command(asked.model, asked.flags)
     for line in asked.rewrites:
         typer.echo(line)
-    if os.environ.get(API_KEYS[0]) and not asked.read.api_key:
-        typer.echo(f"{API_KEYS[0]} is for clients. For this server to ask for a key, pass it as --api-key.")
+    keyless, keys = split_off(command)
+    if API_KEY not in keys and from_variable(API_KEY):
+        typer.echo(f"{API_KEY} is set, so this server asks for a key.")
     typer.echo(shlex.join(without_secrets(command)))
     if not dry_run:
         sys.stdout.flush()
-        os.execv(command[0], command)
+        os.environ.update(keys)
+        os.execv(keyless[0], keyless)

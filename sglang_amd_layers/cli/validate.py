@@ -24,7 +24,7 @@ def validate(
 ) -> None:  # fmt: skip
     """Prove that the plugin has not hurt a model: sglang-amd validate MODEL (SGLang's flags).
 
-    With SGLang's --api-key, its servers get that key. Exits 0 if passed, 1 if failed, 2 if it could not be judged.
+    SGLANG_API_KEY or --api-key locks its servers. Exits 0 if passed, 1 if failed, 2 if it could not be judged.
     """
     asked = options.SglangFlags(context.args)
     from ..accuracy import report
@@ -41,17 +41,13 @@ def validate(
     problems = load_problems(data_path)
     protocol = Protocol(num_questions, num_shots, max_new_tokens, 0.0, parallel, timeout, stop_at_new_question)
     check_enough(problems, protocol)
-    known_floor, note = KNOWN_FLOORS.get(
-        Path(asked.model).name.lower(), (0.0, "No floor was given, so any score meets it.")
-    )
+    known_floor, note = KNOWN_FLOORS.get(Path(asked.model).name.lower(), (None, ""))
     validation = Validation(
         asked.model, asked.flags, problems, protocol, known_floor if min_accuracy is None else min_accuracy, margin,
         max_drift, transformers, new_folder(output, "amd-validation"), port, startup_timeout, progress_bar,
     )  # fmt: skip
     validation.run()
-    result = report.as_dict(
-        validation, versions(Machine.detect()), [note] if known_floor or min_accuracy is None else []
-    )
+    result = report.as_dict(validation, versions(Machine.detect()), [note] if note else [])
     report.write(validation, result)
     if json:
         print_json(result)

@@ -13,18 +13,22 @@ import msgspec
 import torch
 
 from ..checks.environment import sglang_problem
+from ..config_file import check_limits
 from ..errors import UserError
+from ..limits import PastLimit
 from ..machine import GPU_IN_USE
 from ..processes import tethered
 from ..settings import DESCRIBING, ENABLE
 from .description import Description, Failure, FlagError, Request, refused
 from .estimate import estimate
+from .flags import read_flags
 from .memory import GIB, gib
 
 logger = logging.getLogger(__name__)
 
 GGUF = "GGUF is not supported on ROCm. Use the model's safetensors checkpoint: 16-bit, FP8, AWQ or GPTQ."
 _CHILD = "sglang_amd_layers.plugin.describer"
+_LIMITED = ("revision", "speculative_draft_model_path", "json_model_override_args")
 
 
 def gguf_files(model: str) -> list[Path] | None:
@@ -76,11 +80,27 @@ def _larger_gpus(gib: float) -> list[str]:
     ]
 
 
+def _past_a_limit(request: Request) -> str | None:
+    fields = request.fields or {}
+    # The launcher has parsed its flags, and a command has not.
+    given = [f"--{name.replace('_', '-')}={fields[name]}" for name in _LIMITED if fields.get(name)]
+    try:
+        flags = read_flags([*request.flags, *given])
+        check_limits(request.model, flags.revision)
+        if flags.speculative_draft_model_path:
+            check_limits(flags.speculative_draft_model_path)
+    except PastLimit as error:
+        return str(error)
+    return None
+
+
 def describe(request: Request) -> Description:
     """Raises UserError for flags that mean nothing. A model that cannot be served is an answer, not an error."""
     machine = request.machine
     if (files := gguf_files(request.model)) is not None and machine.target.family != "NVIDIA":
         return refused(GGUF, weights_gib=gib(sum(file.stat().st_size for file in files)))
+    if why := _past_a_limit(request):
+        return refused(why)
     if request.memory_gib is None and machine.device_name and machine.hardware.is_gpu:
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         request = replace(request, memory_gib=total / GIB, measures_memory=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..checks.model import Model
-from ..errors import UserError
+from ..errors import UserError, printable
 from ..machine import Machine
 
 BAD_FLAGS = "SGLang refuses these flags"
@@ -45,6 +45,10 @@ class Verdict:
     """0 for a model that could be neither built nor estimated."""
     kv_tokens: int | None
     why: list[str]
+
+    def __post_init__(self) -> None:
+        # A reason may quote the config.
+        self.why[:] = map(printable, self.why)
 
     @property
     def serves(self) -> bool:

@@ -1,11 +1,26 @@
 """The few of SGLang's flags that can be read without it."""
 
 import argparse
-import json
+from typing import Any
 
 from ..errors import UserError
+from ..limits import PastLimit, check_sizes, load_json
 
 DP_SIZE = ("--dp-size", "--dp", "--data-parallel-size")
+_OVERRIDES = "--json-model-override-args"
+
+
+def _overrides(text: str) -> dict[str, Any]:
+    try:
+        overrides = load_json(text, _OVERRIDES)
+    except PastLimit:
+        raise
+    except ValueError as error:
+        raise UserError(f"{_OVERRIDES} is not valid JSON: {error}.") from None
+    if not isinstance(overrides, dict):
+        raise UserError(f"{_OVERRIDES} must hold one JSON object.")
+    check_sizes(overrides, _OVERRIDES)
+    return overrides
 
 
 def read_flags(flags: list[str]) -> argparse.Namespace:
@@ -16,9 +31,9 @@ def read_flags(flags: list[str]) -> argparse.Namespace:
     for name in ("dtype", "kv-cache-dtype"):
         parser.add_argument(f"--{name}", default="auto")
     for name in (
-        "api-key",
         "quantization",
         "revision",
+        "speculative-draft-model-path",
         "attention-backend",
         "prefill-attention-backend",
         "decode-attention-backend",
@@ -27,8 +42,10 @@ def read_flags(flags: list[str]) -> argparse.Namespace:
     for name in ("chunked-prefill-size", "cuda-graph-max-bs-decode", "max-running-requests", "max-total-tokens"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--mem-fraction-static", type=float)
-    parser.add_argument("--json-model-override-args", type=json.loads, default={})
+    parser.add_argument(_OVERRIDES, default="{}")
     try:
-        return parser.parse_known_args(flags)[0]
+        read = parser.parse_known_args(flags)[0]
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from None
+    read.json_model_override_args = _overrides(read.json_model_override_args)
+    return read

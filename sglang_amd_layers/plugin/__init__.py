@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import UserError
+from ..keys import hide_from_ps
 from ..settings import DESCRIBING, ENABLE, FLAG, switch
 
 
@@ -27,11 +28,21 @@ def is_requested() -> bool:
     return bool(switch(ENABLE))
 
 
+def stop_if_shut_out() -> None:
+    with stop_on_failure():
+        if is_requested():
+            from ..checks.environment import shut_out_problem
+
+            if problem := shut_out_problem():
+                raise UserError(problem)
+
+
 def activate_platform() -> str | None:
     """Runs when SGLang first asks for its platform, before the imports that fail without AITER or sgl_kernel."""
     with stop_on_failure():
         if not is_requested():
             return None
+        hide_from_ps()
         from . import early, loading
 
         if not os.environ.get(DESCRIBING):
@@ -46,7 +57,12 @@ def register() -> None:
 
         flag.add()
         if is_requested():
-            from . import early, hooks
+            from . import batching, early, hooks, locking, orphans
 
             early.prepare_process()
             hooks.install()
+            locking.arrange()
+            hooks.apply([orphans.HOOK])
+            # After the layers' hooks, since one of these imports a model.
+            if "sglang.srt.managers.scheduler" in sys.modules:
+                hooks.apply(batching.HOOKS)

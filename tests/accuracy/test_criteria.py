@@ -9,6 +9,7 @@ from sglang_amd_layers.accuracy import Verdict, criteria
 from sglang_amd_layers.accuracy.criteria import Arm
 from sglang_amd_layers.accuracy.parity import Trace, drift
 from sglang_amd_layers.accuracy.report import as_markdown
+from sglang_amd_layers.accuracy.validate import Validation
 from tests.released.stored import released
 
 
@@ -23,6 +24,15 @@ def arm(scale=1.0, noise=0.0, seed=1, prefill=0.0, decode=0.0):
     truth, draw = random.Random(0), random.Random(seed)
     errors = [draw.gauss(0, noise) + (prefill if at < 500 else decode) for at in range(999)]
     return Arm([Trace([7] * 1000, 500, [{7: -truth.uniform(0, 10) * scale + error} for error in errors])])
+
+
+def test_with_no_floor_a_score_is_not_judged_and_leaves_the_verdict_to_the_other_checks():
+    nothing_right = SimpleNamespace(accuracy=0.0, errors=0)
+    floor = criteria.floor(nothing_right, nothing_right, None)
+    assert floor.verdict == Verdict.NOT_JUDGED and "--min-accuracy" in floor.detail
+    for verdict in Verdict:
+        checks = [floor, criteria.Check("another", verdict, "")]
+        assert Validation.verdict.fget(SimpleNamespace(checks=checks)) == verdict
 
 
 def from_the_truth(one):

@@ -6,11 +6,13 @@ import json
 import re
 import resource
 import shutil
+import socket
 import subprocess
 import sys
 import threading
 import time
 
+import psutil
 import pytest
 from aiohttp import web
 
@@ -28,7 +30,7 @@ class FakeServer:
 
     def __init__(self):
         self.asked, self.bodies = collections.Counter(), {}
-        self.before_answering = None
+        self.before_answering, self.keys = None, []
         self.info = {"/model_info": {"model_path": "model"}}
 
     async def tell(self, request):
@@ -36,6 +38,7 @@ class FakeServer:
 
     async def generate(self, request):
         body = await request.json()
+        self.keys.append(request.headers.get("Authorization"))
         n = int(re.findall(r"What is (\d+)", body["text"])[-1])
         self.asked[n] += 1
         self.bodies[n] = body
@@ -145,6 +148,49 @@ def test_failures_are_retried_counted_apart_and_never_pass(server):
     server.before_answering = None
     code, score = scored(server, "--num-questions", 20, "--resume")
     assert (code, score["errors"], score["accuracy"], server.asked[0]) == (0, 0, 0.9, 1)
+
+
+def test_no_other_services_key_is_sent(server, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password sk-of-netrc")
+    others = {"OPENAI_API_KEY": "sk-1", "API_KEY": "sk-2", "SGLANG_API_KEY": "", "NETRC": str(tmp_path / "netrc")}
+    assert in_process("gsm8k", *server.flags, "--num-questions", 1, **others).exit_code == 0
+    assert server.keys == [None]
+
+
+def test_the_key_follows_no_redirect_and_takes_no_proxy(server):
+    async def redirect(n):
+        # The same listener, under a name that makes it another host.
+        elsewhere = {"Location": f"http://localhost:{server.flags[1]}/generate"}
+        return web.Response(status=307, headers=elsewhere) if server.asked[n] == 1 else None
+
+    server.before_answering = redirect
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        env = {"SGLANG_API_KEY": "sk-1", "http_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "no_proxy": ""}
+        assert cli("gsm8k", *server.flags, "--num-questions", 1, env=env).returncode == 0
+    assert server.keys == ["Bearer sk-1", None]
+
+
+def test_a_key_that_was_typed_is_gone_from_the_command_line(server):
+    shown = []
+
+    async def look(n):
+        shown.extend(" ".join(child.cmdline()) for child in psutil.Process().children())
+
+    server.before_answering = look
+    assert scored(server, "--num-questions", 1, "--api-key", "sk-typed")[0] == 0
+    assert "--api-key '***'" in "".join(shown) and "sk-typed" not in "".join(shown)
+    assert server.keys == ["Bearer sk-typed"]
+
+
+def test_records_that_nest_too_deep_are_refused_or_asked_again(server, tmp_path):
+    records, deep = tmp_path / "records", "[" * 100_000 + "]" * 100_000
+    words = "gsm8k", *server.flags, "--records", records, "--resume", "--num-questions"
+    assert in_process(*words, 1).exit_code == 0
+    records.write_text(f'{records.read_text()}{{"index": 1, "more": {deep}}}\n')
+    assert in_process(*words, 2).exit_code == 0 and server.asked == {0: 1, 1: 1}
+    records.write_text(deep)
+    result = in_process(*words, 2)
+    assert result.exit_code == 2 and re.fullmatch("error: .*holds no GSM8K records.*", result.stderr.splitlines()[-1])
 
 
 def test_a_key_that_a_proxy_quotes_or_then_refuses_is_not_recorded(server, tmp_path):

@@ -80,10 +80,9 @@ def test_serve_prints_the_plan_and_the_exact_command():
     assert shlex.split(result.stdout.splitlines()[-1]) == [*launch, "--cuda-graph-max-bs-decode=2048", *flags]
 
 
-def test_serve_warns_that_a_clients_variable_locks_no_server():
-    warning = "SGLANG_API_KEY is for clients"
-    assert warning in run(*DRY_RUN, SGLANG_API_KEY="sk-of-a-client").stdout
-    assert warning not in run(*DRY_RUN, "--api-key", "sk-of-a-client", SGLANG_API_KEY="sk-of-a-client").stdout
+def test_serve_says_that_the_variable_locks_the_server():
+    printed = run(*DRY_RUN, SGLANG_API_KEY="sk-of-the-server").stdout
+    assert "SGLANG_API_KEY is set, so this server asks for a key" in printed and "sk-of" not in printed
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def wheel(tmp_path_factory):
     """A folder with the package, as pip installs it from a wheel."""
     folder = tmp_path_factory.mktemp("wheel")
     shutil.copytree(ROOT / "sglang_amd_layers", folder / "source" / "sglang_amd_layers")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder / "source")
     # A GPU host may be offline.
     isolation = ["--no-build-isolation"] if os.environ.get("PIP_NO_INDEX") else []

@@ -76,7 +76,9 @@ def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
 def test_a_quantized_checkpoint_is_held_to_its_own_weights(tmp_path, name, stock_hooks):
     """SGLang's own layers serve the first, and cannot serve the second."""
     model, _ = quantized_checkpoints.pair(name)
-    code, report, _ = validate(model, tmp_path, "--max-new-tokens", 8)
+    code, report, _ = validate(model, tmp_path, "--max-new-tokens", 8, SGLANG_API_KEY="sk-not-for-print")
+    assert "'api_key': '<redacted>'" in (tmp_path / "ours.log").read_text()
+    assert report["checks"][0]["verdict"] == "not judged" and "--min-accuracy" in report["checks"][0]["detail"]
     assert code == 0 and "From transformers" in report["checks"][2]["detail"]
     assert sorted(report["arms"]["stock"]["ranks"][0]["hooks"]) == stock_hooks
     assert any("the stock arm kept" in note for note in report["notes"]) == bool(stock_hooks)
