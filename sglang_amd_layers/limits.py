@@ -8,13 +8,15 @@ from typing import Any
 from .errors import UserError
 
 MAX_DEPTH = 64
+# For a size that no pattern below names. Building a published model without its weights takes about 1 GiB.
+MAX_DESCRIBING_GIB = 8
 # A pattern for a key of a config -> its largest value. The first that matches counts.
 _SIZES = {
-    r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|(\w+_)?depths?|layers": 1024,
+    r"(num|n)_((\w+_)?layers?|blocks)|(en|de)coder_layers|(\w+_)?depths?|layers": 1024,
     r"(\w+_)?(num|n)_(\w+_)?experts?(_per_tok(en)?)?|\w+_expert_num|(\w+_)?top_?k_experts": 4096,
     r"(\w+_)?(num|n)_(\w+_)?heads?": 4096,
     r"(\w+_)?head_(dim|size)": 2**14,
-    r"(\w+_)?(hidden_size|intermediate_size|lora_rank)|n_embd|n_inner|d_model|ffn_dim": 2**20,
+    r"(\w+_)?(hidden_size|intermediate_size|lora_rank)|n_embd|n_inner|d_model|ffn_dim|num_labels": 2**20,
     r"(padded_)?vocab_size": 2**24,
     r"(original_)?max_position_embeddings|n_positions|sliding_window": 2**31,
 }

@@ -24,4 +24,4 @@ class _Watch:
 
 
 def watch() -> None:
-    sys.meta_path.insert(0, _Watch)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Watch)

@@ -8,12 +8,16 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
+import psutil
 
 from ..errors import UserError
+from ..limits import MAX_DESCRIBING_GIB
 from ..processes import private_stdout
 
 
@@ -38,11 +42,22 @@ def answer(request: Any) -> str:
         return msgspec.json.encode(Failure(str(error), isinstance(error, FlagError))).decode()
 
 
+def _refuse_past_the_memory_limit(replies: TextIO) -> None:
+    from ..describe.description import refused
+
+    while (memory := psutil.Process().memory_info()).rss - memory.shared < MAX_DESCRIBING_GIB * 2**30:
+        time.sleep(0.2)
+    why = f"Building this model without weights passed the limit of {MAX_DESCRIBING_GIB} GiB. Check its config's sizes."
+    print(msgspec.json.encode(refused(why)).decode(), file=replies)
+    os._exit(0)
+
+
 def main() -> None:
     # The process lives for seconds. Collecting garbage, and unloading torch at the end, would add several.
     gc.disable()
     replies = private_stdout()
     request = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_refuse_past_the_memory_limit, args=[replies], daemon=True).start()
     load_sglang(request)
     print(answer(request), file=replies)
     os._exit(0)

@@ -29,7 +29,8 @@ def _fields(cls: type, scalars_only: bool) -> dict[str, tuple[TypeAdapter[Any], 
 
 def conform(record: Any, scalars_only: bool = False, but: Collection[str] = ()) -> None:
     """Converts what loses nothing by it, such as 2.0 for an integer, and raises ValueError for the rest."""
-    for name, (declared, default) in _fields(type(record), scalars_only).items():
+    cls: type = type(record)
+    for name, (declared, default) in _fields(cls, scalars_only).items():
         if (value := getattr(record, name)) is default or name in but:
             continue
         try:

@@ -1,6 +1,7 @@
 """Files that are too large or too deep are refused at once, and a file's text stays text."""
 
 import json
+import os
 import re
 
 import pytest
@@ -50,7 +51,7 @@ def test_every_command_refuses_a_million_layers_and_deep_json(tmp_path, nothing_
     [
         "n_layer", "num_nextn_predict_layers", "depth", "num_experts", "num_local_experts", "n_routed_experts",
         "n_shared_experts", "num_experts_per_tok", "num_attention_heads", "linear_num_value_heads", "head_dim",
-        "hidden_size", "moe_intermediate_size", "vocab_size", "max_position_embeddings",
+        "hidden_size", "moe_intermediate_size", "vocab_size", "max_position_embeddings", "num_labels",
     ],
 )  # fmt: skip
 def test_each_size_has_a_limit_wherever_it_is_given(tmp_path, nothing_starts, key):
@@ -69,6 +70,16 @@ def test_the_launcher_is_refused_for_certain_by_any_config_that_it_would_read(tm
     ):
         answer = ask.describe(Request(str(model), Machine.for_arch("gfx1100"), fields=fields))
         assert answer.certain and not answer.verdict.starts and "more than 64 deep" in answer.verdict.why[0]
+
+
+@pytest.mark.full
+def test_a_model_that_takes_too_much_memory_to_build_is_refused(tmp_path, monkeypatch):
+    """The real child, with a limit that importing SGLang already passes."""
+    program = "from sglang_amd_layers.plugin import describer\ndescriber.MAX_DESCRIBING_GIB = 0.1\ndescriber.main()"
+    (tmp_path / "cramped.py").write_text(program)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(ask, "_CHILD", "cramped")
+    assert_refused(run("serve", QWEN3_8B, "--dry-run", "--arch", "gfx1100"), "passed the limit of 0.1 GiB")
 
 
 def test_the_limits_admit_their_own_values_and_published_models(tmp_path):
