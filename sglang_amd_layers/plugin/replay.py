@@ -1,8 +1,149 @@
-"""Compares a replayed graph with the same step run eagerly, at each start."""
+"""Compares each decode graph's replay with the same step run eagerly, at each start.
 
-from ..layers.override import Hook
+ROCm 7.2.0 to 7.2.3 are reported to replay graphs wrongly in one process of five, and eager steps never.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+
+from ..layers.override import AFTER, Hook
 from ..machine import Machine
+from ..ops import all_ops
+from ..settings import SKIP_CHECK, settings
+
+logger = logging.getLogger(__name__)
+
+# A request's RMS difference over the RMS of its outputs. Unrelated outputs give 1.4, and a compiled graph's other
+# order of rounding a few hundredths at most.
+_TOLERANCE = 0.1
+_TRIALS = 8
+
+_runners: WeakSet[Any] = WeakSet()
+_failed: list[str] = []
+
+
+def _differences(actual: Tensor, expected: Tensor) -> Tensor:
+    """[requests, outputs] -> [requests]. Dummy weights may overflow, which is no fault if both overflow alike."""
+    errors = (actual - expected).nan_to_num(torch.inf, torch.inf, torch.inf)
+    errors = errors.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0).double().norm(dim=1)
+    return errors / expected.nan_to_num(0, 0, 0).double().norm(dim=1).clamp(min=1e-30)
+
+
+def replays_rightly(run: Callable[[int, bool], Tensor], on_any_rank: Callable[[bool], bool] = bool) -> bool:
+    """`run(seed, replay)` gives [requests, outputs].
+
+    Rounding can tip a near tie between experts, and then changes a few requests, other ones for other tokens. So a
+    graph is wrong if, over several trials, one request always differs or more than a quarter of them do.
+    """
+    trials = []
+    for seed in range(_TRIALS):
+        # The replay goes first, or the eager step's keys would hide a replay that writes none.
+        replayed, eager = run(seed, True), run(seed, False)
+        differences = _differences(replayed, eager)
+        wrong = differences > _TOLERANCE
+        if on_any_rank(bool(wrong.any())):
+            # Kernels that add with atomics differ from one eager step to the next, too.
+            wrong &= differences > 3 * _differences(run(seed, False), eager).median()
+        trials.append(wrong)
+        so_far = torch.stack(trials)
+        if not on_any_rank(bool(so_far.all(0).any() or so_far.float().mean() > 0.25)):
+            return True
+    return False
+
+
+def _gathered(value: Any, group: Any) -> list[Any]:
+    return group.all_gather_object(value) if group.world_size > 1 else [value]
+
+
+def _on_any_rank(fact: bool) -> bool:
+    """Ranks that share a step must run as many of them."""
+    return any(_gathered(fact, get_parallel().tp_group))
+
+
+def _wrong_graph(graphs: Any) -> str | None:
+    from .trial_steps import made_up_requests
+
+    with made_up_requests(graphs) as requests:
+        for count in sorted({min(size, len(requests.rows)) for size in graphs.capture_bs}):
+            if not replays_rightly(partial(requests.run, count), _on_any_rank):
+                return (
+                    f"The decode graph for a batch of {count} replays other results than the same step run eagerly. "
+                    "ROCm 7.2.0 to 7.2.3 are reported to do so at some starts: start again, or use another release."
+                )
+    return None
+
+
+@contextmanager
+def _uncounted() -> Iterator[None]:
+    """The counts of routes are evidence of what served."""
+    before = {(op.name, route): tally.calls for op in all_ops().values() for route, tally in op.tallies.items()}
+    try:
+        yield
+    finally:
+        for op in all_ops().values():
+            for route, tally in op.tallies.items():
+                tally.calls = before.get((op.name, route), 0)
+
+
+def _fault(targets: list[Any]) -> str | None:
+    try:
+        with torch.no_grad(), _uncounted():
+            return next(filter(None, map(_wrong_graph, targets)), None)
+    except Exception as error:
+        logger.warning("The check of the decode graphs could not run.", exc_info=True)
+        unchecked = f"The decode graphs could not be checked ({error!r}). {SKIP_CHECK}=1 keeps them all the same."
+        return None if settings().skip_check else unchecked
+
+
+def _turn_off(graphs: Any) -> None:
+    """Every caller asks this first, and already runs eagerly a batch that is too large for any graph."""
+    graphs.can_run_graph = lambda *args, **kwargs: False
+
+
+def _remember(backend: Any, cuda_graph_runner: Any) -> None:
+    _runners.add(cuda_graph_runner)
+    if _failed:
+        _turn_off(cuda_graph_runner)
+
+
+def _check(result: None, scheduler: Any) -> None:
+    """Follows `Scheduler.init_model_worker`: every graph is captured by then, and the pools are still empty."""
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    runner, parallel, began = scheduler.tp_worker.model_runner, get_parallel(), time.monotonic()
+    # A draft's graphs only propose tokens. Adaptive speculation has a runner for each length of draft.
+    targets = [one for one in _runners if isinstance(one, DecodeCudaGraphRunner) and one.model_runner is runner]
+    if not targets:
+        return
+    fault = _fault(sorted(targets, key=lambda graphs: graphs.captured_req_width))
+    for group in (parallel.tp_group, parallel.pp_group):
+        fault = next(filter(None, _gathered(fault, group)), None)
+    if fault:
+        _failed.append(fault)
+        for graphs in _runners:
+            _turn_off(graphs)
+    if parallel.tp_rank == 0 and fault:
+        logger.warning("AMD layers: serving eagerly, without graphs, which is slower. %s", fault)
+    elif parallel.tp_rank == 0:
+        seconds = time.monotonic() - began
+        logger.info("AMD layers: the decode graphs replay as they run eagerly (checked in %.1f s).", seconds)
 
 
 def hooks(machine: Machine) -> list[Hook]:
-    return []
+    if not machine.is_rocm:
+        return []
+    backends = "sglang.srt.model_executor.runner_backend.utils"
+    return [
+        Hook(f"{backends}.resolve_decode_backend", AFTER, _remember),
+        Hook(f"{backends}.resolve_prefill_backend", AFTER, _remember),
+        Hook("sglang.srt.managers.scheduler.Scheduler.init_model_worker", AFTER, _check),
+    ]
