@@ -49,11 +49,12 @@ def compiling_for(machine: Machine) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
     run = triton.JITFunction.run
 
-    def compile_only(function: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
+    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
         arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
         waves, lds_bytes = kernel.metadata.num_warps, kernel.metadata.shared
-        launches.append(Launch(kernel.name, arguments, math.prod(grid), waves, lds_bytes, kernel.asm["amdgcn"]))
+        programs = math.prod(grid(arguments) if callable(grid) else grid)
+        launches.append(Launch(kernel.name, arguments, programs, waves, lds_bytes, kernel.asm["amdgcn"]))
 
     # Decisions are remembered by a call's facts alone.
     adopt(Findings())

@@ -63,6 +63,6 @@ def experts(x: Tensor, shares: Tensor, ids: Tensor, gate_up: Matrices, down: Mat
             chosen = ids == expert
             tokens = everyone if in_graph else everyone[chosen.any(1)]
             result = _project(_gated(_project(x[tokens], gate_up, expert), gating), down, expert)
-            share = (shares * chosen).sum(1, keepdim=True)
+            share = shares.where(chosen, 0).sum(1, keepdim=True)
             total[tokens] += (result * share[tokens]).where(chosen[tokens].any(1, keepdim=True), 0)
     return total.to(x.dtype)

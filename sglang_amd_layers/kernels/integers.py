@@ -144,17 +144,17 @@ def load_weights(
     """[columns, 1] -> [columns, DEPTH]: (code - zero) * scale, rounded once."""
     spans = first + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
     factors = load_groups(scale, group_stride, n, spans, K, GROUP, DEPTH)
-    EXACT: tl.constexpr = tl.bfloat16 if BITS == 4 and factors.dtype == tl.bfloat16 else tl.float16
     words = load_words(weight, n, first, K, BITS, DEPTH)
     if factors.dtype == tl.uint8:
         values = mxfp4_codes(words)
     elif zero is None:
-        values = _raised_codes(words, BITS, EXACT, True) - (2**BITS + 2 ** (BITS - 1))
+        values = _raised_codes(words, BITS, tl.float16, True) - (2**BITS + 2 ** (BITS - 1))
     else:
-        values = _raised_codes(words, BITS, EXACT, True)
+        values = _raised_codes(words, BITS, tl.float16, True)
         zeros = load_groups(zero, group_stride, n, spans, K, GROUP, DEPTH)
-        values -= _spread((zeros.to(tl.float32) + 2**BITS).to(EXACT), DEPTH)
-    if factors.dtype == EXACT and dtype == EXACT:
+        values -= _spread((zeros.to(tl.float32) + 2**BITS).to(tl.float16), DEPTH)
+    # Never in bfloat16, whose product Triton 3.8 truncates on RDNA3 and RDNA4, and cannot compile for RDNA2.
+    if factors.dtype == tl.float16 and dtype == tl.float16:
         return values * _spread(factors, DEPTH)
     else:
         return (values.to(tl.float32) * _spread(as_factors(factors), DEPTH)).to(dtype)

@@ -6,6 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from ..kernels.bfloat16 import multiply_in_float32
 from ..kernels.softmax import Scoring
 
 # What SGLang sets triton_attention_num_kv_splits to on ROCm.
@@ -94,6 +95,7 @@ def set_up_sglang() -> None:
     from sglang.srt.runtime_context import get_context
 
     get_context().override_server_args().install()
+    multiply_in_float32()
 
 
 def prepare_experts(

@@ -145,6 +145,7 @@ def facts_of(launch, target):
         "lds": launch.lds_bytes,
         "threads": launch.waves * target.wave_size,
         "matrix": sorted(set(re.findall(r"v_(mfma|wmma)", assembly))),
+        "truncates": "v_dot2_bf16_bf16" in assembly,
         "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,
         "wide_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:dwordx4|b128)", assembly)),
         "narrow_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:[us]byte|[ui]8|u?short|u16|b16)", assembly)),

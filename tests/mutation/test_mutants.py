@@ -61,10 +61,9 @@ SURVIVORS = {
         "load_words: K % DEPTH == 0 taken for True": "it reads past a row, for codes that are multiplied by zero",
         "_raised_codes: BY_HALVES taken for False": SAME_VALUES,
         "_raised_codes: BY_HALVES taken for True": SAME_VALUES,
-        "load_weights: factors.dtype == EXACT and dtype == EXACT taken for False": SAME_VALUES,
+        "load_weights: factors.dtype == tl.float16 and dtype == tl.float16 taken for False": SAME_VALUES,
         "offset_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) taken for False": GENERAL,
         "offset_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) never False": NO_BFLOAT16,
-        "load_weights: BITS == 4 and factors.dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "exactly: dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_narrowed: ROUND_BY_ADDING and dtype == tl.bfloat16 never True": NO_BFLOAT16,
         "_decode: k_cache.dtype != q.dtype and q.dtype.element_ty == tl.bfloat16 and HEAD.is_held never True": (

@@ -93,6 +93,15 @@ def test_a_graphs_padding_reaches_no_real_token(route, tokens, count):
     assert_close(result[:-1], oracle(x, shares, ids, *weights)[:-1], roundings=4)
 
 
+@pytest.mark.parametrize("tokens, count", [(1, 32), (2, 32), (20, 4)])
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_share_of_an_absent_expert_is_never_read(route, tokens, count):
+    x, weights = randn(tokens, 64), plain(count)
+    ids = torch.tensor([[1, -1, count, -1]] * tokens, dtype=I32, device=DEVICE)
+    shares = torch.tensor([[0.5, torch.nan, torch.inf, -torch.inf]] * tokens, device=DEVICE)
+    assert_close(experts(x, shares, ids, *weights, route=route), oracle(x, shares, ids, *weights), roundings=4)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_empty_batch(route):
     shares, ids = choose_experts(randn(0, 4), 2, route=route)

@@ -60,6 +60,21 @@ def delta_rule_forgets_too_fast(module):
     module.fused_gdn_gating = lambda a_log, *rest: gating(a_log + 0.1, *rest)
 
 
+def one_graph_reads_stale_tokens(module):
+    """The graphs for four requests read token 0: the target's for the third request, and a draft's for all."""
+    replay = module.FullCudaGraphBackend.replay
+
+    def wrongly(backend, key, *args, **kwargs):
+        runner = backend._cuda_graph_runner
+        if key.size == 4 and runner.model_runner.is_draft_worker:
+            runner.buffers.topk_index.zero_()
+        elif key.size == 4:
+            runner.buffers.input_ids[2 * runner.captured_req_width : 3 * runner.captured_req_width].zero_()
+        return replay(backend, key, *args, **kwargs)
+
+    module.FullCudaGraphBackend.replay = wrongly
+
+
 def hooks_never_installed(module):
     module._scheduler_hooks = lambda machine: []
 
@@ -95,6 +110,7 @@ FAULTS = {
     "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},
     "qk_rope": {"sglang_amd_layers.ops.rope": rope_one_position_late},
     "delta rule": {"sglang.kernels.ops.attention.linear.fused_gdn_gating": delta_rule_forgets_too_fast},
+    "stale replay": {"sglang.srt.model_executor.runner_backend.full_cuda_graph_backend": one_graph_reads_stale_tokens},
     "unplanned head": {"sglang_amd_layers.ops.linear": head_left_out_of_the_table},
     "a talkative error": {"sglang_amd_layers.ops.norm": norm_quotes_private_things},
     "not loaded": {"sglang_amd_layers.plugin.hooks": hooks_never_installed},

@@ -1,0 +1,45 @@
+"""Smaller tiles for those of SGLang's Triton kernels that ask for more LDS than an AMD GPU has, and cannot launch."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import triton
+
+from ..machine import Machine
+from ..targets import KIB
+from .override import AFTER, AROUND, Hook
+
+
+@cache
+def _narrow_deterministic_gemms() -> None:
+    """In float16 they take 256 columns, and 96 KiB. With 128, as for the other dtypes, each sum keeps its order."""
+    from sglang.srt.batch_invariant_ops import batch_invariant_ops as stock
+
+    narrowed = triton.heuristics({"BLOCK_SIZE_N": lambda arguments: min(arguments["BLOCK_SIZE_N"], 128)})
+    stock.matmul_kernel_persistent = narrowed(stock.matmul_kernel_persistent)
+    stock.bmm_kernel_persistent = narrowed(stock.bmm_kernel_persistent)
+
+
+def _shallower_lora(stock: Callable[..., dict[str, int]], *args: Any, **kwargs: Any) -> dict[str, int]:
+    """Chunks of 128 tokens take 72 KiB at a depth of 256, and so do those of 64 without a matrix unit."""
+    config, chunk = stock(*args, **kwargs), inspect.signature(stock).bind(*args, **kwargs).arguments["chunk_size"]
+    return config | {"BLOCK_K": min(config["BLOCK_K"], 32 * 256 // chunk)}
+
+
+def _smaller_attention(sizes: tuple[int, ...], Lq: int, Lv: int) -> tuple[int, ...]:
+    """Without a matrix unit, a tile of queries and one of keys pass through LDS together, in float32."""
+    width, rotary_width, value_width, queries, keys, warps = sizes
+    while 4 * (queries * (width + rotary_width) + keys * max(width, value_width)) > 64 * KIB:
+        queries, keys = (queries // 2, keys) if queries > keys else (queries, keys // 2)
+    return width, rotary_width, value_width, queries, keys, warps
+
+
+def hooks(machine: Machine) -> list[Hook]:
+    if not machine.is_rocm or machine.target.lds_bytes > 64 * KIB:
+        return []
+    _narrow_deterministic_gemms()
+    lora = Hook("sglang.kernels.ops.lora.dense.lora_tuning_config.get_lora_shrink_config", AROUND, _shallower_lora)
+    attention = "sglang.kernels.ops.attention.extend_attention._get_block_sizes_for_extend_attention"
+    return [lora] if machine.target.matrix_unit else [lora, Hook(attention, AFTER, _smaller_attention)]

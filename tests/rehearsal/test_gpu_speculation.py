@@ -1,0 +1,111 @@
+"""Each speculative algorithm samples as its target does, through the real server under the Radeon rehearsal."""
+
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+import transformers
+
+from sglang_amd_layers.accuracy import parity
+from tests import checkpoints
+from tests.rehearsal.chances import chance_of, truncated
+from tests.rehearsal.test_gpu_replay import CHECKED, REHEARSED, radeon
+
+pytestmark = REHEARSED
+# So few that every continuation has an exact probability, and that a draft with dummy weights is often right.
+VOCABULARY = 16
+SIZES = {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1}
+PROMPT, DRAWS = [3, 9, 4, 4, 12, 7, 3, 9], 1200
+
+
+def steps(depth, breadth, tokens):
+    return [
+        "--speculative-num-steps", str(depth), "--speculative-eagle-topk", str(breadth),
+        "--speculative-num-draft-tokens", str(tokens),
+    ]  # fmt: skip
+
+
+def dummy_draft(folder, config, architecture):
+    config.architectures, config.dtype = [architecture], "float16"
+    config.save_pretrained(folder)
+    return ["--speculative-draft-model-path", str(folder), "--speculative-draft-load-format", "dummy"]
+
+
+def n_gram(folder):
+    return checkpoints.seeded(folder / "model", **SIZES), ["NGRAM"]
+
+
+def standalone_and_deterministic(folder):
+    model = checkpoints.seeded(folder / "model", **SIZES)
+    draft = ["--speculative-draft-model-path", model]
+    return model, ["STANDALONE", *draft, *steps(3, 1, 4), "--enable-deterministic-inference"]
+
+
+def eagle3_tree(folder):
+    model = checkpoints.seeded(folder / "model", "llama", num_hidden_layers=6, **SIZES)
+    config = transformers.LlamaConfig(**checkpoints.SMALL | SIZES | {"num_hidden_layers": 1}, draft_vocab_size=None)
+    return model, ["EAGLE3", *dummy_draft(folder / "draft", config, "LlamaForCausalLMEagle3"), *steps(3, 4, 8)]
+
+
+def mtp(folder, *flags):
+    model = checkpoints.seeded(folder / "model", "qwen3_5", mtp_num_hidden_layers=1, **SIZES)
+    return model, ["NEXTN", "--speculative-draft-load-format", "dummy", *flags]
+
+
+def mtp_chain(folder):
+    return mtp(folder, *steps(3, 1, 4))
+
+
+def mtp_tree_with_a_token_map(folder):
+    torch.save(list(range(0, VOCABULARY, 2)), folder / "tokens.pt")
+    return mtp(folder, *steps(2, 2, 4), "--speculative-token-map", str(folder / "tokens.pt"))
+
+
+def gemma4_drafter(folder):
+    model = checkpoints.seeded(folder / "model", "gemma4", **SIZES)
+    text = checkpoints.CONFIGS["gemma4"](**checkpoints.SMALL | SIZES, vocab_size_per_layer_input=0)
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=text.hidden_size)
+    draft = dummy_draft(folder / "draft", config, "Gemma4AssistantForCausalLM")
+    checkpoints.change_config(folder / "draft", text_config=text.to_dict() | checkpoints.PUBLISHED_KEYS["gemma4"])
+    return model, ["NEXTN", *draft, *steps(3, 1, 4)]
+
+
+def dflash(folder):
+    model = checkpoints.seeded(folder / "model", num_hidden_layers=4, **SIZES)
+    own = {"block_size": 4, "num_target_layers": 4, "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 2]}}
+    config = transformers.Qwen3Config(**checkpoints.SMALL | SIZES | own)
+    return model, ["DFLASH", *dummy_draft(folder / "draft", config, "DFlashDraftModel")]
+
+
+@torch.no_grad()
+def exact_pairs(reference, **sampling):
+    """The probabilities of the second and third token, and of the third and fourth. The first comes from prefill."""
+    starts = torch.tensor([PROMPT + list(start) for start in product(range(VOCABULARY), repeat=3)], device="cuda")
+    logits = torch.cat([reference(part, use_cache=False).logits[:, -4:].cpu() for part in starts.split(256)])
+    probs = truncated(logits, **sampling)
+    of_starts = probs[:, :3].gather(2, starts[:, -3:, None].cpu()).prod(1)
+    joint = (of_starts * probs[:, 3]).view(4 * [VOCABULARY])
+    pairs = list(product(range(VOCABULARY), repeat=2))
+    return [dict(zip(pairs, joint.sum(others).flatten().tolist(), strict=True)) for others in ((0, 3), (0, 1))]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [n_gram, standalone_and_deterministic, eagle3_tree, mtp_chain, mtp_tree_with_a_token_map, gemma4_drafter, dflash],
+)
+def test_tokens_come_with_the_targets_probabilities(tmp_path, algorithm):
+    model, flags = algorithm(tmp_path)
+    reference = parity.load_reference(model).cuda()
+    flags = ["--speculative-algorithm", *flags, "--skip-tokenizer-init", "--random-seed", "0"]
+    with radeon(model, *flags, folder=tmp_path, running=32, graphs=(1, 32)) as server:
+        for sampling in ({"temperature": 1.5}, {"temperature": 2.0, "top_k": 12, "top_p": 0.98}):
+            each = [sampling | {"max_new_tokens": 4, "ignore_eos": True, "sampling_seed": seed} for seed in range(DRAWS)]
+            replies = server.post("/generate", input_ids=[PROMPT] * DRAWS, sampling_params=each).json()
+            counts = [Counter(tuple(reply["output_ids"][at : at + 2]) for reply in replies) for at in (1, 2)]
+            chances = list(map(chance_of, counts, exact_pairs(reference, **sampling)))
+            verifies = sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) / DRAWS
+            print(f"{algorithm.__name__}, {sampling}: p-values {chances}, {verifies:.2f} steps for 3 tokens")
+            assert min(chances) > 1e-5
+            assert 1 < verifies < 3
+    assert CHECKED in server.log.read_text()
