@@ -13,17 +13,17 @@ from .override import AFTER, AROUND, Hook
 
 
 @cache
-def _narrow_deterministic_gemms() -> None:
+def _narrow_deterministic_gemms(stages: int) -> None:
     """In float16 they take 256 columns, and 96 KiB. With 128, as for the other dtypes, each sum keeps its order."""
     from sglang.srt.batch_invariant_ops import batch_invariant_ops as stock
 
-    narrowed = triton.heuristics({"BLOCK_SIZE_N": lambda arguments: min(arguments["BLOCK_SIZE_N"], 128)})
+    narrowed = triton.heuristics({"BLOCK_SIZE_N": lambda arguments: 128, "num_stages": lambda arguments: stages})
     stock.matmul_kernel_persistent = narrowed(stock.matmul_kernel_persistent)
     stock.bmm_kernel_persistent = narrowed(stock.bmm_kernel_persistent)
 
 
 def _shallower_lora(stock: Callable[..., dict[str, int]], *args: Any, **kwargs: Any) -> dict[str, int]:
-    """Chunks of 128 tokens take 72 KiB at a depth of 256, and so do those of 64 without a matrix unit."""
+    """At SGLang's depth of 256, chunks of 128 tokens take 72 KiB, and more without a matrix unit."""
     config, chunk = stock(*args, **kwargs), inspect.signature(stock).bind(*args, **kwargs).arguments["chunk_size"]
     return config | {"BLOCK_K": min(config["BLOCK_K"], 32 * 256 // chunk)}
 
@@ -39,7 +39,8 @@ def _smaller_attention(sizes: tuple[int, ...], Lq: int, Lv: int) -> tuple[int, .
 def hooks(machine: Machine) -> list[Hook]:
     if not machine.is_rocm or machine.target.lds_bytes > 64 * KIB:
         return []
-    _narrow_deterministic_gemms()
+    # Without a matrix unit, SGLang's three stages take 80 KiB even then.
+    _narrow_deterministic_gemms(3 if machine.target.matrix_unit else 2)
     lora = Hook("sglang.kernels.ops.lora.dense.lora_tuning_config.get_lora_shrink_config", AROUND, _shallower_lora)
     attention = "sglang.kernels.ops.attention.extend_attention._get_block_sizes_for_extend_attention"
     return [lora] if machine.target.matrix_unit else [lora, Hook(attention, AFTER, _smaller_attention)]

@@ -39,6 +39,15 @@ def test_every_code_reads_exactly_at_every_place_from_both_ends_of_the_zero_poin
     assert torch.equal(result.float(), (codes.T - zero) * scale.float())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [32, 257])
+def test_a_code_times_a_bfloat16_scale_is_rounded_to_nearest(rows):
+    weight = pack_int_weight(torch.full((N, 32), 11, device=DEVICE), 4)
+    scale = torch.full((1, N), 1.0078125, dtype=torch.bfloat16, device=DEVICE)
+    picks = torch.eye(32, dtype=torch.bfloat16, device=DEVICE).repeat(9, 1)[:rows]
+    assert int_linear(picks, weight, scale).unique().tolist() == [3.03125]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32 if DEVICE == "cpu" else torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**48])
 def test_one_row_keeps_its_precision_far_from_1(dtype, size):
