@@ -80,6 +80,13 @@ def _top_k_in_parts(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     return kept
 
 
+def _convolve_a_tree(stock: Callable[..., Tensor], x: Tensor, conv_state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The state is bfloat16 in a float16 model too, and the kernel's form for trees compiles for one dtype only."""
+    if kwargs.get("retrieve_next_token") is None:
+        return stock(x, conv_state, *args, **kwargs)
+    return stock(x.to(conv_state.dtype), conv_state, *args, **kwargs).to(x.dtype)
+
+
 def hooks(machine: Machine) -> list[Hook]:
     if not machine.is_rocm:
         return []
@@ -87,4 +94,5 @@ def hooks(machine: Machine) -> list[Hook]:
     return [
         Hook("sglang.srt.speculative.eagle_utils._verify_uses_greedy", AROUND, _greedy_only_if_asked),
         Hook("sglang.kernels.ops.sampling.renorm_triton.top_k_renorm_probs_triton", AROUND, _top_k_in_parts),
+        Hook("sglang.kernels.ops.mamba.causal_conv1d_triton.causal_conv1d_update", AROUND, _convolve_a_tree),
     ]

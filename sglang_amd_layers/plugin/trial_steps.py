@@ -52,7 +52,9 @@ class Requests:
         runner, width, device = self.graphs.model_runner, self.graphs.captured_req_width, self.rows.device
         batch, _, proxy = self.graphs.capture_prepare(count)
         cached, verifies = 1 + step * width, batch.forward_mode.is_target_verify()
-        batch.input_ids = torch.randint(runner.model_config.vocab_size, (count * width,), generator=generator).to(device)
+        batch.input_ids = torch.randint(runner.model_config.vocab_size, (count * width,), generator=generator).to(
+            device
+        )
         batch.positions = torch.arange(cached, cached + width, device=device).repeat(count)
         batch.mrope_positions = batch.positions.repeat(3, 1)
         batch.req_pool_indices = self.rows[:count].clone()

@@ -105,6 +105,15 @@ def odd_heads_on(arch):
     return {f"head {head}": [varied(site, OPTIONS | {"head": head}) for site in attention] for head in (112, 192)}
 
 
+def bfloat16_scales_on(arch):
+    """A server keeps scales in float16, but the public ops also take these."""
+    changes, sites = {"dtype": "bfloat16", "scale_dtype": "bfloat16"}, sites_on(arch, ["AWQ", "experts"])
+    return {
+        label: [varied(next(site for site in found if "scale_dtype" in site.facts), changes)]
+        for label, found in sites.items()
+    }
+
+
 def distinct_calls(described, sites):
     """(label, case, route), once for each launch config and set of compile-time branches on this machine."""
     seen = set()

@@ -82,15 +82,17 @@ def lora(dtype, chunk):
 
 
 def convolution(dtype):
-    """Of a decode step, and of verifying a tree."""
+    """Of a decode step, and of verifying a tree. A server keeps its state in bfloat16."""
     from sglang.kernels.ops.mamba.causal_conv1d_triton import causal_conv1d_update
 
-    history, weight, slots = ones(3, 8192, 3, dtype=dtype), ones(8192, 4, dtype=dtype), indptr(1, 2)
-    update = partial(causal_conv1d_update, conv_state=history, weight=weight, activation="silu", conv_state_indices=slots)
+    history, weight, slots = ones(3, 8192, 3, dtype="bfloat16"), ones(8192, 4, dtype=dtype), indptr(1, 2)
+    update = partial(
+        causal_conv1d_update, conv_state=history, weight=weight, activation="silu", conv_state_indices=slots
+    )
     update(ones(2, 8192, dtype=dtype))
     tree = {f"retrieve_{link}": ones(2, 4, dtype="int32") for link in ("next_token", "next_sibling", "parent_token")}
     update(
-        ones(2, 4, 8192, dtype=dtype).mT, intermediate_conv_window=ones(3, 4, 8192, 3, dtype=dtype),
+        ones(2, 4, 8192, dtype=dtype).mT, intermediate_conv_window=ones(3, 4, 8192, 3, dtype="bfloat16"),
         intermediate_state_indices=slots, **tree,
     )  # fmt: skip
 
@@ -146,7 +148,9 @@ def calls(machine):
         found |= {f"LoRA, {dtype}, chunk {chunk}": partial(lora, dtype, chunk) for chunk in (16, 32, 64, 128)}
         found |= {f"delta rule, {dtype}, {rows} rows": partial(delta_rule, dtype, rows) for rows in (2, 200)}
         found |= {f"experts, {dtype}, {tokens} tokens": partial(experts, dtype, tokens) for tokens in (1, 2048)}
-    return found | {f"deterministic GEMM, {dtype}": partial(deterministic_gemm, dtype) for dtype in (*HALVES, "float32")}
+    return found | {
+        f"deterministic GEMM, {dtype}": partial(deterministic_gemm, dtype) for dtype in (*HALVES, "float32")
+    }
 
 
 if __name__ == "__main__":

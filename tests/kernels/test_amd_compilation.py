@@ -10,7 +10,7 @@ import pytest
 
 from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
 from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
-from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, odd_heads_on, sites_on
+from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, bfloat16_scales_on, odd_heads_on, sites_on
 from tests.support import ROOT, launched_kernels, slow
 
 MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm", "_sorted_experts"}
@@ -48,7 +48,7 @@ def test_code_objects(arch, models, forked_describer):
     unused = set() if target.matrix_unit else {"_matrix_int_gemm"}
     assert {found["kernel"] for found in objects} == launched_kernels() - unused
     for found in objects:
-        assert found["spills"] == 0, found
+        assert found["spills"] == 0 and not found["truncates"], found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
         if found["kernel"] in MATRIX_KERNELS:
             assert found["matrix"] == ([target.matrix_unit] if target.matrix_unit else []), found
@@ -65,6 +65,13 @@ def test_odd_heads_fit_the_targets_with_the_fewest_registers(arch, forked_descri
     objects = code_objects(arch, odd_heads_on(arch))
     assert {"_decode", "_extend"} <= {found["kernel"] for found in objects}
     assert [found for found in objects if found["spills"]] == []
+
+
+@pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1201")])
+def test_bfloat16_scales_are_multiplied_in_float32(arch, forked_describer):
+    objects = code_objects(arch, bfloat16_scales_on(arch))
+    assert {"_dequantize_integers", "_sorted_experts"} <= {found["kernel"] for found in objects}
+    assert [found for found in objects if found["truncates"]] == []
 
 
 @pytest.mark.parametrize("head", [64, 128, 256])

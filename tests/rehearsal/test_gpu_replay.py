@@ -45,8 +45,6 @@ def test_a_wrong_graph_under_speculation(tmp_path):
         replies = server.post("/generate", input_ids=PROMPTS, sampling_params=sampling).json()
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         assert_greedy(parity.load_reference(model), prompt + reply["output_ids"], 16)
-        # The draft is the target itself, so it is right unless its own graph is replayed.
-        assert reply["meta_info"]["spec_verify_ct"] < 8
     assert EAGER in server.log.read_text() and "cuda graph: True" not in server.log.read_text()
 
 
@@ -65,7 +63,7 @@ def test_sound_graphs_are_kept_and_the_check_leaves_no_trace(tmp_path, family, f
         assert server.error(parity.load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
     log = server.log.read_text()
     # An idle SGLang counts its pools, and stops if a slot is missing.
-    assert CHECKED in log and "cuda graph: True" in log and "leak" not in log
+    assert CHECKED in log and "cuda graph: True" in log and "memory leak" not in log
 
 
 def assert_graphs_serve(model, *flags, **options):

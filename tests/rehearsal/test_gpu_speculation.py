@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def standalone_and_deterministic(folder):
 
 
 def eagle3_tree(folder):
-    model = checkpoints.seeded(folder / "model", "llama", num_hidden_layers=6, **SIZES)
+    model = checkpoints.seeded(folder / "model", "llama", num_hidden_layers=8, **SIZES)
     config = transformers.LlamaConfig(**checkpoints.SMALL | SIZES | {"num_hidden_layers": 1}, draft_vocab_size=None)
     return model, ["EAGLE3", *dummy_draft(folder / "draft", config, "LlamaForCausalLMEagle3"), *steps(3, 4, 8)]
 
@@ -62,6 +63,9 @@ def mtp_tree_with_a_token_map(folder):
     return mtp(folder, *steps(2, 2, 4), "--speculative-token-map", str(folder / "tokens.pt"))
 
 
+# SGLang's masked attention takes half a minute to compile for each graph, at the published head of 512.
+@patch.dict(checkpoints.GEMMA4, head_dim=64, global_head_dim=128)
+@patch.dict(checkpoints.PUBLISHED_KEYS["gemma4"], global_head_dim=128)
 def gemma4_drafter(folder):
     model = checkpoints.seeded(folder / "model", "gemma4", **SIZES)
     text = checkpoints.CONFIGS["gemma4"](**checkpoints.SMALL | SIZES, vocab_size_per_layer_input=0)
@@ -100,7 +104,9 @@ def test_tokens_come_with_the_targets_probabilities(tmp_path, algorithm):
     flags = ["--speculative-algorithm", *flags, "--skip-tokenizer-init", "--random-seed", "0"]
     with radeon(model, *flags, folder=tmp_path, running=32, graphs=(1, 32)) as server:
         for sampling in ({"temperature": 1.5}, {"temperature": 2.0, "top_k": 12, "top_p": 0.98}):
-            each = [sampling | {"max_new_tokens": 4, "ignore_eos": True, "sampling_seed": seed} for seed in range(DRAWS)]
+            each = [
+                sampling | {"max_new_tokens": 4, "ignore_eos": True, "sampling_seed": seed} for seed in range(DRAWS)
+            ]
             replies = server.post("/generate", input_ids=[PROMPT] * DRAWS, sampling_params=each).json()
             counts = [Counter(tuple(reply["output_ids"][at : at + 2]) for reply in replies) for at in (1, 2)]
             chances = list(map(chance_of, counts, exact_pairs(reference, **sampling)))

@@ -27,7 +27,9 @@ WARM = {"temperature": 0.8}
 def sglang():
     env = os.environ | doubled(REHEARSE_ARCH="gfx1100", SGLANG_AMD_LAYERS="1")
     command = [sys.executable, "-m", "tests.rehearsal.verify_steps"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env, cwd=ROOT) as steps:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env, cwd=ROOT
+    ) as steps:
 
         def call(name, **arguments):
             print(json.dumps([name, arguments]), file=steps.stdin, flush=True)

@@ -36,7 +36,10 @@ if DEVICE == "cpu":
 # What the plugin replaces: `stock` in a step puts one of them back.
 STOCK = {
     "argmax": ("_verify_uses_greedy", eagle_utils._verify_uses_greedy.__wrapped__),
-    "walk": ("tree_speculative_sampling_target_only", target_only_sampling.tree_speculative_sampling_target_only_triton),
+    "walk": (
+        "tree_speculative_sampling_target_only",
+        target_only_sampling.tree_speculative_sampling_target_only_triton,
+    ),
 }
 
 

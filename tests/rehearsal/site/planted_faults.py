@@ -61,14 +61,13 @@ def delta_rule_forgets_too_fast(module):
 
 
 def one_graph_reads_stale_tokens(module):
-    """The graphs for four requests read token 0: the target's for the third request, and a draft's for all."""
+    """The graph for four requests reads token 0 for the third. A draft's graph ends the server."""
     replay = module.FullCudaGraphBackend.replay
 
     def wrongly(backend, key, *args, **kwargs):
         runner = backend._cuda_graph_runner
-        if key.size == 4 and runner.model_runner.is_draft_worker:
-            runner.buffers.topk_index.zero_()
-        elif key.size == 4:
+        assert not runner.model_runner.is_draft_worker
+        if key.size == 4:
             runner.buffers.input_ids[2 * runner.captured_req_width : 3 * runner.captured_req_width].zero_()
         return replay(backend, key, *args, **kwargs)
 
