@@ -94,16 +94,6 @@ def _uncounted() -> Iterator[None]:
                 tally.calls = before.get((op.name, route), 0)
 
 
-def _fault(targets: list[Any]) -> str | None:
-    try:
-        with torch.no_grad(), _uncounted():
-            return next(filter(None, map(_wrong_graph, targets)), None)
-    except Exception as error:
-        logger.warning("The check of the decode graphs could not run.", exc_info=True)
-        unchecked = f"The decode graphs could not be checked ({error!r}). {SKIP_CHECK}=1 keeps them all the same."
-        return None if settings().skip_check else unchecked
-
-
 def _turn_off(graphs: Any) -> None:
     """Every caller asks this first, and already runs eagerly a batch that is too large for any graph."""
     graphs.can_run_graph = lambda *args, **kwargs: False
@@ -124,7 +114,14 @@ def _check(result: None, scheduler: Any) -> None:
     targets = [one for one in _runners if isinstance(one, DecodeCudaGraphRunner) and one.model_runner is runner]
     if not targets:
         return
-    fault = _fault(sorted(targets, key=lambda graphs: graphs.captured_req_width))
+    try:
+        with torch.no_grad(), _uncounted():
+            faults = map(_wrong_graph, sorted(targets, key=lambda graphs: graphs.captured_req_width))
+            fault, is_checked = next(filter(None, faults), None), True
+    except Exception as error:
+        logger.warning("AMD layers: the decode graphs could not be checked.", exc_info=True)
+        why = f"The decode graphs could not be checked ({error!r}). {SKIP_CHECK}=1 keeps them all the same."
+        fault, is_checked = None if settings().skip_check else why, False
     for group in (parallel.tp_group, parallel.pp_group):
         fault = next(filter(None, _gathered(fault, group)), None)
     if fault:
@@ -133,7 +130,7 @@ def _check(result: None, scheduler: Any) -> None:
             _turn_off(graphs)
     if parallel.tp_rank == 0 and fault:
         logger.warning("AMD layers: serving eagerly, without graphs, which is slower. %s", fault)
-    elif parallel.tp_rank == 0:
+    elif parallel.tp_rank == 0 and is_checked:
         seconds = time.monotonic() - began
         logger.info("AMD layers: the decode graphs replay as they run eagerly (checked in %.1f s).", seconds)
 

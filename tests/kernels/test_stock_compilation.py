@@ -32,7 +32,7 @@ def code_objects(arch, pattern, *options):
 @pytest.mark.parametrize(
     "arch, pattern",
     [("gfx1100", f"convolution|{GEMM_AND_LORA}"), *(slow(arch, ".") for arch in COMPILED_TARGETS)],
-    ids=lambda value: {".": "all"}.get(value, value if value.startswith("gfx") else "a few"),
+    ids=["a few", *COMPILED_TARGETS],
 )
 def test_code_objects(arch, pattern):
     objects = code_objects(arch, pattern)

@@ -77,12 +77,6 @@ def test_no_false_alarm_on_dummy_weights(tmp_path):
     assert_graphs_serve(model, "--load-format", "dummy", folder=tmp_path)
 
 
-def test_no_false_alarm_where_a_graph_rounds_otherwise(tmp_path):
-    """In a graph, the torch route multiplies every token by every expert, with other GEMMs."""
-    model = checkpoints.seeded(tmp_path / "model", "qwen3_moe", torch.bfloat16)
-    assert_graphs_serve(model, folder=tmp_path, running=32, graphs=(1, 8, 32), SGLANG_AMD_LAYERS_PREFER="experts=torch")
-
-
 def test_no_false_alarm_with_lora(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
     write_adapter(tmp_path / "adapter", parity.load_reference(model))

@@ -99,6 +99,8 @@ def test_torch_compile(tmp_path):
     with radeon(model, *flags, log=tmp_path / "compile.log", **env) as server:
         assert server.error(parity.load_reference(model), PROMPTS).within(FP16)
         assert "triton" in server.routes()["linear"]
+    # A compiled graph rounds otherwise than the eager step that it is checked against.
+    assert "the decode graphs replay as they run eagerly" in server.log.read_text()
 
 
 def write_adapter(folder, reference):

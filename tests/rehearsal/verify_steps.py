@@ -11,23 +11,20 @@ from unittest.mock import patch
 
 import sglang.srt.managers.scheduler  # noqa: F401
 import torch
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel
-
-from tests.support import DEVICE
-
-load_plugins()
-
 from sglang.kernels.ops.sampling import murmur_hash, renorm_triton
 from sglang.kernels.ops.speculative import target_only_sampling, verify_sampling
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.sampling.sampling_batch_info import TOP_K_ALL, SamplingBatchInfo, SamplingFacts
 from sglang.srt.speculative import dflash_utils, eagle_utils
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
 from sglang_amd_layers.plugin import cpu, speculation
+from tests.support import DEVICE
 
+load_plugins()
 if DEVICE == "cpu":
     murmur_hash.murmur_hash32 = cpu.murmur_hash32
     # It refuses a tensor on the CPU, though the interpreter can run the kernels.
