@@ -105,6 +105,15 @@ def odd_heads_on(arch):
     return {f"head {head}": [varied(site, OPTIONS | {"head": head}) for site in attention] for head in (112, 192)}
 
 
+def bfloat16_scales_on(arch):
+    """A server keeps scales in float16, but the public ops also take these."""
+    changes, sites = {"dtype": "bfloat16", "scale_dtype": "bfloat16"}, sites_on(arch, ["AWQ", "experts"])
+    return {
+        label: [varied(next(site for site in found if "scale_dtype" in site.facts), changes)]
+        for label, found in sites.items()
+    }
+
+
 def distinct_calls(described, sites):
     """(label, case, route), once for each launch config and set of compile-time branches on this machine."""
     seen = set()
@@ -145,6 +154,7 @@ def facts_of(launch, target):
         "lds": launch.lds_bytes,
         "threads": launch.waves * target.wave_size,
         "matrix": sorted(set(re.findall(r"v_(mfma|wmma)", assembly))),
+        "truncates": "v_dot2_bf16_bf16" in assembly,
         "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,
         "wide_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:dwordx4|b128)", assembly)),
         "narrow_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:[us]byte|[ui]8|u?short|u16|b16)", assembly)),
