@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-stamp=$(cat pyproject.toml scripts/constraints.txt scripts/setup.sh | sha256sum)
+stamp=$(cat pyproject.toml setup.py scripts/constraints.txt scripts/setup.sh | sha256sum)
 [[ -f .venv/.set-up && $(<.venv/.set-up) == "$stamp" ]] && exit 0
 
 python=${PYTHON:-python3}

@@ -84,7 +84,9 @@ def attend(
     stock: Callable[..., Tensor], layer: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any, **more: Any
 ) -> Tensor:
     # Inductor fuses the unfused form well, while it would copy q and k to write them in place.
-    if torch.compiler.is_compiling() or more.get("output_tensor") is not None:
+    # Gemma 4's drafter is told only after it is built that it reads the target's keys, and writes none.
+    shares_keys = getattr(layer, "is_kv_shared_layer", False)
+    if torch.compiler.is_compiling() or shares_keys or more.get("output_tensor") is not None:
         return stock(layer, positions=positions, hidden_states=hidden_states, forward_batch=forward_batch, **more)
     rope, has_gate, norm_v = layer.rotary_emb, getattr(layer, "attn_output_gate", False), hasattr(layer, "v_norm")
     heads = layer.qkv_proj(hidden_states)[0].unflatten(-1, (-1, layer.head_dim))

@@ -9,15 +9,12 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 
-from ..kernels.bfloat16 import multiply_in_float32
-from ..machine import Machine
 from ..ops.activation import ACT_AND_MUL, KINDS
 from ..ops.gates import no_stand_ins
 from ..ops.rope import QK_ROPE
 from ..sites import Site
-from . import stock_tiles
 from .attention_block import rotates_in_torch
-from .override import Built, Hook, Override, child_of
+from .override import Built, Override, child_of
 from .qk_rope import fuses_its_norms, head_facts
 
 
@@ -70,14 +67,7 @@ def _rope_sites(built: Built) -> Iterator[Site]:
         yield Site("RoPE", QK_ROPE.name, facts, optional=True)
 
 
-def _hooks(machine: Machine) -> list[Hook]:
-    if machine.is_rocm:
-        multiply_in_float32()
-    return stock_tiles.hooks(machine)
-
-
 OVERRIDE = Override(
     "stand_ins",
     lambda built: [*_activation_sites(built), *_expert_activation_sites(built), *_rope_sites(built)],
-    _hooks,
 )

@@ -1,4 +1,4 @@
-"""Smaller tiles for those of SGLang's Triton kernels that ask for more LDS than an AMD GPU has, and cannot launch."""
+"""Lets SGLang's Triton kernels compile and launch on AMD GPUs. Some ask for more LDS than there is."""
 
 import inspect
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 
+from ..kernels.bfloat16 import multiply_in_float32
 from ..machine import Machine
 from ..targets import KIB
 from .override import AFTER, AROUND, Hook
@@ -37,6 +38,8 @@ def _smaller_attention(sizes: tuple[int, ...], Lq: int, Lv: int) -> tuple[int, .
 
 
 def hooks(machine: Machine) -> list[Hook]:
+    if machine.is_rocm:
+        multiply_in_float32()
     if not machine.is_rocm or machine.target.lds_bytes > 64 * KIB:
         return []
     # Without a matrix unit, SGLang's three stages take 80 KiB even then.

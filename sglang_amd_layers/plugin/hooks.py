@@ -25,6 +25,7 @@ _TREE = "sglang.kernels.ops.speculative.tree"
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
+    from ..layers import stock_tiles
     from ..layers.checkpoint import choice
     from ..layers.overrides import OVERRIDES
 
@@ -32,6 +33,7 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
     yield from choice.hooks(machine)
+    yield from stock_tiles.hooks(machine)
     methods.admit(machine)
     if not machine.hardware.is_gpu:
         yield cpu.ANY_SCHEME

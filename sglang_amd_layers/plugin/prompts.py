@@ -79,6 +79,8 @@ def check_prompt(request: Any, given: Any, manager: Any) -> int:
         return len(embeddings)
     if ids is None or not (ids or continues or request.mm_inputs):
         raise ValueError("The prompt has no tokens. Send text or input_ids.")
+    if _media(given) and not config.is_multimodal:
+        raise ValueError("This server takes text alone, and would drop the image, video or sound. Leave it out.")
     if request.mm_inputs is None:
         _check_prompt_ids(ids, config)
         return len(ids)

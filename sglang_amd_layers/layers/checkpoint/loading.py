@@ -7,13 +7,11 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from ...errors import UserError
-from ...settings import switch
+from ...settings import SKIP_AUDIT, switch
 from ..override import AROUND, Hook
 from .audit import Audit
 from .dequantize import Weights, dequantizing
 from .repairs import loading_what_models_miss
-
-SKIP_AUDIT = "SGLANG_AMD_LAYERS_SKIP_AUDIT"
 
 _configs: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 _running: list[Audit] = []
