@@ -16,6 +16,8 @@ from .settings import STRICT, settings
 
 # Keys hold exact shapes, so that no bucket can carry a route past a size limit. This bounds what that costs.
 _MAX_REMEMBERED = 4096
+# How the reason for a bar begins when the route's check did not finish. Such a bar lasts for one run.
+NOT_CHECKED = "not checked yet"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import torch
 from ..examples import PREFILL_TOKENS, Arguments, Build, Tensors
 from ..machine import Machine
 from ..ops import all_ops
-from ..ops.fp8_linear import LEFT_TO_AITER
+from ..ops.fp8_linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
+from ..ops.gates import no_aiter
 from ..routing import Call, Decision, Op, call_of
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
 from .dense import as_model, kv_dtype_of
@@ -89,6 +90,17 @@ def routed_sites(model: Model) -> list[Site]:
     return list(distinct.values())
 
 
+def sites_of_op(model: Model, op: str) -> list[Site]:
+    """With those of the ops that share its findings."""
+    return [site for site in model.sites if site.op in all_ops() and all_ops()[site.op].judged_as == op]
+
+
+def as_checked(model: Model, machine: Machine) -> Model:
+    """Takes in the FP8 layers that are left to AITER, so that both it and ours, which stands ready, are checked."""
+    on_aiter = (LEFT_TO_AITER,) if no_aiter(machine) else (LEFT_TO_AITER, MLA_READS_WEIGHTS)
+    return replace(model, sites=[replace(site, stock=None) if site.stock in on_aiter else site for site in model.sites])
+
+
 def _shrink(machine: Machine) -> int:
     return 1 if machine.hardware.is_gpu else _CPU_SHRINK
 
@@ -131,11 +143,8 @@ def _trial_case(site: Site, phase: str, machine: Machine) -> Case:
 
 
 def all_cases(shapes: Model | ModelShapes, machine: Machine) -> list[Case]:
-    """What `doctor` checks. That takes in the FP8 layers that are left to AITER, for which ours stands ready."""
-    model = as_model(shapes, machine)
-    model = replace(
-        model, sites=[replace(one, stock=None) if one.stock == LEFT_TO_AITER else one for one in model.sites]
-    )
+    """What `doctor` checks."""
+    model = as_checked(as_model(shapes, machine), machine)
     tried = [site for site in routed_sites(model) if all_ops()[site.op].examples.trial]
     options = [site for one in _one_site_of_each_op(model) for site in option_sites(one.op, one.facts["dtype"])]
     return [

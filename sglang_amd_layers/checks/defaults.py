@@ -77,10 +77,12 @@ def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
     if why := _aiter_cannot_run(machine):
         return why
     if model and model.is_encoder:
-        return "AITER's backend hides later tokens, which this model attends to"
+        return aiter_attention.IS_CAUSAL
     if not machine.target.suits_aiter:
         return None
-    return next(filter(None, (_site_refusal(facts, machine) for facts in _attention_facts(model))), None)
+    refusals = (_site_refusal(facts, machine) for facts in _attention_facts(model))
+    # MLA has other kernels than those that are checked.
+    return next(filter(None, refusals), None if _has_mla(model) else aiter_attention.backend_bar())
 
 
 def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, asked: str | None = None) -> Attention:

@@ -1,4 +1,4 @@
-"""The file that keeps a machine's findings for one model."""
+"""The file that keeps a machine's findings for one model. A bar in it holds for every model on that GPU."""
 
 import hashlib
 import logging
@@ -16,6 +16,9 @@ from ..files import write_atomically
 from ..machine import Machine
 from ..routing import Findings
 from ..settings import CACHE, settings
+from ..sites import Site
+from .cases import sites_of_op
+from .dense import as_model
 from .environment import versions
 from .model import Model, ModelShapes
 from .runner import Outcome, Patience, Task, each_outcome, record
@@ -28,12 +31,24 @@ FORMAT = 1
 EDITION = 2
 # The lock is held only to read, change and write the file.
 LOCK_SECONDS = 5
+# A plan with a failure at every site of a large model is about 100 KB.
+_MAX_BYTES = 2**24
 _HANDED_DOWN = "SGLANG_AMD_LAYERS_FINDINGS"
 # The shapes that a plan's file is named after. Adding to them would rename, and so lose, every stored plan.
 _NAMING = (
     "hidden", "intermediate", "q_heads", "kv_heads", "head", "vocab", "dtype", "kv_dtype", "activation", "qk_norm",
     "gemma_norms", "window", "logit_cap", "sinks", "quantization", "fp8_blocks", "moe", "mla",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What it takes to make a failed call again, with no model at hand."""
+
+    op: str
+    library: str
+    sites: list[Site]
+    huge_pool: bool = False
 
 
 @dataclass
@@ -47,10 +62,12 @@ class Plan:
     versions: dict[str, str]
     findings: Findings = field(default_factory=Findings)
     checked: list[str] = field(default_factory=list)
-    """Digests of the sites at which our kernels passed. Models of the same shapes may differ in their sites."""
+    """The `Task.mark` of each site and library that passed. Models of the same shapes may differ in their sites."""
     edition: int = 1
     timed: dict[str, list[str]] = field(default_factory=dict)
     """op -> the timing keys that have been timed, whoever won"""
+    failures: list[Failure] = field(default_factory=list)
+    """Behind the bars. The first plans have bars without any."""
 
     @classmethod
     def blank(cls, machine: Machine, shapes: Model | ModelShapes) -> "Plan":
@@ -74,55 +91,89 @@ class Plan:
         digest = hashlib.sha256(msgspec.json.encode([self.device, self.target, shapes])).hexdigest()[:16]
         return settings().cache / "plans" / f"{self.hardware}-{digest}.json"
 
-    def record(self, outcomes: list[Outcome]) -> None:
+    def record(self, outcomes: list[Outcome], model: Model) -> None:
         record(outcomes, self.findings)
-        ours = [outcome for outcome in outcomes if outcome.task.subject[1] == "triton"]
-        unsettled = {outcome.task.site for outcome in ours if outcome.status != PASSED}
-        sound = {outcome.task.site for outcome in ours if outcome.task.site} - unsettled
+        unsettled = {outcome.task.mark for outcome in outcomes if outcome.status != PASSED}
+        sound = {outcome.task.mark for outcome in outcomes} - unsettled
         self.checked = sorted({*self.checked, *filter(None, sound)})
+        for op, library in sorted({outcome.task.subject for outcome in outcomes if outcome.status == FAILED}):
+            failure = Failure(op, library, sites_of_op(model, op), model.huge_pool)
+            # As it will be read back, where a tuple among the facts is a list.
+            failure = msgspec.json.decode(msgspec.json.encode(failure), type=Failure)
+            if library in self.findings.barred[op] and failure not in self.failures:
+                self.failures.append(failure)
 
     def save(self) -> None:
         write_atomically(self.path, msgspec.json.format(msgspec.json.encode(self)))
 
 
-def _why_unusable(stored: Plan, wanted: Plan) -> str | None:
-    if stored.format != FORMAT:
-        return f"it has format {stored.format}, and this release reads {FORMAT}"
-    return "it is for another GPU or model" if stored.path != wanted.path else None
+def _read(path: Path) -> Plan | None:
+    try:
+        if not path.is_file():
+            return None
+        if path.stat().st_size > _MAX_BYTES:
+            raise OSError(f"over {_MAX_BYTES // 2**20} MiB")
+        stored = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Plan)
+        if stored.format != FORMAT:
+            why = f"it has format {stored.format}, and this release reads {FORMAT}"
+        elif stored.path != path:
+            why = "it is for another GPU or model"
+        else:
+            return stored
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        why = f"it is damaged ({error})"
+    except RecursionError:
+        why = "it is damaged (its JSON is nested too deeply)"
+    logger.warning("Ignoring the plan %s: %s. Delete it, and run `sglang-amd tune` to make a new one.", path, why)
+    return None
 
 
 def _still_valid(stored: Plan, blank: Plan) -> Plan:
-    """A new version voids passes and timings. A bar lasts until its own library, torch or ROCm changes."""
+    """A new version voids passes and timings, but no bar."""
     # A library that is only turned off has not changed, so its version is remembered for when it is back.
     now = stored.versions | blank.versions
     changed = {name for name, version in now.items() if stored.versions.get(name) != version}
     if not changed:
         return replace(stored, checked=stored.checked if stored.edition >= EDITION else [], edition=EDITION)
     logger.warning(
-        "The plan %s is stale: %s changed. It keeps the bars on other libraries. Run `sglang-amd tune` to renew it.",
+        "The plan %s is stale: %s changed. Only its bars still hold. Run `sglang-amd tune` to renew it.",
         blank.path, ", ".join(sorted(changed)),
     )  # fmt: skip
-    renewed = changed | ({"triton"} if "kernels" in changed else set())
-    bars = {} if changed & {"torch", "rocm"} else stored.findings.barred
-    barred = {op: {library: why for library, why in bars[op].items() if library not in renewed} for op in bars}
-    return replace(blank, versions=now, findings=Findings(barred=barred))
+    return replace(blank, versions=now, findings=Findings(barred=stored.findings.barred), failures=stored.failures)
+
+
+def _own(machine: Machine, shapes: Model | ModelShapes) -> Plan:
+    blank = Plan.blank(machine, shapes)
+    if isinstance(shapes, Model) and shapes.bare_shapes and not os.path.lexists(blank.path):
+        older = _own(machine, shapes.bare_shapes)
+        # Its bars stay in its own file, where they are lifted.
+        return replace(older, shapes=blank.shapes, findings=replace(older.findings, barred={}), failures=[])
+    stored = _read(blank.path)
+    return _still_valid(stored, blank) if stored else blank
+
+
+def of_this_gpu(machine: Machine, besides: Path | None = None) -> Iterator[Plan]:
+    """Each model's plan, as it is stored."""
+    for path in sorted((settings().cache / "plans").glob(f"{machine.hardware.name}-{'?' * 16}.json")):
+        stored = None if path == besides else _read(path)
+        if stored and (stored.device, stored.target) == (str(machine.device_name), machine.target.name):
+            yield stored
+
+
+def with_every_bar(machine: Machine, own: Plan) -> Plan:
+    """To follow and not to save: it also has the bars that other models' checks set."""
+    barred: dict[str, dict[str, str]] = {}
+    for stored in (*of_this_gpu(machine, besides=own.path), own):
+        for op, libraries in stored.findings.barred.items():
+            if libraries or stored is own:
+                barred[op] = barred.get(op, {}) | libraries
+    passed = {op: sorted({*libraries} - {*barred.get(op, ())}) for op, libraries in own.findings.passed.items()}
+    return replace(own, findings=replace(own.findings, passed=passed, barred=barred))
 
 
 def load(machine: Machine, shapes: Model | ModelShapes) -> Plan:
-    """What still holds of the stored plan, or a blank one if there is none that fits."""
-    blank = Plan.blank(machine, shapes)
-    try:
-        stored = msgspec.json.decode(blank.path.read_text(encoding="utf-8-sig"), type=Plan)
-        why = _why_unusable(stored, blank)
-    except (FileNotFoundError, NotADirectoryError):
-        if isinstance(shapes, Model) and shapes.bare_shapes:
-            return replace(load(machine, shapes.bare_shapes), shapes=blank.shapes)
-        return blank
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        why = f"it is damaged ({error})"
-    if why:
-        logger.warning("Ignoring the plan %s: %s. Run `sglang-amd tune` to make a new one.", blank.path, why)
-    return blank if why else _still_valid(stored, blank)
+    """What still holds of the stored plan, or a blank one if there is none that fits, with this GPU's bars."""
+    return with_every_bar(machine, _own(machine, shapes))
 
 
 def _acquire(lock: FileLock) -> None:
@@ -137,7 +188,7 @@ def _acquire(lock: FileLock) -> None:
 def editing(
     machine: Machine, shapes: Model | ModelShapes, on_loss: Callable[[str], None] = logger.warning
 ) -> Iterator[Plan]:
-    """Loads the plan, and saves it if it changed, even on Ctrl-C. If it cannot be saved, `on_loss` is told why."""
+    """The model's own plan, saved if it changed, even on Ctrl-C. If it cannot be saved, `on_loss` is told why."""
 
     def lose(error: OSError) -> None:
         fix = "Try again." if isinstance(error, Timeout) else f"Point {CACHE} at a folder that you can write to."
@@ -150,7 +201,7 @@ def editing(
         _acquire(lock)
     except OSError as error:
         lose(error)
-    plan = load(machine, shapes)
+    plan = _own(machine, shapes)
     before = msgspec.json.encode(plan)
     try:
         yield plan
@@ -172,7 +223,7 @@ def check_and_keep(
 
     def keep() -> None:
         with editing(machine, shapes, on_loss) as stored:
-            stored.record(list(outcomes.values()))
+            stored.record(list(outcomes.values()), as_model(shapes, machine))
 
     try:
         with closing(each_outcome(shapes, tasks, patience)) as arriving:

@@ -28,7 +28,7 @@ def due_races(model: Model, machine: Machine, stored: Plan) -> Iterator[Task]:
         if op.name not in _OPS or op.name in settings().prefer or call.timing_key in stored.timed.get(op.name, ()):
             continue
         default, *others = _allowed_routes(case, machine, stored.findings)
-        # AITER's first build takes minutes, so it is timed only once `doctor` has built and passed it.
+        # AITER's first build takes minutes, so it is timed only once its check has built and passed it.
         if library_of(default) != "aiter" or "aiter" in stored.findings.passed.get(op.name, ()):
             ours = (route for route in others if library_of(route) == "triton")
             yield from (Task(index, op.name, call.timing_key, route, rival=default) for route in ours)

@@ -43,11 +43,18 @@ class Task:
     """Makes it a race and no check: the route is timed against this one. If it passes, its detail is the winner."""
     timed: bool = False
     """Makes it a timing and no check. If it passes, its detail is what `speeds.measure` gave, as JSON."""
+    huge_pool: bool = False
 
     @property
     def subject(self) -> tuple[str, str]:
         """What a failure bars: all of the op's routes through this library."""
         return self.op, library_of(self.route)
+
+    @property
+    def mark(self) -> str | None:
+        """How a plan notes that the library passed at this site."""
+        library = "" if self.subject[1] == "triton" else f" on {self.subject[1]}"
+        return self.site and self.site + library + " in a huge pool" * self.huge_pool
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,8 @@ def tasks_for(shapes: Model | ModelShapes, machine: Machine) -> list[Task]:
             route = op.routes.get(name)
             # A route that copies or splits adds nothing to check where its plain form runs too.
             if not (route and (route.copies or route.splits) and route.library in routes):
-                tasks.append(Task(index, op.name, f"{case.layer} ({case.phase})", name, digest))
+                label = f"{case.layer} ({case.phase})"
+                tasks.append(Task(index, op.name, label, name, digest, huge_pool=case.tensors.huge_pool))
     return tasks
 
 
@@ -181,12 +189,12 @@ def verdicts(outcomes: list[Outcome]) -> dict[tuple[str, str], Outcome]:
 
 
 def record(outcomes: list[Outcome], findings: Findings) -> None:
+    """A pass lifts no bar, since it may be of an easier call. `bars.retry` does that."""
     for (op, library), outcome in sorted(verdicts(outcomes).items()):
         if outcome.status == NOT_JUDGED:
             continue
         passed, barred = findings.passed.setdefault(op, []), findings.barred.setdefault(op, {})
         passed[:] = sorted({*passed, library} if outcome.status == PASSED else {*passed} - {library})
-        barred.pop(library, None)
         # Torch is the last resort. Barring it would leave nothing, so `doctor` reports it as an error instead.
         if outcome.status == FAILED and library != "torch":
             barred[library] = f"{outcome.detail}, on {outcome.task.case}"

@@ -1,4 +1,5 @@
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,16 +25,25 @@ BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a 
 
 def check_routes(model: "Model", machine: "Machine", patience: "Patience", losses: list[str]) -> list[dict[str, Any]]:
     """A row for each op and library. What is found goes into the model's plan, or else `losses` says why not."""
-    from ..checks import plan
+    from ..checks import bars, plan
     from ..checks.runner import tasks_for, verdicts
     from ..describe.outlook import default_libraries
 
     # AITER goes last, so that its first builds, which take minutes, hold up nothing else.
     tasks = sorted(tasks_for(model, machine), key=lambda task: task.subject[1] == "aiter")
-    defaults = default_libraries(model, machine)
+    defaults, deadline = default_libraries(model, machine), time.monotonic() + patience.total
     with progress_bar("Checking routes", len(tasks)) as advance:
         outcomes = plan.check_and_keep(machine, model, tasks, patience, advance, losses.append)
-    return [_route_row(outcome, subject in defaults) for subject, outcome in sorted(verdicts(outcomes).items())]
+    found = verdicts(outcomes)
+    unsound = {subject for subject, outcome in found.items() if outcome.status != "passed"}
+    bars.retry(machine, model, unsound, replace(patience, total=deadline - time.monotonic()), losses.append)
+    rows = {subject: _route_row(outcome, subject in defaults) for subject, outcome in found.items()}
+    for stored in plan.of_this_gpu(machine):
+        for op, library, why in bars.bars_of(stored):
+            if (op, library) in rows and rows[op, library]["status"] != "barred":
+                detail = f"it has yet to pass the calls that it failed before ({why}), which are kept in {stored.path}"
+                rows[op, library] |= {"status": "barred", "detail": without_homes(detail)}
+    return [row for _, row in sorted(rows.items())]
 
 
 def _route_row(outcome: "Outcome", is_default: bool) -> dict[str, Any]:
@@ -151,7 +161,7 @@ def doctor(
         print_table(columns, ([row[column] for column in columns] for row in routes))
         typer.echo(f"\n{conclusion(found)} Plan: {plan.Plan.blank(machine, checked).path}")
         if not model:
-            typer.echo("A server follows the plan for its own model's shapes, so pass --model to bar routes for it.")
+            typer.echo("These were generic shapes. Pass --model to check the calls that your model makes.")
     if problem := not_judged or next(iter(losses), None):
         raise UserError(problem)
     lost_defaults = [

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_exec
 
 from ..machine import Machine
 from ..ops.delta_rule import DELTA_RULE
-from ..routing import findings
+from ..routing import NOT_CHECKED, findings
 from ..sites import Site
 from .override import Built, Override, Placed
 from .stock_delta_rule import settle_launch_config
@@ -24,6 +24,8 @@ def _failed_check(machine: Machine) -> str | None:
     why = machine.device_name and findings().barred.get(DELTA_RULE.name, {}).get("stock")
     if not why:
         return None
+    if why.startswith(NOT_CHECKED):
+        return f"SGLang's kernels for the gated delta net are {why}, and there are no others. Start again."
     return (
         f"SGLang's kernels for the gated delta net failed a check on this machine ({why}), and there are no others. "
         "Try another release of Triton, and run `sglang-amd doctor` again."

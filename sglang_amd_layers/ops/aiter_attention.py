@@ -17,7 +17,8 @@ from .gates import no_aiter, not_one_half_dtype
 HEAD_SIZES = (64, 128, 256)
 MAX_GROUP = 16
 PARTITION = 256
-_ATTENTION_OPS = ("decode_attention", "extend_attention")
+ATTENTION_OPS = ("decode_attention", "extend_attention")
+IS_CAUSAL = "AITER's backend hides later tokens, which this model attends to"
 
 
 def max_pool_tokens(k_cache: Layout, machine: Machine) -> int:
@@ -51,13 +52,16 @@ def contract_refusal(
     return None
 
 
+def backend_bar() -> str | None:
+    barred = (findings().barred.get(op, {}).get("aiter") for op in ATTENTION_OPS)
+    return next((f"barred by a check on this machine: {why}" for why in barred if why), None)
+
+
 def backend_refusal(
     q: Layout, k_cache: Layout, v_cache: Layout, window: int, sinks: bool, machine: Machine
 ) -> str | None:
-    """The contract, and then what `doctor` saw of these kernels here."""
-    barred = (findings().barred.get(op, {}).get("aiter") for op in _ATTENTION_OPS)
-    failed = next((f"barred by a check on this machine: {why}" for why in barred if why), None)
-    return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or failed
+    """The contract, and then what the checks saw of these kernels here."""
+    return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or backend_bar()
 
 
 def doubt(k_cache: Layout) -> str | None:
@@ -69,12 +73,12 @@ def doubt(k_cache: Layout) -> str | None:
 
 def backend_doubt(k_cache: Layout) -> str | None:
     """Why AITER's backend is not the default for this pool, though a user may ask for it."""
-    return None if "aiter" in findings().passed.get("decode_attention", ()) else doubt(k_cache)
+    return None if all("aiter" in findings().passed.get(op, ()) for op in ATTENTION_OPS) else doubt(k_cache)
 
 
 def lost_to_ours() -> bool:
     """Whether `tune` timed our backend ahead of AITER's for both decode and prefill."""
-    return all("triton" in findings().fastest.get(op, {}).values() for op in _ATTENTION_OPS)
+    return all("triton" in findings().fastest.get(op, {}).values() for op in ATTENTION_OPS)
 
 
 def workspace_refusal(batch: int, q: Layout, max_length: int) -> str | None:

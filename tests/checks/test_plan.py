@@ -36,13 +36,14 @@ def no_deadline(monkeypatch):
 def stored():
     with plan.editing(Machine.detect(), TINY) as made:
         made.findings.barred["linear"] = {"aiter": "it hung"}
+        made.findings.passed["linear"] = ["torch"]
     return made
 
 
 def test_a_plan_is_for_one_model_and_opens_as_editors_save_it(stored):
     stored.path.write_bytes(stored.path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert plan.load(Machine.detect(), TINY) == stored
-    assert plan.load(Machine.detect(), replace(TINY, head=64)).findings == Findings()
+    assert plan.load(Machine.detect(), replace(TINY, head=64)).findings == Findings(barred=stored.findings.barred)
 
 
 @pytest.mark.parametrize(
@@ -50,36 +51,30 @@ def test_a_plan_is_for_one_model_and_opens_as_editors_save_it(stored):
     [
         (lambda text: text[:50], "damaged"),
         (lambda text: json.dumps(json.loads(text) | {"findings": {"barred": 3}}), "damaged"),
-        (lambda text: text.replace('"torch": "', '"torch": "0.'), "stale: torch changed"),
+        (lambda text: text.replace("{", '{"more": ' + "[" * 10**5 + "]" * 10**5 + ",", 1), "nested too deeply"),
+        (lambda text: text + " " * 2**24, "over 16 MiB"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 2"),
         (lambda text: json.dumps(json.loads(text) | {"device": "MI300X"}), "another GPU"),
     ],
 )
-def test_a_stale_or_damaged_plan_is_ignored_with_a_warning(stored, caplog, spoil, warning):
+def test_a_damaged_plan_is_ignored_with_a_warning(stored, caplog, spoil, warning):
     stored.path.write_text(spoil(stored.path.read_text()))
     with caplog.at_level(logging.WARNING):
         assert plan.load(Machine.detect(), TINY).findings == Findings()
-    assert warning in caplog.text
+        assert plan.load(Machine.detect(), replace(TINY, head=64)).findings == Findings()
+    assert caplog.text.count(warning) == 2
 
 
-@pytest.mark.parametrize(
-    "changed, still_barred",
-    [
-        ("kernels", ["aiter"]),
-        ("triton", ["aiter"]),
-        ("sglang", ["aiter", "triton"]),
-        ("aiter", ["triton"]),
-        ("torch", []),
-    ],
-)
-def test_a_bar_lasts_until_its_own_library_changes(pretend, changed, still_barred):
+@pytest.mark.parametrize("changed", ["kernels", "triton", "sglang", "aiter", "torch", "sglang-amd-layers"])
+def test_an_upgrade_voids_passes_and_no_bar(pretend, caplog, changed):
     pretend("gfx942", "strict")
     with plan.editing(Machine.detect(), TINY) as made:
         made.findings.barred["rms_norm"] = {"aiter": "it hung", "triton": "it aborted"}
         made.findings.passed["linear"] = ["triton"]
         made.versions[changed] = "an older one"
-    found = plan.load(Machine.detect(), TINY).findings
-    assert sorted(found.barred.get("rms_norm", ())) == still_barred and not found.passed
+    for shapes in (TINY, FALLBACK_SHAPES):
+        assert plan.load(Machine.detect(), shapes).findings == Findings(barred=made.findings.barred)
+    assert f"stale: {changed} changed" in caplog.text
 
 
 def test_a_bar_outlasts_a_start_without_its_library(pretend, monkeypatch):

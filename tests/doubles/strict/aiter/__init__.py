@@ -1,7 +1,8 @@
 """A strict double of AITER: right inside the real kernels' contracts, and loud outside them.
 
 It is as inexact as their source: bfloat16 is truncated before gfx950, and decode on an FP8 pool works in FP8.
-AITER_DOUBLE_FAULT=<kernel>:<abort|hang|build|wrong> plants a fault. Nothing here syncs under graph capture.
+AITER_DOUBLE_FAULT=<kernel>:<abort|hang|build|wrong> plants a fault. A further :<width> keeps it to results that
+wide. Nothing here syncs under graph capture.
 """
 
 import collections
@@ -43,8 +44,8 @@ def require_dense(*tensors):
 
 def finish(kernel, result):
     calls[kernel] += 1
-    planted, _, fault = os.environ.get("AITER_DOUBLE_FAULT", "").partition(":")
-    if planted == kernel:
+    planted, fault, width, *_ = [*os.environ.get("AITER_DOUBLE_FAULT", "").split(":"), "", ""]
+    if planted == kernel and width in ("", str(result.shape[-1])):
         if fault == "abort":
             os.abort()
         if fault == "hang":
