@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..layout import Layout, dense_key, layout_key
 from ..machine import Machine
 from ..ops import aiter_attention
+from .override import Built
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,18 @@ def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
             yield layer, *router.read(layer.layer_id).kv()
 
 
+def looks_ahead(model: Any, config: Any) -> bool:
+    """Whether it embeds or classifies a prompt whose tokens also attend to the ones after them."""
+    layers = Built(model, config, Machine.detect(), config.dtype).modules(RadixAttention)
+    return not config.is_generation and any(
+        one.module.attn_type.name != "DECODER" for one in layers if not one.in_tower
+    )
+
+
 def _refusal(runner: Any, is_asked: bool) -> str | None:
     machine = Machine.detect()
+    if looks_ahead(runner.model, runner.model_config):
+        return aiter_attention.IS_CAUSAL
     batch = get_exec().graph.cuda_graph_config.decode.max_bs or 1
     for layer, keys, values in layers_and_pools(runner):
         if keys.dim() != 3:

@@ -1,6 +1,6 @@
 """SGLang's Triton attention backend with our kernels. It keeps the name "triton", on which SGLang branches often."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,16 +16,24 @@ from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over, kernel_window
 from ..routing import Op
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
 from . import aiter_backend, vision
+from .binder import Binder
+from .decode_windows import short_windows
 from .override import AFTER, LAYERS, REPLACE, Built, Hook, Override
 from .qk_rope import head_facts
 
-# Options that our kernels compute, and those that only steer how stock's are scheduled.
+# The arguments of stock's two kernels that our kernels read, by SGLang's names.
+_DECODE_READS = ("q", "k_buffer", "v_buffer", "o", "kv_indptr", "kv_indices", "sm_scale", "k_scale", "v_scale")
+_EXTEND_READS = (
+    "q_extend", "k_extend", "v_extend", "o_extend", "k_buffer", "v_buffer", "qo_indptr", "kv_indptr", "kv_indices",
+    "custom_mask", "is_causal", "sm_scale", "k_scale", "v_scale", "sliding_window_size",
+)  # fmt: skip
+_SCORING = ("logit_cap", "sinks")
+# With those that only steer how stock's kernels are scheduled. A call that sets any other goes to stock.
 _HANDLED = frozenset({
-    "logit_cap", "sinks", "sliding_window_size", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp",
-    "lean_Lp", "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot", "has_mla",
+    *_DECODE_READS, *_EXTEND_READS, *_SCORING, "attn_logits", "attn_lse", "num_kv_splits", "max_kv_splits",
+    "mask_indptr", "max_len_extend", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp", "lean_Lp",
+    "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot", "has_mla",
 })  # fmt: skip
-# The place of `is_causal` among the arguments of stock's extend kernel.
-_CAUSAL = 10
 
 
 def _unsupported(q_dtype: torch.dtype, keys: Tensor, values: Tensor, options: Mapping[str, Any]) -> str | None:
@@ -58,64 +66,68 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     decode_attention_fwd: Any
     extend_attention_fwd: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, model_runner: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(model_runner, *args, **kwargs)
         self.stock_reason = _mode_reason(self.dcp_size, self.enable_deterministic)
         self._stock_decode, self._stock_extend = self.decode_attention_fwd, self.extend_attention_fwd
+        self._decode_binder = Binder(self._stock_decode, *_DECODE_READS, *_SCORING)
+        self._extend_binder = Binder(self._stock_extend, *_EXTEND_READS, *_SCORING)
         self.decode_attention_fwd = torch.compiler.disable(self._decode)
         self.extend_attention_fwd = torch.compiler.disable(self._extend)
+        self._short_windows = short_windows(self, TritonAttnBackend.__bases__[0], model_runner.model)
 
-    def _decode(self, *args: Any, **options: Any) -> None:
-        q, keys, values, out, indptr, indices, _, _, _, _, scale, k_scale, v_scale = args
-        if why := self.stock_reason or _unsupported(q.dtype, keys, values, options) or _unsupported_output(q, out):
+    def _decode(self, *args: Any, **kwargs: Any) -> None:
+        given, read = self._decode_binder.bind(args, kwargs)
+        q, keys, values, out, indptr, indices, scale, k_scale, v_scale, cap, sinks = read
+        if why := self.stock_reason or _unsupported(q.dtype, keys, values, given) or _unsupported_output(q, out):
             DECODE.count_stock(why)
-            return self._stock_decode(*args, **options)
+            return self._stock_decode(**given)
         run = DECODE.select_by_name(
             q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), in_backend=True
         )
         if run is hand_over:
-            return self._stock_decode(*args, **options)
+            return self._stock_decode(**given)
         if len(q):
             # A sliding-window layer's indices hold its window only.
-            scoring = Scoring(scale, 0, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale)
-            run(q, keys, values, indptr, indices, scoring, out)
+            run(q, keys, values, indptr, indices, Scoring(scale, 0, cap or 0.0, sinks, k_scale, v_scale), out)
 
-    def _extend(self, *args: Any, **options: Any) -> None:
-        q, k, v, out, keys, values, qo_indptr, kv_indptr, indices, mask, causal, _, _, k_scale, v_scale, scale = args
+    def _extend(self, *args: Any, **kwargs: Any) -> None:
+        given, read = self._extend_binder.bind(args, kwargs)
+        q, k, v, out, keys, values, qo_indptr, kv_indptr, indices, mask, causal, *scoring = read
+        scale, k_scale, v_scale, earlier_keys, cap, sinks = scoring
         if self.use_mla and k.shape[1:] != keys.shape[1:] and not len(indices):
             # Prompts with no prefix come with MLA's heads expanded, and read nothing of the latent cache.
             keys, values = k, v
         others = {
             "a custom mask": mask,
-            "a window both ways": not causal and options["sliding_window_size"] >= 0,
+            "a window both ways": not causal and earlier_keys >= 0,
             "FP8 new tokens": k.dtype != q.dtype,
             "keys of another shape than the cache's": k.shape[1:] != keys.shape[1:],
         }
-        why = self.stock_reason or _unsupported(q.dtype, keys, values, options | others) or _unsupported_output(q, out)
+        why = self.stock_reason or _unsupported(q.dtype, keys, values, given | others) or _unsupported_output(q, out)
         if why or len(k) != len(q):
             EXTEND.count_stock(why or "k has other rows than q")
             if mask is not None:
                 # The mask hides later tokens itself. Told to as well, stock's kernel stops at the end of each block of
                 # queries, and a token of a Gemma image then misses the rest of that image.
-                args = (*args[:_CAUSAL], False, *args[_CAUSAL + 1 :])
-            return self._stock_extend(*args, **options)
+                given["is_causal"] = False
+            return self._stock_extend(**given)
         run = EXTEND.select_by_name(
             q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), k=layout_key(k), v=layout_key(v),
             in_backend=True,
         )  # fmt: skip
         if run is hand_over:
-            return self._stock_extend(*args, **options)
+            return self._stock_extend(**given)
         if len(q):
             # SGLang's window counts the keys before the query, and is -1 when there is none.
-            window = kernel_window(options["sliding_window_size"] + 1)
-            scoring = Scoring(scale, window, options["logit_cap"] or 0.0, options["sinks"], k_scale, v_scale, causal)
-            run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scoring, out)
+            window, scale = kernel_window(earlier_keys + 1), scale or q.shape[-1] ** -0.5
+            scores = Scoring(scale, window, cap or 0.0, sinks, k_scale, v_scale, causal)
+            run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scores, out)
 
     @contextmanager
-    def _windows_holding_the_query(self) -> Iterator[None]:
-        """Stock sizes decode's window as it does prefill's prefix, so the query's own key pushes the oldest one out."""
+    def _one_key_more(self, windows: Collection[str]) -> Iterator[None]:
         before = self.window_lengths
-        self.window_lengths = {name: length + 1 for name, length in before.items()}
+        self.window_lengths = {name: length + (name in windows) for name, length in before.items()}
         try:
             yield
         finally:
@@ -124,15 +136,15 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         if not forward_batch.forward_mode.is_decode_or_idle():
             return super().init_forward_metadata(forward_batch)
-        with self._windows_holding_the_query():
+        with self._one_key_more(self._short_windows.eager):
             super().init_forward_metadata(forward_batch)
 
     def init_cuda_graph_state(self, *args: Any, **kwargs: Any) -> None:
-        with self._windows_holding_the_query():
+        with self._one_key_more(self._short_windows.graph):
             super().init_cuda_graph_state(*args, **kwargs)
 
     def _update_decode_kv_buffers(self, *args: Any, **kwargs: Any) -> Any:
-        with self._windows_holding_the_query():
+        with self._one_key_more(self._short_windows.graph):
             return super()._update_decode_kv_buffers(*args, **kwargs)
 
 
@@ -161,8 +173,7 @@ def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
 
 
 def is_encoder(built: Built) -> bool:
-    kinds = {placed.module.attn_type.name for placed in built.modules(RadixAttention) if not placed.in_tower}
-    return not built.config.is_generation and bool(kinds - {"DECODER"})
+    return aiter_backend.looks_ahead(built.model, built.config)
 
 
 def sites(built: Built) -> Iterator[Site]:

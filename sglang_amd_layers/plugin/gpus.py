@@ -90,8 +90,8 @@ def available_gib(
 ) -> float:  # fmt: skip
     """For an integrated GPU stock takes the host's free memory, which can be far more or far less than the GPU's."""
     if device != "cuda" or not (properties := torch.cuda.get_device_properties(gpu_id)).is_integrated:
-        return stock(device, gpu_id, distributed, empty_cache, cpu_group)
-    host_gib = stock(device, gpu_id, False, empty_cache)
+        return stock(device, gpu_id, distributed=distributed, empty_cache=empty_cache, cpu_group=cpu_group)
+    host_gib = stock(device, gpu_id, distributed=False, empty_cache=empty_cache)
     gib = torch.cuda.mem_get_info(gpu_id)[0] / 2**30
     least = torch.tensor(gib if _is_carved_out(properties) else min(gib, host_gib), device="cpu")
     if distributed:

@@ -24,14 +24,16 @@ def keep_norms_off_vllm() -> None:
         layernorm._has_vllm_rms_norm = False
 
 
-def _refuse_lora_on_integers(stock: Callable[..., None], wrapper: Any, base_layer: Any, *args: Any) -> None:
+def _refuse_lora_on_integers(
+    stock: Callable[..., None], wrapper: Any, base_layer: Any, *args: Any, **kwargs: Any
+) -> None:
     """SGLang's LoRA for a head multiplies by the weight itself, as if it were in 16 bits."""
     if int_scheme(base_layer):
         raise UserError(
             "LoRA cannot adapt a quantized LM head. Name --lora-target-modules without lm_head, or use a checkpoint "
             "whose head is in 16 bits."
         )
-    stock(wrapper, base_layer, *args)
+    stock(wrapper, base_layer, *args, **kwargs)
 
 
 def _fuses_the_kv_write(stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
