@@ -31,6 +31,18 @@ def triton_problem(version: str) -> str | None:
     return None
 
 
+def target_problem(version: str, arch: str) -> str | None:
+    """Why this Triton can build nothing for a GPU. Found by compiling for each target with 3.6, 3.7, 3.8 and 3.9."""
+    cause = f"Triton {version} cannot build kernels for {arch}"
+    if re.fullmatch(r"gfx([678]..|90[0249c])", arch):
+        return f"{cause}, and neither can that of any other torch from 2.10 on. Use another GPU, or the CPU."
+    is_too_new = arch.startswith("gfx10") and not _is_older(version, (3, 9))
+    is_too_old = arch == "gfx906" and _is_older(version, (3, 8))
+    if is_too_new or is_too_old:
+        return f"{cause}. Install a ROCm build of torch 2.14 from pytorch.org, which brings Triton 3.8."
+    return None
+
+
 def _main(part: str) -> str | None:
     if part == "python":
         return (problem := python_problem()) and f"{problem} Name one, as in: PYTHON=python3.12 scripts/setup.sh"

@@ -69,15 +69,21 @@ def test_a_name_that_fits_no_one_target_is_not_guessed_at(name):
 
 
 @pytest.mark.parametrize(
-    "arch, gpus, protocol, advised",
-    [("gfx1201", 2, "", True), ("gfx1201", 1, "", False), ("gfx1201", 2, "Simple", False), ("gfx1100", 2, "", False)],
+    "arch, gpus, protocol, shown",
+    [
+        ("gfx1201", 2, "", [("Simple", "ok")]),
+        ("gfx1201", 2, "LL", [("LL", "warning")]),
+        ("gfx1201", 1, "", []),
+        ("gfx1100", 2, "", []),
+    ],
 )
-def test_doctor_advises_rccls_simple_protocol_between_rdna4_cards(monkeypatch, arch, gpus, protocol, advised):
+def test_doctor_shows_rccls_protocol_between_rdna4_cards(monkeypatch, arch, gpus, protocol, shown):
     monkeypatch.setattr(machine, "_identify", lambda device: (target_named(arch), target_named(arch), "Radeon"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setenv("NCCL_PROTO", protocol)
-    assert any("NCCL_PROTO=Simple" in item.fix for item in survey(Machine.detect("cuda:0"))) == advised
+    items = survey(Machine.detect("cuda:0"))
+    assert [(item.value, item.status) for item in items if item.name == "NCCL_PROTO"] == shown
 
 
 @pytest.mark.parametrize("typo, meant", [("gfx9422", "gfx942"), ("gxf1100", "gfx1100"), ("mi30x", "MI300X")])

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -10,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_amd_layers import Machine
+from sglang_amd_layers import Machine, targets
 from sglang_amd_layers.checks import environment
-from tests.support import ROOT
+from sglang_amd_layers.prerequisites import target_problem
+from tests.servers import NO_INTERPRETER, cli
+from tests.support import ROOT, doubled
 
 PYTHON_3_14 = "import sys; sys.version_info = (3, 14, 0, 'final', 0)\n"
 
@@ -64,6 +67,84 @@ def test_doctor_judges_torch_and_triton(monkeypatch, torch_version, triton, stat
     items = [item for item in environment.survey(Machine.detect()) if item.name in ("torch", "Triton")]
     assert [item.status for item in items] == statuses
     assert all("torch 2.10 or newer" in item.fix for item in items if item.status != "ok")
+
+
+@pytest.mark.parametrize(
+    "triton, arch, fix",
+    [
+        ("3.9.0", "gfx1030", "torch 2.14"), ("3.10.0+rocm7.3", "gfx1010", "torch 2.14"), ("3.8.0", "gfx1036", None),
+        ("3.7.1", "gfx906", "torch 2.14"), ("3.8.0", "gfx906", None), ("3.6.0", "gfx900", "another GPU"),
+        ("3.9.0", "gfx90c", "another GPU"), ("3.9.0", "gfx90a", None), ("3.9.0", "gfx1100", None),
+    ],
+)  # fmt: skip
+def test_doctor_knows_which_triton_builds_for_which_card(monkeypatch, triton, arch, fix):
+    installed = environment.installed_version
+    monkeypatch.setattr(environment, "installed_version", lambda name: triton if name == "triton" else installed(name))
+    (item,) = (item for item in environment.survey(Machine.for_arch(arch)) if item.name == "Triton")
+    assert item.status == ("error" if fix else "ok") and (fix or "") in item.fix
+
+
+BUILD_FOR_EACH = """
+import os, sys, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+@triton.jit
+def normalize(x):
+    values = tl.load(x + tl.arange(0, 256))
+    tl.store(x + tl.arange(0, 256), values / tl.sum(values))
+
+for arch in sys.argv[1:]:
+    if not os.fork():
+        target = GPUTarget("hip", arch, 64 if len(arch) == 6 else 32)
+        triton.compile(triton.compiler.ASTSource(normalize, {"x": "*fp32"}), target=target)
+        os._exit(0)
+    print(os.wait()[1] == 0, flush=True)
+"""
+
+
+@pytest.mark.full
+def test_what_is_said_of_each_card_is_true_of_the_installed_compiler(tmp_path):
+    archs = [*targets.AMD_TARGETS, *targets._PORTABLE_TARGETS]
+    (script := tmp_path / "build.py").write_text(BUILD_FOR_EACH)
+    built = run(sys.executable, script, *archs, **NO_INTERPRETER).stdout.split()
+    version = environment.installed_version("triton")
+    assert dict(zip(archs, built, strict=True)) == {arch: str(not target_problem(version, arch)) for arch in archs}
+
+
+def claiming(folder, name, version):
+    """The variables of a process in which that version seems to be installed."""
+    (folder / f"{name}-{version}.dist-info").mkdir()
+    (folder / f"{name}-{version}.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), doubled()["PYTHONPATH"]])}
+
+
+@pytest.mark.full
+def test_the_verdict_refuses_a_card_that_triton_has_dropped(tmp_path):
+    flags = "--arch", "RX 6800", "--dry-run"
+    result = cli("serve", ROOT / "benchmark" / "qwen3-8b", *flags, env=claiming(tmp_path, "triton", "3.9.0"))
+    assert result.returncode == 2 and "will not start" in result.stdout and "torch 2.14" in result.stderr
+
+
+@pytest.mark.parametrize("version", ["1.0.0", "1.0.9", "1.0.2rc1", "1.0.1rc1", "1.0.1.post1", "1.1.0", "nightly"])
+def test_an_untested_sglang_is_admitted_only_by_its_variable(monkeypatch, version):
+    def status():
+        return next(item.status for item in environment.survey(Machine.detect()) if item.name == "SGLang")
+
+    assert status() == "ok"
+    installed = environment.installed_version
+    monkeypatch.setattr(environment, "installed_version", lambda name: version if name == "sglang" else installed(name))
+    assert status() == "error" and f"{environment.ALLOW_UNTESTED}=1" in environment.sglang_problem()
+    monkeypatch.setenv(environment.ALLOW_UNTESTED, "1")
+    assert status() == "warning" and environment.sglang_problem() is None
+
+
+@pytest.mark.full
+def test_the_server_stops_at_an_untested_sglang(tmp_path):
+    command = sys.executable, "-m", "sglang.launch_server", "--amd-layers", "--help"
+    variables = claiming(tmp_path, "sglang", "1.0.9")
+    refused = run(*command, **variables)
+    assert refused.returncode == 1 and "SGLang 1.0.9 is untested" in refused.stderr
+    assert run(*command, **variables, **{environment.ALLOW_UNTESTED: "1"}).returncode == 0
 
 
 def test_doctor_blames_a_python_that_has_no_sglang(monkeypatch):

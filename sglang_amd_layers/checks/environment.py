@@ -4,20 +4,24 @@ import os
 import platform
 import shutil
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
 
 import torch
 from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion
 
 from ..libraries import HOW_TO_INSTALL, installed_version, probe
 from ..machine import Machine
-from ..prerequisites import python_problem, torch_problem, triton_problem
-from ..settings import FLAG
+from ..prerequisites import python_problem, target_problem, torch_problem, triton_problem
+from ..settings import FLAG, switch
 from ..targets import COMPILED_TARGETS
 
-SUPPORTED_SGLANG = "==1.0.*"
+# The releases whose source `tests/upstream` holds our hooks to.
+SUPPORTED_SGLANG = "==1.0.1"
+ALLOW_UNTESTED = "SGLANG_AMD_LAYERS_ALLOW_UNTESTED"
 ENTRY_POINT = "amd_layers"
 INSTALL_SGLANG = "pip install --no-deps sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0"
 NO_DEVICE = (
@@ -55,18 +59,32 @@ def find_ninja() -> str | None:
     return shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
 
 
-def rccl_advice(machine: Machine, gpus: int) -> str | None:
-    if gpus > 1 and machine.target.family == "RDNA4" and not os.environ.get("NCCL_PROTO"):
-        return f"RCCL is reported to hang between {machine.target.name} cards. To avoid that, set NCCL_PROTO=Simple."
-    return None
+def needs_simple_protocol(machine: Machine, gpus: int) -> bool:
+    """RCCL's other protocols are reported to hang between RDNA4 cards."""
+    return gpus > 1 and machine.target.family == "RDNA4"
+
+
+def triton_refusal(machine: Machine) -> str | None:
+    version = installed_version("triton")
+    return version and target_problem(version, machine.hardware.name)
+
+
+def untested_sglang() -> str | None:
+    version = installed_version("sglang")
+    with suppress(InvalidVersion):
+        if version is None or SpecifierSet(SUPPORTED_SGLANG).contains(version, prereleases=True):
+            return None
+    return (
+        f"SGLang {version} is untested: this plugin hooks the internals of {SUPPORTED_SGLANG.lstrip('=')}, and may "
+        f"give wrong numbers with another release. Run `{INSTALL_SGLANG}`."
+    )
 
 
 def sglang_problem() -> str | None:
-    version = installed_version("sglang")
-    if version is None:
+    if installed_version("sglang") is None:
         return python_problem() or f"SGLang is not installed. Run `{INSTALL_SGLANG}`."
-    if not SpecifierSet(SUPPORTED_SGLANG).contains(version, prereleases=True):
-        return f"SGLang {version} is not supported; this plugin needs 1.0.x. Run `{INSTALL_SGLANG}`."
+    if (why := untested_sglang()) and not switch(ALLOW_UNTESTED):
+        return f"{why} To try it all the same, set {ALLOW_UNTESTED}=1, and run `sglang-amd validate`."
     return None
 
 
@@ -109,8 +127,10 @@ def _rocm(machine: Machine) -> list[Item]:
     if len(set(targets)) > 1:
         fix = "This report is of the first, and a server uses one kind. Pick the cards with HIP_VISIBLE_DEVICES."
         items.append(Item("Mixed GPUs", ", ".join(sorted(set(targets))), "warning", fix))
-    if advice := rccl_advice(machine, targets.count(machine.target.name)):
-        items.append(Item("NCCL_PROTO", "not set", "warning", advice))
+    if needs_simple_protocol(machine, targets.count(machine.target.name)):
+        protocol = os.environ.get("NCCL_PROTO") or "Simple"
+        fix = f"RCCL is reported to hang between {machine.target.name} cards. Unset it, and a server uses Simple."
+        items.append(_judged("NCCL_PROTO", protocol, None if protocol.lower() == "simple" else fix, "warning"))
     if problem := probe("sgl_kernel").problem:
         items.append(
             Item(
@@ -143,6 +163,10 @@ def _judged(name: str, value: str, problem: str | None, status: str = "error") -
     return Item(name, value, status, problem) if problem else Item(name, value)
 
 
+def _graded(name: str, value: str, error: str | None, warning: str | None) -> Item:
+    return _judged(name, value, error or warning, "error" if error else "warning")
+
+
 def survey(machine: Machine) -> list[Item]:
     found = versions(machine)
     triton = found.get("triton")
@@ -150,8 +174,8 @@ def survey(machine: Machine) -> list[Item]:
         _gpu(machine),
         *(_rocm(machine) if torch.version.hip else [Item("ROCm", "none")]),
         _judged("torch", found["torch"], torch_problem(found["torch"])),
-        _judged("Triton", triton or "unknown", triton and triton_problem(triton), "warning"),
-        _judged("SGLang", found.get("sglang", "not installed"), sglang_problem()),
+        _graded("Triton", triton or "unknown", triton_refusal(machine), triton and triton_problem(triton)),
+        _graded("SGLang", found.get("sglang", "not installed"), sglang_problem(), untested_sglang()),
     ]
     fixes = {
         "torchvision": "Install it from the index that your torch came from.",

@@ -13,8 +13,15 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from ..checks import defaults, plan, quick
-from ..checks.environment import GET_NINJA, NO_DEVICE, find_ninja, rccl_advice
-from ..checks.model import FALLBACK_SHAPES, Model
+from ..checks.environment import (
+    GET_NINJA,
+    NO_DEVICE,
+    find_ninja,
+    needs_simple_protocol,
+    triton_refusal,
+    untested_sglang,
+)
+from ..checks.model import Model
 from ..config_file import read_config
 from ..describe.ask import GGUF, describe
 from ..describe.description import Description, Request, refused
@@ -24,8 +31,8 @@ from ..libraries import how_to_get
 from ..machine import GPU_IN_USE, Machine
 from ..ops.fp8_linear import MLA_READS_WEIGHTS
 from ..ops.gates import no_aiter
-from ..routing import Findings, adopt
-from ..settings import HOOKS, STOCK, settings
+from ..routing import Findings, adopt, findings
+from ..settings import HOOKS, STOCK, USE_AITER, settings
 from . import cpu, early, gpus, stop_on_failure
 
 logger = logging.getLogger(__name__)
@@ -36,12 +43,18 @@ _CPU_POOL_TOKENS = 32768
 _ENCODER_BATCH_TOKENS = 4096
 
 
+def _keeps_sglangs_fp8(model: Model) -> bool:
+    return any(site.stock == MLA_READS_WEIGHTS for site in model.sites)
+
+
 def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterator[str]:
     """What is wrong with the flags and variables on this machine."""
     if machine.device_name and torch.version.hip and not machine.hardware.is_gpu and args.device != "cpu":
         yield f"{NO_DEVICE} To serve on the CPU all the same, pass --device cpu."
     if args.device == "cpu" and machine.hardware.is_gpu:
         yield "To serve on the CPU, hide the GPUs from SGLang too: set CUDA_VISIBLE_DEVICES to an empty string."
+    if why := triton_refusal(machine):
+        yield why
     if args.use_ray:
         yield "SGLang's Ray workers load no plugins. Leave --use-ray out."
     if args.encoder_only or args.weight_cache_mode != "off":
@@ -58,6 +71,9 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
         yield why
     if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
         yield GGUF
+    is_barred = not no_aiter(machine) and findings().barred.get("fp8_linear", {}).get("aiter")
+    if is_barred and model and _keeps_sglangs_fp8(model):
+        yield f"This model's FP8 layers can only go to AITER, which is barred here: {is_barred}. Set {USE_AITER}=0."
     try:
         if machine.is_rocm:
             defaults.use_aiter(machine)
@@ -116,8 +132,8 @@ def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
     args = resolving_view(server_args)
     if why := next(refusals(args, machine), None):
         raise UserError(why)
-    if advice := rccl_advice(machine, args.tp_size * args.pp_size):
-        logger.warning("%s", advice)
+    if why := untested_sglang():
+        logger.warning("%s", why)
     logger.info("Reading the model's layers, before its weights.")
     try:
         description = describe(Request(args.model_path, machine, fields=server_args._raw_input))
@@ -127,7 +143,10 @@ def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
     if description.certain and not verdict.serves:
         raise UserError(" ".join(verdict.why))
     if not description.certain:
-        logger.warning("%s Going on with kernels checked at generic shapes.", " ".join(verdict.why))
+        logger.warning(
+            "%s Going on: our kernels are checked at generic shapes, and again once the model is built.",
+            " ".join(verdict.why),
+        )
     elif verdict.kv_tokens:
         logger.info(
             "Expecting %.1f GiB of weights and a KV cache of %d tokens. %s",
@@ -152,17 +171,35 @@ def _on_the_first_gpu(args: Any) -> Iterator[None]:
         yield
 
 
+def _keep_rccl_from_hanging(args: Any, machine: Machine) -> None:
+    if needs_simple_protocol(machine, args.tp_size * args.pp_size) and not os.environ.get("NCCL_PROTO"):
+        os.environ["NCCL_PROTO"] = "Simple"
+        logger.info("Setting NCCL_PROTO=Simple: RCCL is reported to hang between %s cards.", machine.target.name)
+
+
+def _checked_findings(args: Any, machine: Machine, model: Model | None) -> Findings:
+    os.environ.pop(quick.UNDESCRIBED, None)
+    if not (machine.target.is_gpu and settings().hooks):
+        return Findings()
+    if model is None:
+        os.environ[quick.UNDESCRIBED] = "1"
+        return quick.findings_without_a_model(machine, args.base_gpu_id)
+    return quick.findings_for_serving(machine, model, args.base_gpu_id, defaults.asked_backends(args))
+
+
 def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     """Runs before the first step of SGLang's that may download weights."""
     args = resolving_view(server_args)
     with stop_on_failure(), _on_the_first_gpu(args):
         machine = Machine.detect()
         description = _describe_or_refuse(server_args, machine)
-        model, found = description.model, Findings()
-        if machine.target.is_gpu and settings().hooks:
-            found = quick.findings_for_serving(machine, model or FALLBACK_SHAPES, args.base_gpu_id)
-        plan.hand_down(follow(found, args))
-        if model and any(site.stock == MLA_READS_WEIGHTS for site in model.sites):
+        model = description.model
+        plan.hand_down(follow(_checked_findings(args, machine, model), args))
+        # The checks may have barred what the flags ask for.
+        if why := next(refusals(args, machine, model), None):
+            raise UserError(why)
+        _keep_rccl_from_hanging(args, machine)
+        if model and _keeps_sglangs_fp8(model):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
         choose_defaults(server_args, machine, model, description.budget)
     previous(server_args)

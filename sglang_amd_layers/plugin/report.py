@@ -17,7 +17,7 @@ from ..machine import Machine
 from ..ops import all_ops
 from ..settings import HOOKS, settings
 from ..sites import PREFILL_PHASE, TURNED_OFF, Site
-from . import stand_ins
+from . import late_checks, stand_ins
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,9 @@ _due: set[str] = set()
 def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """Follows `_initialize_model`. It catches what the launcher has not seen, such as a draft model."""
     built = Built(model, model_config, Machine.detect(), model_config.dtype)
+    late_checks.check_the_delta_net(built)
+    if why := late_checks.refusal(built):
+        raise UserError(why)
     sites = (site for part in (unrouted, int_linear, fp8, experts, linear_attention) for site in part.sites(built))
     if why := next((site.refusal for site in sites if site.refusal), None):
         raise UserError(why)
@@ -78,7 +81,11 @@ def announce(result: None, runner: Any) -> None:
     _refuse_stock_instances(runner)
     _backends.append(runner.decode_attention_backend_str)
     machine = Machine.detect()
-    sites = sites_of(Built(runner.model, runner.model_config, machine, runner.kv_cache_dtype, runner))
+    built = Built(runner.model, runner.model_config, machine, runner.kv_cache_dtype, runner)
+    if why := late_checks.backend_refusal(built):
+        raise UserError(why)
+    sites = sites_of(built)
+    late_checks.check_our_kernels(machine, sites)
     _sites.extend(sites)
     _due.update(site.op for site in sites if _is_due(site))
     rows = [("layer", "route", "why"), *_rows(sites)]

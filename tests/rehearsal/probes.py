@@ -23,6 +23,10 @@ def handed_down():
     return {name: os.environ.get(name) for name in ("SGLANG_USE_AITER", "SGLANG_AMD_LAYERS_GPU")}
 
 
+def rccl_protocol():
+    return os.environ.get("NCCL_PROTO")
+
+
 def free_gib():
     """As the code that sizes the KV pool sees it."""
     from sglang.srt.mem_cache import kv_cache_configurator

@@ -75,6 +75,20 @@ def test_a_radeon_behind_an_integrated_gpu_is_not_taken_for_that(start):
     assert host["handed_down"]["SGLANG_AMD_LAYERS_GPU"] == "1" and 16 < 24 * host["memory"][0] < 23
 
 
+@pytest.mark.parametrize(
+    "arch, ranks, given, protocol",
+    [
+        ("gfx1201", 2, "", "Simple"),
+        slow("gfx1201", 2, "LL", "LL"),
+        slow("gfx1201", 1, "", ""),
+        slow("gfx1100", 2, "", ""),
+    ],
+)
+def test_rdna4_cards_get_rccls_simple_protocol_unless_the_user_chose(start, arch, ranks, given, protocol):
+    host = start(arch, None, "--tp-size", str(ranks), probes=["rccl_protocol"], NCCL_PROTO=given, **CARD)
+    assert host.get("rccl_protocol") == protocol, host
+
+
 @pytest.mark.full
 def test_gpus_that_are_missing_or_of_two_kinds_are_refused(start):
     variables = hosts.beside(1, "gfx1036") | CARD

@@ -3,6 +3,7 @@
 import pytest
 
 from sglang_amd_layers.accuracy.server import launch_command
+from sglang_amd_layers.settings import HOOKS
 from tests import configs
 from tests.rehearsal.hosts import QWEN3_8B
 from tests.support import DEVICE, slow
@@ -75,6 +76,24 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
 def test_the_launcher_refuses_a_model_that_has_only_a_config(start, tmp_path, model, form, changes, message):
     error = start("gfx1100", None, "--model-path", configs.write(tmp_path, model, form, **changes))["error"]
     assert error.startswith("SystemExit: --amd-layers: ") and message in error
+
+
+@pytest.mark.full
+def test_the_launcher_refuses_a_card_that_triton_cannot_build_for(start):
+    assert "cannot build kernels for gfx900" in start("gfx900")["error"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [(), ("--attention-backend", "aiter")], ids=["by default", "as asked"])
+def test_aiters_backend_does_not_serve_until_it_has_passed(start, tmp_path, flags):
+    """There is no GPU behind this rehearsal, so no check can pass."""
+    variables = {"SGLANG_AMD_LAYERS_SKIP_CHECK": "0", "SGLANG_AMD_LAYERS_CACHE": str(tmp_path)}
+    hooks_off = ",".join({*HOOKS} - {"attention"})
+    result = start("gfx942", "strict", *flags, SGLANG_AMD_LAYERS_STOCK=hooks_off, **variables)
+    if flags:
+        assert "aiter attention backend cannot run here: barred by a check" in result["error"]
+    else:
+        assert result["attention"] == "triton"
 
 
 @pytest.mark.full

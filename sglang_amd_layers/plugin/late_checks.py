@@ -1,0 +1,65 @@
+"""Holds the launcher's choices against the model that a scheduler built.
+
+The launcher has not seen a draft model, nor one whose dry launch was inconclusive.
+"""
+
+import os
+
+import torch
+from sglang.srt.runtime_context import get_memory, get_schedule
+
+from ..checks import quick
+from ..checks.model import FALLBACK_SHAPES, Model
+from ..layers import fp8, linear_attention
+from ..layers.attention import is_encoder
+from ..layers.override import Built
+from ..machine import Machine
+from ..ops.aiter_attention import IS_CAUSAL
+from ..ops.delta_rule import DELTA_RULE
+from ..ops.fp8_linear import MLA_READS_WEIGHTS
+from ..routing import adopt, findings
+from ..settings import HOOKS, STOCK, settings
+from ..sites import PHASES, Site, merged, under_hook
+
+
+def _gpu(machine: Machine) -> int:
+    return torch.cuda.current_device() if machine.hardware.is_gpu else 0
+
+
+def check_our_kernels(machine: Machine, sites: list[Site]) -> None:
+    """Bars those that fail on the calls of a model that the launcher could not describe."""
+    if os.environ.get(quick.UNDESCRIBED):
+        found = findings()
+        for op, libraries in quick.findings_without_a_model(machine, _gpu(machine), sites).barred.items():
+            found.barred[op] = found.barred.get(op, {}) | libraries
+        adopt(found)
+
+
+def check_the_delta_net(built: Built) -> None:
+    """Nothing can serve in its place, so it is checked here if the launcher has not. Its site then refuses a bar."""
+    op, found, machine = DELTA_RULE.name, findings(), built.machine
+    if not machine.target.is_gpu or found.barred.get(op) or "stock" in found.passed.get(op, ()):
+        return
+    sites = merged(under_hook("linear_attention", linear_attention.sites(built)))
+    if any(not site.stock for site in sites):
+        checked = quick.findings_for_serving(machine, Model(FALLBACK_SHAPES, sites), _gpu(machine))
+        found.barred[op] = checked.barred.get(op, {})
+        adopt(found)
+
+
+def refusal(built: Built) -> str | None:
+    if is_encoder(built) and (not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0):
+        return (
+            "This model's tokens attend to later ones, so a cached prefix or a prompt in chunks would give wrong "
+            "results. Pass --disable-radix-cache --chunked-prefill-size -1."
+        )
+    if "fp8" in settings().hooks and any(site.stock == MLA_READS_WEIGHTS for site in fp8.sites(built)):
+        hooks = ",".join(sorted({*HOOKS} - settings().hooks | {"fp8"}))
+        return f"This model's FP8 layers must be SGLang's own: {MLA_READS_WEIGHTS}. Set {STOCK}={hooks}."
+    return None
+
+
+def backend_refusal(built: Built) -> str | None:
+    """For when the attention hook is off, and so has not put our backend in place of AITER's."""
+    backends = (getattr(built.runner, f"{phase}_attention_backend_str") for phase in PHASES)
+    return f"{IS_CAUSAL}. Pass --attention-backend triton." if "aiter" in backends and is_encoder(built) else None
