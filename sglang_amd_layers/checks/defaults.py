@@ -15,6 +15,8 @@ from .dense import as_model
 from .model import Model, ModelShapes
 
 _NVIDIA_BACKENDS = ("flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtllm_mla", "cutlass_mla", "cutedsl_mla")
+# Without chunks, stock keeps 24 GiB free for a batch of 16,384 tokens. A longer prompt than this still runs, alone.
+ENCODER_BATCH_TOKENS = 4096
 
 
 class Attention(NamedTuple):

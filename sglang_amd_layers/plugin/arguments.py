@@ -39,8 +39,6 @@ logger = logging.getLogger(__name__)
 
 # Stock would fill most of the host's memory with the KV pool.
 _CPU_POOL_TOKENS = 32768
-# Without chunks, stock keeps 24 GiB free for a batch of 16,384 tokens. A longer prompt than this still runs, alone.
-_ENCODER_BATCH_TOKENS = 4096
 
 
 def _keeps_sglangs_fp8(model: Model) -> bool:
@@ -103,7 +101,7 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
     if model and model.is_encoder:
         # A token's keys depend on the rest of its prompt, so none can be reused or made in parts.
         chosen |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
-        chosen["max_prefill_tokens"] = server_args.max_prefill_tokens or _ENCODER_BATCH_TOKENS
+        chosen["max_prefill_tokens"] = server_args.max_prefill_tokens or defaults.ENCODER_BATCH_TOKENS
     if machine.is_rocm and no_aiter(machine) and "experts" in settings().hooks:
         # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
         chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion

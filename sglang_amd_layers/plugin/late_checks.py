@@ -9,6 +9,7 @@ import torch
 from sglang.srt.runtime_context import get_memory, get_schedule
 
 from ..checks import quick
+from ..checks.defaults import ENCODER_BATCH_TOKENS
 from ..checks.model import FALLBACK_SHAPES, Model
 from ..layers import fp8, linear_attention
 from ..layers.attention import is_encoder
@@ -51,7 +52,8 @@ def refusal(built: Built) -> str | None:
     if is_encoder(built) and (not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0):
         return (
             "This model's tokens attend to later ones, so a cached prefix or a prompt in chunks would give wrong "
-            "results. Pass --disable-radix-cache --chunked-prefill-size -1."
+            "results. Pass --disable-radix-cache --chunked-prefill-size -1 "
+            f"--max-prefill-tokens {ENCODER_BATCH_TOKENS}."
         )
     if "fp8" in settings().hooks and any(site.stock == MLA_READS_WEIGHTS for site in fp8.sites(built)):
         hooks = ",".join(sorted({*HOOKS} - settings().hooks | {"fp8"}))

@@ -6,9 +6,12 @@ import os
 import pytest
 import transformers
 
+from sglang_amd_layers import Machine
 from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.checks import plan
+from sglang_amd_layers.checks.model import FALLBACK_SHAPES
 from sglang_amd_layers.errors import UserError
-from sglang_amd_layers.settings import HOOKS, STOCK
+from sglang_amd_layers.settings import HOOKS, SKIP_CHECK, STOCK
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
 from tests.support import ROOT, doubled
@@ -69,11 +72,22 @@ def test_an_encoder_that_was_not_described_is_refused_until_its_prompts_are_whol
     checkpoints.save_tokenizer(model)
     env, fix = (
         doubled(PLANTED_FAULT="no description", **NO_INTERPRETER),
-        "--disable-radix-cache --chunked-prefill-size -1",
+        "--disable-radix-cache --chunked-prefill-size -1 --max-prefill-tokens 4096",
     )
     assert f"Pass {fix}." in last_words(model, "--is-embedding", env=env, tmp_path=tmp_path)
     with serve(model, "--is-embedding", *fix.split(), log=tmp_path / "server.log", env=env) as server:
         assert len(server.post("/v1/embeddings", model="default", input="A GPU").json()["data"][0]["embedding"]) == 64
+
+
+def test_fp8_layers_that_mla_reads_back_go_to_no_barred_or_unfit_route(tmp_path, pretend):
+    model, _ = checkpoints.seeded_fp8(tmp_path, "block", family="glm4_moe_lite")
+    undescribed = instinct(PLANTED_FAULT="no description", **{SKIP_CHECK: "1"})
+    assert f"Set {STOCK}=fp8." in last_words(model, env=undescribed, tmp_path=tmp_path)
+    pretend("gfx942", "strict")
+    with plan.editing(Machine.detect(), FALLBACK_SHAPES) as stored:
+        stored.findings.barred["fp8_linear"] = {"aiter": "it hung"}
+    verdict = json.loads(cli("explain", "--model", model, "--json", env=instinct()).stdout)["verdict"]
+    assert not verdict["starts"] and "it hung. Set SGLANG_USE_AITER=0" in verdict["why"][0]
 
 
 WIDE_NORM_IS_WRONG = """
