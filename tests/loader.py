@@ -14,7 +14,7 @@ import torch
 
 from sglang_amd_layers.errors import UserError
 from sglang_amd_layers.processes import private_stdout
-from sglang_amd_layers.settings import DESCRIBING, ENABLE
+from sglang_amd_layers.settings import DESCRIBING, ENABLE, SKIP_AUDIT
 from tests.support import ROOT
 
 # No launcher runs, so nothing describes the model first. Triton's interpreter would take most of the time.
@@ -72,8 +72,20 @@ def _load_a_draft(runner, path, algorithm):
         return runner.loader.load_model(model_config=config, device_config=DeviceConfig("cpu"))
 
 
-def _load(model, flags, prompts, draft):
+def without_the_audit():
+    os.environ[SKIP_AUDIT] = "1"
+
+
+def without_our_repairs():
+    from sglang_amd_layers.layers.checkpoint import loading
+
+    loading.loading_what_models_miss = lambda weights, model: weights
+
+
+def _load(model, flags, prompts, draft, first):
     try:
+        if first:
+            first()
         bench = _runner(model, flags, is_only_loaded=not prompts)
         runner = bench.torch_runner
         model = _load_a_draft(runner, *draft) if draft else runner.model
@@ -124,14 +136,14 @@ def _serve():
 def loading(**variables):
     """Yields `load(model, *flags, prompts=())`. With no prompts, it stops once the weights are in.
 
-    `draft=(its folder, the algorithm)` loads that too, as a speculating server would.
+    `draft=(its folder, the algorithm)` loads that too, as a speculating server would. `first` runs before all.
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command, env = [sys.executable, "-m", __name__], os.environ | _ENVIRONMENT | variables
     with subprocess.Popen(command, cwd=ROOT, env=env, **pipes) as process:
 
-        def load(model, *flags, prompts=(), draft=None):
-            pickle.dump((str(model), flags, prompts, draft), process.stdin)
+        def load(model, *flags, prompts=(), draft=None, first=None):
+            pickle.dump((str(model), flags, prompts, draft, first), process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ..checks.environment import sglang_problem
+from ..checks.environment import sglang_problem, triton_refusal, untested_sglang
 from ..config_file import check_limits
 from ..errors import UserError
 from ..limits import PastLimit
@@ -105,7 +105,8 @@ def describe(request: Request) -> Description:
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         request = replace(request, memory_gib=total / GIB, measures_memory=True)
     if problem := sglang_problem():
-        return estimate(request, problem)
+        why = triton_refusal(machine) or (untested_sglang() and problem)
+        return refused(why) if why else estimate(request, problem)
     reply, log = _run_child(request)
     logger.debug("%s", log)
     if not reply:

@@ -105,7 +105,8 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
     if machine.is_rocm and no_aiter(machine) and "experts" in settings().hooks:
         # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
         chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion
-    if machine.target.is_amd and args.enable_multimodal is None and not args.skip_tokenizer_init:
+    is_text_only = args.disable_multimodal or budget.get("disable_multimodal")
+    if machine.target.is_amd and args.enable_multimodal is None and not (args.skip_tokenizer_init or is_text_only):
         chosen["enable_multimodal"] = _is_gemma3_with_images(args.model_path, args.revision)
     if not machine.hardware.is_gpu:
         if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):

@@ -142,7 +142,9 @@ def _judge(request: Request, given: Any, built: Built, model: Model) -> Descript
     shortfall = fit.why[:1] if fit.fits is False else []
     why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built)
     verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, why)
-    budget = fit.budget | ({"disable_multimodal": True} if lacks_its_tower(built) else {})
+    budget = fit.budget | (
+        {"disable_multimodal": True} if not given.enable_multimodal and lacks_its_tower(built) else {}
+    )
     return Description(verdict, model, request.memory_gib, budget, asked_backends(given))
 
 

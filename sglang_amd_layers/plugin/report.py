@@ -9,7 +9,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from ..checks.cases import site_cases
-from ..errors import UserError
+from ..errors import UserError, printable
 from ..layers import experts, fp8, int_linear, linear_attention, unrouted
 from ..layers.override import Built
 from ..layers.overrides import OVERRIDES, sites_of
@@ -90,7 +90,7 @@ def announce(result: None, runner: Any) -> None:
     _due.update(site.op for site in sites if _is_due(site))
     rows = [("layer", "route", "why"), *_rows(sites)]
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-    table = "\n".join(f"  {layer:{widths[0]}}  {route:{widths[1]}}  {why}" for layer, route, why in rows)
+    table = "\n".join(f"  {layer:{widths[0]}}  {route:{widths[1]}}  {printable(why)}" for layer, route, why in rows)
     if get_parallel().tp_rank == 0:
         logger.info("AMD layers: routes for %s, run on %s\n%s", machine.target.name, machine.device_name, table)
 

@@ -19,7 +19,7 @@ from tests.configs import FORMATS
 from tests.damage import Checkpoint
 from tests.damaged_checkpoints import FORMATS as DAMAGED_FORMATS
 from tests.damaged_checkpoints import PROMPTS, drift, dtype_for, exact, outcome, sound
-from tests.loader import loading
+from tests.loader import loading, without_our_repairs, without_the_audit
 from tests.packing import awq, compressed, compressed_config, integers
 from tests.servers import ON_THE_CPU
 from tests.support import doubled
@@ -319,6 +319,21 @@ class TestTheTensorsDecide:
             }
         assert served(checkpoint.quantize("mlp.*_proj", compressed(integers(32)))).kv_dtype == torch.float32
         assert "v_scale" in refusal(checkpoint, "--kv-cache-dtype", "fp8_e4m3")
+
+
+class TestTheFaultsAreStillUpstream:
+    def test_a_missing_weight_is_served(self, copy_of, load):
+        model = copy_of("qwen3").drop(f"{LAYER}.self_attn.q_norm").save()
+        assert drift(load(model, prompts=PROMPTS, first=without_the_audit), exact(sound("qwen3"))) > 0.05
+
+    def test_llama_drops_its_block_scales(self, copy_of, refusal):
+        checkpoint = copy_of("llama").configure(FORMATS["fp8"]).quantize("o_proj", packing.fp8_blocks)
+        assert "o_proj.weight_scale_inv" in refusal(checkpoint, first=without_our_repairs)
+
+    def test_qwen3_5_drops_a_quantized_head(self, copy_of, load, refusal):
+        checkpoint = copy_of("qwen3_5", **checkpoints.GATED).configure(FORMATS["gptq"]).quantize("lm_head", as_gptq)
+        assert "lm_head.qweight" in refusal(checkpoint, first=without_our_repairs)
+        assert load(checkpoint.folder).methods["lm_head"] == "GPTQTritonLinearScheme"
 
 
 class TestDrafts:

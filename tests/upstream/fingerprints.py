@@ -28,6 +28,16 @@ UNHOOKED = {
         "srt.models.qwen3_next.Qwen3HybridAttentionDecoderLayer",
         "srt.layers.attention.triton_backend_hip.fused_kv_write_buffers",
     ],
+    "layers/checkpoint": [
+        "srt.layers.linear.ColumnParallelLinear.weight_loader",
+        "srt.layers.linear.MergedColumnParallelLinear.weight_loader",
+        "srt.layers.linear.QKVParallelLinear.weight_loader",
+        "srt.layers.linear.RowParallelLinear.weight_loader",
+        "srt.layers.moe.fused_moe_triton.layer.FusedMoE.weight_loader",
+        "srt.layers.moe.fused_moe_triton.layer.FusedMoE._weight_loader_expert_ids",
+        "srt.model_loader.loader.DefaultModelLoader._prepare_weights",
+        "srt.models.llama.LlamaForCausalLM._legacy_load_weights",
+    ],
     "layers/decode_windows.py": ["srt.layers.attention.triton_backend.update_sliding_window_buffer"],
     "layers/expert_scaling.py": [
         "srt.models.deepseek_v2.DeepseekV2MoE",
@@ -55,6 +65,10 @@ UNHOOKED = {
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_extend",
     ],
     "layers/stock_fp8.py": ["srt.layers.layer_boundary.residual.add_norm.NormQuantReadout"],
+    "layers/stock_tiles.py": [
+        "srt.batch_invariant_ops.batch_invariant_ops.matmul_kernel_persistent",
+        "srt.batch_invariant_ops.batch_invariant_ops.bmm_kernel_persistent",
+    ],
     "layers/vision.py": [
         "srt.layers.attention.vision.VisionTritonAttention",
         "srt.models.gemma4_vision.Gemma4VisionAttention",
@@ -79,6 +93,12 @@ UNHOOKED = {
         "srt.plugins.load_plugins",
         "srt.arg_groups.validation_hook.validate_removed_options",
     ],
+    "plugin/locking.py": ["srt.server_args.ServerArgs.url"],
+    "plugin/speculation.py": [
+        "kernels.ops.speculative.target_only_sampling.tree_speculative_sampling_target_only_triton",
+        "kernels.ops.speculative.spec_tree.verify_tree_greedy_triton",
+        "srt.speculative.dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE",
+    ],
     "plugin/repairs.py": [
         "srt.layers.layernorm._has_vllm_rms_norm",
         "srt.layers.rotary_embedding.base.RotaryEmbedding.forward_native",
@@ -88,11 +108,11 @@ UNHOOKED = {
 
 def _hooked():
     from sglang_amd_layers import Machine, machine
-    from sglang_amd_layers.plugin import hooks
+    from sglang_amd_layers.plugin import batching, hooks
 
     hosts = [("cpu", ()), ("gfx1100", ()), ("gfx1201", ()), ("sm90", ())]
     hosts += [(arch, libraries) for arch in ("gfx942", "gfx950") for libraries in ((), ("aiter",))]
-    found = []
+    found = list(batching.HOOKS)
     hooks.apply, hooks.install_for_a_model = found.extend, lambda: None
     hooks.register_resolution_hook = lambda step: lambda function: None
     for arch, libraries in hosts:
