@@ -9,6 +9,7 @@ from tests import checkpoints
 from tests.configs import FORMATS
 from tests.damage import Checkpoint
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
+from tests.packing import mtp_tensors
 from tests.quantized_checkpoints import MLA_NAMES, pair
 from tests.server.test_quantized import STRICT
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
@@ -93,3 +94,17 @@ def test_on_a_rehearsed_radeon(tmp_path, name, arch, dtype):
     assert "not checked yet" not in log
     assert all(routes[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention", *fused))
     assert "cuda graph: True" in log and "autotuning" not in log.lower()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+def test_mtp_in_16_bits_beside_a_target_and_a_head_in_gptq(tmp_path):
+    checkpoint = Checkpoint(checkpoints.seeded(tmp_path / "source", "qwen3_5", **checkpoints.GATED), tmp_path / "model")
+    draft = mtp_tensors(checkpoint.tensors)
+    checkpoint.configure(FORMATS["gptq"]).quantize("_proj|lm_head", checkpoints.as_gptq).tensors |= draft
+    flags = "--speculative-algorithm", "NEXTN", "--max-total-tokens", "8192", "--max-running-requests", "4"
+    with serve(
+        checkpoint.save(), "--dtype", "float16", *flags, log=tmp_path / "server.log", env=rehearsal("gfx1100")
+    ) as server:
+        assert server.error(parity.load_reference(str(checkpoint.folder)), PROMPTS).within(DRIFT_BOUNDS["float16"])

@@ -1,6 +1,7 @@
 """Finds where a loaded model differs from its checkpoint, and says so in the checkpoint's names."""
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -23,10 +24,24 @@ _SHOWN = 3
 _NAN_BYTE = 255
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def _holds_scales_or_a_vector(slot: Slot) -> bool:
+    if slot.tensor.is_floating_point():
+        return "scale" in slot.name or (len(slot.shape) < 2 and not slot.is_buffer)
+    return "scale" in slot.name and slot.tensor.dtype == torch.uint8
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.uint8:
-        return bool(tensor.max() != _NAN_BYTE)
-    return bool(torch.stack((tensor.float() if tensor.itemsize == 1 else tensor).aminmax()).isfinite().all())
+        return torch.where(tensor.max() == _NAN_BYTE, torch.nan, 0)
+    return tensor.float() if tensor.itemsize == 1 else tensor
+
+
+def _are_finite(tensors: list[Tensor]) -> list[bool]:
+    """With one wait for the device, if they are all on it."""
+    largest = torch._foreach_norm(list(map(_as_floats, tensors)), torch.inf) if tensors else []
+    if len({one.device for one in largest}) == 1:
+        return torch.stack(largest).isfinite().tolist()
+    return [bool(one.isfinite()) for one in largest]
 
 
 def _listed(found: Iterable[str], separator: str = ", ") -> str:
@@ -92,19 +107,21 @@ class Audit:
                 yield from ((slot, name) for name, shard in missing if not harmless.may_stay_unfilled(slot, shard))
 
     def not_finite(self) -> Iterator[str]:
-        """Scales, norms and biases. Each parameter is read once, on its device, and its sources only if it fails."""
-        for slot in self.slots:
-            tensor, is_scale = slot.tensor.data, "scale" in slot.name
-            is_vector = tensor.dim() < 2 and not slot.is_buffer
-            if not (
-                (is_scale or is_vector) if tensor.is_floating_point() else is_scale and tensor.dtype == torch.uint8
-            ):
-                continue
-            # A layer that has been repacked leaves nothing here, and padding may hold anything.
-            if tensor.is_meta or not tensor.numel() or not _is_finite(tensor):
-                names = (name for load in self._loads(slot) for name in load.names if name in self.kept)
-                dtype = tensor.dtype if tensor.numel() else torch.float32
-                yield from (name for name in names if not _is_finite(self.kept[name].to(dtype)))
+        """Scales, norms and biases. The parameters are read on their device, and their sources only if they fail."""
+        slots = [slot for slot in self.slots if _holds_scales_or_a_vector(slot)]
+        # A layer that has been repacked leaves nothing to read, and padding may hold anything.
+        readable = [slot for slot in slots if slot.tensor.numel() and not slot.tensor.is_meta]
+        sound = set(compress(readable, _are_finite([slot.tensor.data for slot in readable])))
+        for slot in (slot for slot in slots if slot not in sound):
+            names = [
+                name
+                for load in self._loads(slot)
+                for name in load.names
+                if name in self.kept and self.kept[name].numel()
+            ]
+            dtype = slot.tensor.dtype if slot.tensor.numel() else torch.float32
+            finite = _are_finite([self.kept[name].to(dtype) for name in names])
+            yield from (name for name, is_finite in zip(names, finite, strict=True) if not is_finite)
 
     def failure(self, error: Exception) -> UserError | None:
         """Names the tensor at which SGLang's own code, or a layer of ours, gave up. None if no tensor is to blame."""

@@ -1,6 +1,7 @@
 """The stored tensors that may stay unread, and the parameters that may stay unfilled. Any other stops the start."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,12 +33,16 @@ def is_for_activations(name: str) -> bool:
     return bool(_ACTIVATIONS.search(name))
 
 
+def _is_a_table(name: str) -> bool:
+    return bool(_HEAD.search(name) or _EMBEDDING.search(name))
+
+
 def kept_of(name: str, tensor: Tensor) -> Tensor | None:
     """As much of a tensor as it takes to judge it, once the weights are loaded."""
-    if tensor.dim() < 2 and tensor.is_floating_point():
-        return tensor.clone()  # A streaming loader reuses its buffer.
     if "scale" in name or name.endswith("zero_point"):
         return tensor
+    if tensor.dim() < 2 and tensor.is_floating_point():
+        return tensor.clone()  # A streaming loader reuses its buffer.
     if "embed" in name or "head" in name or "wte" in name or "proj_out" in name:
         return tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)].clone()
     return None
@@ -46,13 +51,15 @@ def kept_of(name: str, tensor: Tensor) -> Tensor | None:
 class Harmless:
     def __init__(self, model: Any, config: Any, kept: dict[str, Tensor], read: set[str]) -> None:
         """`config` is SGLang's ModelConfig, and `kept` is what `kept_of` gave."""
-        self.model, self.config, self.kept = model, config, kept
-        self.read_layers = {name.rpartition(".")[0] for name in read}
-        self.embeddings = [kept[name] for name in read & kept.keys() if _EMBEDDING.search(name) or _HEAD.search(name)]
+        self.model, self.config, self.kept, self.read = model, config, kept, read
         self.shares_the_targets = config.is_draft_model and get_spec().speculative_algorithm != "STANDALONE"
         self.mtp_layers = (
             {layer_number(name) for name in read if self._is_mtp(name)} if config.is_draft_model else set()
         )
+
+    @cached_property
+    def read_layers(self) -> set[str]:
+        return {name.rpartition(".")[0] for name in self.read}
 
     def _is_mtp(self, name: str) -> bool:
         text, number = self.config.hf_text_config, layer_number(name)
@@ -76,9 +83,10 @@ class Harmless:
 
     def _is_tied(self, name: str) -> bool:
         """transformers serves a stored head that differs from the embedding, whatever the config says."""
-        if not (_HEAD.search(name) or _EMBEDDING.search(name)) or (head := self.kept.get(name)) is None:
+        if not _is_a_table(name) or (head := self.kept.get(name)) is None:
             return False
-        alike = (one for one in self.embeddings if one.shape == head.shape)
+        tables = (self.kept[other] for other in self.read & self.kept.keys() if _is_a_table(other))
+        alike = (one for one in tables if one.shape == head.shape)
         # One may be rounded to bfloat16, and the other to float16.
         return any(torch.allclose(head.float(), one.float(), rtol=2**-7, atol=1e-6) for one in alike)
 

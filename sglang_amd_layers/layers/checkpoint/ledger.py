@@ -38,7 +38,7 @@ class Load(NamedTuple):
     names: Names
     """Of the stored tensors that it was made from."""
     shape: torch.Size | None = None
-    """Of what the parameter's loader was given. None if the model wrote to the parameter itself."""
+    """Of what the parameter's loader was given. None if the model shaped it to the parameter itself."""
     dtype: torch.dtype | None = None
     shard: Any = None
     expert: int | None = None
@@ -111,12 +111,13 @@ class Ledger:
 
     def enter(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor to hand to the model."""
+        # A pickled checkpoint may hold parameters, or one tensor under two names.
+        if type(tensor) is not Tensor:
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor = tensor.detach()
         self.shapes[name], self.latest = tensor.shape, name
-        # A new object, since a pickled checkpoint may hold parameters, or one tensor under two names.
-        entered = tensor.detach()
-        vars(entered).update(vars(tensor))
-        self._name(entered, (name,))
-        return entered
+        self._name(tensor, (name,))
+        return tensor
 
     def _note_write(self, target: Tensor, names: Names) -> None:
         self.read.update(names)
@@ -136,17 +137,19 @@ class Ledger:
                     self._name(one, names)
 
     def call(
-        self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place, *args: Any, **kwargs: Any
+        self, loader: Callable[..., Any], param: Tensor, loaded: Tensor, place: Place | None, *args: Any, **kwargs: Any
     ) -> Any:
-        """Runs a parameter's loader. If that fails, the error's `load` says at what: it may be on another thread."""
+        """Runs a parameter's loader. If that fails, the error's `load` says at what: it may be on another thread.
+
+        With no `place`, the loader takes exactly the parameter's shape, so the model has cut this rank's share itself.
+        """
         if self._thread.is_in_a_loader:  # One may call another, with a part of its tensor.
             return loader(param, loaded, *args, **kwargs)
-        names: Names = ()
-        if type(loaded) is _Named:
-            names = loaded.stored_names
-            with torch._C.DisableTorchFunctionSubclass():
-                loaded = loaded.detach()
-        load = Load(names, loaded.shape, loaded.dtype, *place)
+        kind, names = type(loaded), getattr(loaded, "stored_names", ())
+        if kind is _Named:
+            # Far cheaper than a plain view, and experts come by the ten thousand.
+            loaded.__class__ = Tensor
+        load = Load(names, loaded.shape, loaded.dtype, *place) if place else Load(names)
         self._thread.is_in_a_loader = True
         try:
             result = loader(param, loaded, *args, **kwargs)
@@ -154,7 +157,7 @@ class Ledger:
             vars(error)["load"] = param, load
             raise
         finally:
-            self._thread.is_in_a_loader = False
+            self._thread.is_in_a_loader, loaded.__class__ = False, kind
         self.read.update(names)
         if id(param) in self._loads:
             self._loads[id(param)].append(load)
@@ -188,7 +191,8 @@ class Ledger:
                 vars(param)[key] = stock
             for tensor in (tensor for reference in self._named if (tensor := reference()) is not None):
                 tensor.__class__ = Tensor
-                del tensor.stored_names, tensor.ledger  # type: ignore[attr-defined]
+                for attribute in ("stored_names", "ledger"):
+                    vars(tensor).pop(attribute, None)
         # A model may keep a stored tensor as it is, in place of copying it.
         for tensor in _own_tensors(model):
             is_new = id(tensor) not in before or before[id(tensor)][1] != tensor.data_ptr()

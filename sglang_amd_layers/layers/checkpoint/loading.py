@@ -52,7 +52,7 @@ def _load(
 def _load_by_default(stock: Callable[[Tensor, Tensor], None], param: Tensor, loaded_weight: Tensor) -> None:
     """Stands for the loader of every parameter that has none of its own."""
     if _running:
-        _running[-1].ledger.call(stock, param, loaded_weight, (None, None))
+        _running[-1].ledger.call(stock, param, loaded_weight, None)
     else:
         stock(param, loaded_weight)
 
