@@ -174,7 +174,8 @@ def test_setup_says_so_before_it_installs_anything(tmp_path, site, versions, lin
         install(packages, "triton", versions[1])
     clone = tmp_path / "clone"
     shutil.copytree(ROOT / "scripts", clone / "scripts")
-    shutil.copy(ROOT / "pyproject.toml", clone)
+    for name in ("pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, clone)
     # With no pip in it, the script ends at its first install.
     venv.create(clone / ".venv", symlinks=True)
     result = run("bash", clone / "scripts" / "setup.sh", PYTHON=str(python))

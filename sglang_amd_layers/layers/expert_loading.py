@@ -128,11 +128,14 @@ def kept_groups(k: int, group: int, whole_k: int) -> int:
 def fill_table(table: Tensor | None, part: Part, stored: Tensor, block: tuple[int, int]) -> None:
     """Both tables are [rows, groups]. Each entry of `stored` covers `block` of the whole weight."""
     assert table is not None
-    rows, columns = (
-        torch.arange(share.start, share.stop, len(share) // kept, device=table.device) // side
-        for share, kept, side in zip((part.rows, part.columns), table.shape, block, strict=True)
-    )
-    table.copy_(stored[rows[:, None], columns])
+    for dim, (share, kept, side) in enumerate(zip((part.rows, part.columns), table.shape, block, strict=True)):
+        step = len(share) // kept
+        # The usual case, in which a view saves several launches for each expert.
+        if kept == 1 or (step == side and share.start % side == 0):
+            stored = stored.narrow(dim, share.start // side, kept)
+        else:
+            stored = stored.index_select(dim, torch.arange(share.start, share.stop, step, device=table.device) // side)
+    table.copy_(stored)
 
 
 def share_of(weight: Tensor, part: Part) -> Tensor:

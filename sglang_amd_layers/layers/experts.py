@@ -36,16 +36,13 @@ _STORED_AS_LINEAR_LAYERS = ("awq", "gptq", "auto-round", "compressed_tensors", "
 _EXPERTS_APART = ("is_fp4_experts", "use_mxfp8", "linear_fp8_config")
 
 
-def _probes(options: Mapping[str, Any]) -> dict[str, Any]:
+def _probes(options: Mapping[str, Any], paths: Mapping[str, str]) -> dict[str, Any]:
     """An expert as linear layers, which are given its format as any others are."""
     hidden, width = options["hidden_size"], options["intermediate_size"]
     if options["use_presharded_weights"]:  # Each rank has a file with only its share, as Grok's do.
         width //= get_parallel().moe_tp_size
     shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
     sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
-    paths = expert_layers(
-        options["quant_config"], options["prefix"], options["num_experts"] - options["num_fused_shared_experts"]
-    )
     with torch.device("meta"):
         return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in sizes}
 
@@ -73,10 +70,9 @@ def _method_for(options: Mapping[str, Any], machine: Machine) -> Any:
     is_apart = options["with_bias"] or any(getattr(config, name, None) for name in _EXPERTS_APART)
     if is_apart or config.get_name() not in _STORED_AS_LINEAR_LAYERS:
         return None
+    paths = expert_layers(config, options["prefix"], options["num_experts"] - options["num_fused_shared_experts"])
     try:
-        probes = _probes(options)
-    except UserError:
-        raise
+        probes = _probes(options, paths)
     except (NotImplementedError, ValueError):  # A scheme that SGLang has for experts alone, or not at all.
         return None
     if any(map(int_scheme, probes.values())):

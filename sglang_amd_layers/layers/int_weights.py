@@ -237,8 +237,8 @@ class IntScheme:
         self.check_unused(self.index_name, loaded)
         if self.packing.act_order and self._has_index and not torch.equal(before, param.data):
             raise UserError(
-                f"The parts of a fused projection (q, k and v, or gate and up) differ in {self.index_name}, so SGLang "
-                "cannot run them as one. Use a checkpoint without act-order."
+                f"The parts of a fused projection (q_proj, k_proj and v_proj, or gate_proj and up_proj) differ in "
+                f"{self.index_name}, so SGLang cannot run them as one. Use a checkpoint without act-order."
             )
         self._has_index = True
 

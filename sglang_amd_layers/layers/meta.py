@@ -37,13 +37,14 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from ..errors import UserError, one_line
 from ..machine import Machine
 from ..ops.linear import row_padding
+from .checkpoint.choice import INSTEAD
 from .checkpoint.files import headers_of
 from .checkpoint.kv_scales import widen_an_unscaled_cache
 from .checkpoint.names import TOWER, section_of
 from .checkpoint.rules import bare
 from .linear import is_unquantized
 from .override import Built
-from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS
+from .schemes import INSTEAD_FOR_EXPERTS
 
 _GROUPS = ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp", "dcp")
 

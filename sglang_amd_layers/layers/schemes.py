@@ -7,7 +7,6 @@ from ..libraries import how_to_get
 from .checkpoint.choice import expert_layers, format_of, formats_in
 from .override import Built
 
-INSTEAD = "Use a 16-bit, FP8, AWQ or GPTQ checkpoint of the model."
 INSTEAD_FOR_EXPERTS = "Use a 16-bit or FP8 checkpoint of the model."
 Rule = Callable[[Any, Built], str | None]
 

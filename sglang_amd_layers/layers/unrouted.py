@@ -9,13 +9,14 @@ from ..layout import dtype_name
 from ..ops.gates import no_aiter
 from ..settings import USE_AITER, switch
 from ..sites import Site
+from .checkpoint.choice import INSTEAD
 from .fp8 import fp8_method, is_our_fp8
 from .int_formats import QuarkW4A16Int4
 from .int_weights import int_scheme
 from .mla import loaders_of, reads_fp8_back
 from .mla_scales import JOINED
 from .override import Built
-from .schemes import INSTEAD, INSTEAD_FOR_EXPERTS, scheme_refusal
+from .schemes import INSTEAD_FOR_EXPERTS, scheme_refusal
 from .stock_gemms import is_stock_quantized, size_refusal
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests import configs
 from tests.describe.test_verdict import explain
-from tests.support import ROOT, slow
+from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("forked_describer")
 
@@ -73,7 +73,8 @@ def test_every_row_is_checked():
     assert list(published()) == list(ROWS)
 
 
-@pytest.mark.parametrize("arch", [arch if arch == "gfx1201" else slow(arch) for arch in COLUMNS])
+@pytest.mark.full
+@pytest.mark.parametrize("arch", COLUMNS)
 def test_a_column(tmp_path, arch):
     found = {key: who_runs_it(explain(folder_of(tmp_path, key), arch)) for key in ROWS}
     assert found == {key: row[COLUMNS[arch]] for key, row in published().items()}

@@ -36,7 +36,7 @@ def code_objects(arch, sites):
 @pytest.mark.parametrize(
     "arch, models",
     [
-        *((arch, QUICK_MODELS) for arch in ("gfx942", "gfx1100")),
+        ("gfx1100", QUICK_MODELS),
         *(slow(arch, MODELS) for arch in COMPILED_TARGETS),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{len(value)} models",

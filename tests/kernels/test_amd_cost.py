@@ -13,7 +13,7 @@ from benchmark.amd_cost import __main__ as command
 from benchmark.amd_cost.assembly import Counts, count, one_turn, parse
 from benchmark.amd_cost.cards import CARDS
 from benchmark.amd_cost.survey import FLOORS, HEADROOM, Rating
-from tests.support import ROOT, launched_kernels, slow
+from tests.support import ROOT, launched_kernels
 
 
 def compiled(*words):
@@ -22,18 +22,16 @@ def compiled(*words):
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.8."), reason="the floors and published figures are for 3.8")
-@pytest.mark.parametrize("targets", ["gfx1100 gfx942", slow(" ".join(CARDS))])
-def test_every_loop_is_at_its_floor_and_as_published(tmp_path, targets):
-    result = compiled("benchmark.amd_cost", "--json", tmp_path / "cost.json", "--targets", *targets.split())
+@pytest.mark.full
+def test_every_loop_is_at_its_floor_and_as_published(tmp_path):
+    result = compiled("benchmark.amd_cost", "--json", tmp_path / "cost.json")
     assert result.returncode == 0, result.stderr
-    title, *tables = (ROOT / "benchmark" / "results" / "amd-cost.md").read_text().split("\n## ")
-    published = dict(zip(CARDS, tables, strict=True))
-    assert result.stdout.split("\n## ") == [title, *(published[target] for target in targets.split())]
+    assert result.stdout == (ROOT / "benchmark" / "results" / "amd-cost.md").read_text()
     rated = [
         {loop["kernel"] for loop in card["loops"]}
         for card in json.loads((tmp_path / "cost.json").read_text())["estimates"]
     ]
-    assert len(rated) == len(targets.split()) and set.union(*rated) == launched_kernels()
+    assert len(rated) == len(CARDS) and set.union(*rated) == launched_kernels()
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])

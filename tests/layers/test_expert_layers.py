@@ -20,12 +20,17 @@ def loaded_layer(weights, presharded):
 
     options = {
         "hidden_size": HIDDEN, "intermediate_size": WIDTH, "params_dtype": torch.bfloat16, "prefix": "experts",
-        "quant_config": Fp8Config(), "use_presharded_weights": presharded, "num_experts": 1,
-        "num_fused_shared_experts": 0,
+        "quant_config": Fp8Config(), "use_presharded_weights": presharded,
     }  # fmt: skip
     ranks = dict.fromkeys(("tp_rank", "attn_tp_rank", "moe_tp_rank"), RANK) | {"moe_ep_rank": 0}
     with get_context().override_server_args(tp_size=RANKS), get_parallel().override(**ranks):
-        layer = FusedMoE(layer_id=0, top_k=1, quant_method=Fp8Experts(_probes(options), False), **options)
+        layer = FusedMoE(
+            1,
+            layer_id=0,
+            top_k=1,
+            quant_method=Fp8Experts(_probes(options, dict.fromkeys(weights, "expert")), False),
+            **options,
+        )
         for shard, weight in weights.items():
             param = layer.w2_weight if shard == "w2" else layer.w13_weight
             share = weight.chunk(RANKS, int(shard == "w2"))[RANK] if presharded else weight

@@ -20,7 +20,7 @@ REHEARSED = pytest.mark.gpu, pytest.mark.full
 @pytest.mark.parametrize(
     "module, flags, env, route",
     [
-        pytest.param("model_batch", [], doubled(**NO_INTERPRETER) | ON, "torch", marks=ON_THE_CPU),
+        pytest.param("model_batch", [], doubled(**NO_INTERPRETER) | ON, "torch", marks=[ON_THE_CPU, pytest.mark.full]),
         pytest.param("one_batch", ["--amd-layers", "--tp", "2"], CPU, "torch", marks=[ON_THE_CPU, pytest.mark.full]),
         pytest.param("model_batch", [], rehearsal("gfx1100", **ON), "triton", marks=REHEARSED),
         pytest.param("model_batch", [], rehearsal("gfx950", "strict", **ON), "aiter", marks=REHEARSED),

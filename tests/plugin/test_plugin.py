@@ -39,7 +39,7 @@ def test_an_unsupported_sglang_stops_start_up(tmp_path):
     (tmp_path / "sglang-0.5.16.dist-info").mkdir()
     (tmp_path / "sglang-0.5.16.dist-info" / "METADATA").write_text("Name: sglang\nVersion: 0.5.16\n")
     result = python("from sglang.srt.plugins import load_plugins; load_plugins()", PYTHONPATH=str(tmp_path), **ON)
-    assert result.returncode == 1 and "SGLang 0.5.16 is not supported" in result.stderr
+    assert result.returncode == 1 and "SGLang 0.5.16 is untested" in result.stderr
 
 
 def test_a_hook_that_does_not_take_stops_start_up():

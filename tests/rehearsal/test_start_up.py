@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="forks, which a process 
 CDNA = ["gfx90a", "gfx942", "gfx950"]
 TARGETS = [*CDNA, "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
 HOSTS = [*((arch, aiter) for arch in TARGETS for aiter in (None, "broken")), *((arch, "strict") for arch in CDNA)]
-IN_CI = {("gfx942", "strict"), ("gfx942", "broken"), ("gfx1100", None)}
+IN_CI = {("gfx942", "strict"), ("gfx1100", None)}
 
 
 @pytest.mark.parametrize("arch, aiter", [host if host in IN_CI else slow(*host) for host in HOSTS])

@@ -58,7 +58,7 @@ def expert_routes(server, rank=0):
 
 @ON_THE_CPU
 class TestOnTheCpu:
-    @pytest.mark.parametrize("name", [name if name in ("glm4_moe", "moe-awq") else slow(name) for name in EVERY_KIND])
+    @pytest.mark.parametrize("name", [name if name == "moe-awq" else slow(name) for name in EVERY_KIND])
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
         model = checkpoint(tmp_path, name)
         with on_the_cpu(model, tmp_path, REPORT_CHOICES, dtype=dtype_of(name), env=ONE_RANK) as server:

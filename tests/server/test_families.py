@@ -13,7 +13,7 @@ from tests.packing import mtp_tensors
 from tests.quantized_checkpoints import MLA_NAMES, pair
 from tests.server.test_quantized import STRICT
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
-from tests.support import doubled, slow
+from tests.support import doubled
 
 NO_CHOICES = ("gemma3", "gemma4", "gemma4_shared", "gemma4_moe", "qwen3_5")
 MLA = ("deepseek_v2", "glm4_moe_lite", "glm4_moe_lite fp8", "glm4_moe_lite fp8 per tensor", *MLA_NAMES)
@@ -63,7 +63,8 @@ def serve_and_compare(folder, name, dtype, *flags, env):
 
 
 @ON_THE_CPU
-@pytest.mark.parametrize("name", [name if name == "mla-gptq" else slow(name) for name in ("gemma3", *MLA)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ("gemma3", *MLA))
 def test_on_the_cpu(tmp_path, name):
     dtype = "float16" if "fp8" in name else "float32"
     routes, _ = serve_and_compare(tmp_path, name, dtype, "--skip-server-warmup", env=NO_INTERPRETER | NOTHING_TO_PIN)

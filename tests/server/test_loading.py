@@ -21,6 +21,7 @@ from tests.damaged_checkpoints import FORMATS as DAMAGED_FORMATS
 from tests.damaged_checkpoints import PROMPTS, drift, dtype_for, exact, outcome, sound
 from tests.loader import loading, without_our_repairs, without_the_audit
 from tests.packing import awq, compressed, compressed_config, integers
+from tests.quantized_checkpoints import EXPERT_NAMES, MLA_NAMES, NAMES, pair
 from tests.servers import ON_THE_CPU
 from tests.support import doubled
 from tests.vision_checkpoints import seeded_with_a_tower
@@ -196,6 +197,19 @@ class TestWhatContradictsTheConfig:
         checkpoint = copy_of(name)
         checkpoint.tensors[f"{LAYER}.{tensor}"].view(-1)[5] = value
         assert f"NaN or an infinity in {LAYER}.{tensor}." in refusal(checkpoint, dtype=dtype_for(name))
+
+    def test_zero_points_of_another_width(self, copy_of, refusal):
+        checkpoint, name = copy_of("awq"), f"{LAYER}.mlp.up_proj.qzeros"
+        checkpoint.tensors[name] = checkpoint.tensors[name].to(torch.int8)
+        assert f"{name} is stored in torch.int8" in refusal(checkpoint)
+
+    @pytest.mark.parametrize(
+        "name", ["layers.1.input_layernorm.weight", "layers.1.mlp.up_proj.weight", "embed_tokens.weight"]
+    )
+    def test_a_tensor_under_two_names(self, copy_of, refusal, name):
+        checkpoint = copy_of("qwen3")
+        checkpoint.tensors[name] = checkpoint.tensors[f"model.{name}"].flip(0)
+        assert f"stored twice, as {name} and model.{name}" in refusal(checkpoint)
 
     def test_a_tied_head_must_be_the_embedding(self, copy_of, served, refusal):
         checkpoint = copy_of("tied llama")
@@ -373,6 +387,11 @@ class TestDrafts:
 
 
 class TestSoundCheckpoints:
+    @pytest.mark.parametrize("name", [*NAMES, *EXPERT_NAMES, *MLA_NAMES])
+    def test_each_tools_own_agrees_with_its_twin(self, load, name):
+        model, twin = pair(name)
+        assert drift(load(model, "--dtype", "float32", prompts=PROMPTS), exact(twin)) <= DRIFT_BOUNDS["float32"]
+
     @pytest.mark.parametrize("family", sorted(checkpoints.CONFIGS))
     def test_every_seeded_family(self, tmp_path, load, family):
         loaded = load(checkpoints.seeded(tmp_path, family), "--dtype", "float16")

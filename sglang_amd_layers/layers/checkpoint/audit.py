@@ -5,14 +5,12 @@ from itertools import compress
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from torch import Tensor
 
 from ...errors import UserError, one_line
 from . import shapes
 from .dequantize import Weights
-from .harmless import Harmless, kept_of
+from .harmless import Harmless, are_alike, kept_of
 from .ledger import Ledger, Load
 from .leftovers import are_left_over
 from .names import TOWER, section_of
@@ -90,11 +88,13 @@ class Audit:
             yield from filter(None, (self._misshapen(slot, load) for load in distinct.values()))
 
     def twice(self) -> Iterator[str]:
-        for slot in (slot for slot in self.slots if slot.is_codes and isinstance(slot.layer, (LinearBase, FusedMoE))):
+        """Of what went through a parameter's loader. A model that writes a parameter itself may do so in parts."""
+        for slot in (slot for slot in self.slots if not slot.is_buffer):
             first: dict[Any, tuple[str, ...]] = {}
-            for load in (load for load in self._loads(slot) if load.shape and load.names):
+            for load in (load for load in self.ledger.loader_calls(slot.tensor) if load.names):
                 for shard in slot.shards_in(load):
-                    if (earlier := first.setdefault((load.expert, shard), load.names)) != load.names:
+                    earlier = first.setdefault((load.expert, shard), load.names)
+                    if earlier != load.names and not are_alike(self.kept.get(earlier[0]), self.kept.get(load.names[0])):
                         yield f"{earlier[0]} and {load.names[0]}"
 
     def unfilled(self, harmless: Harmless) -> Iterator[tuple[Slot, str]]:
@@ -158,7 +158,8 @@ class Audit:
             yield f"Nothing in the model reads {_listed(unread)}."
         if unfilled or unread:
             yield self._fix_for_unfilled(unfilled[0][1]) if unfilled else _fix_for_unread(unread[0])
-        if twice := next(self.twice(), None):
+        # An MTP draft is offered its target's embedding as well as its own.
+        if not harmless.shares_the_targets and (twice := next(self.twice(), None)):
             yield f"One weight is stored twice, as {twice}. Remove the one that does not belong."
         if not_finite := _listed(self.not_finite()):
             yield f"There is a NaN or an infinity in {not_finite}. Download or quantize the model again."

@@ -18,6 +18,7 @@ from .files import headers_of
 from .formats import Formats, formats_for
 from .headers import Headers, is_quantized
 
+INSTEAD = "Use a 16-bit, FP8, AWQ or GPTQ checkpoint of the model."
 _INTEGER_CONFIGS = (
     "awq.AWQConfig", "gptq.GPTQConfig", "auto_round.AutoRoundConfig", "quark.quark.QuarkConfig",
     "compressed_tensors.compressed_tensors.CompressedTensorsConfig",
@@ -31,7 +32,12 @@ def headers_in(config: Any) -> Headers | None:
 
 def formats_in(config: Any) -> Formats | None:
     if config is not None and "layer_formats" not in vars(config):
-        config.layer_formats = formats_for(config)
+        try:
+            config.layer_formats = formats_for(config)
+        except (AttributeError, TypeError) as error:
+            raise UserError(
+                f"The quantization_config is malformed ({one_line(error)}). Mend it in config.json."
+            ) from error
     return getattr(config, "layer_formats", None)
 
 
@@ -64,10 +70,13 @@ def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> 
     path = prefix or ("lm_head" if is_head else "")
     layer.stored_layers = stored_layers(config, path)
     parts = layer.stored_layers or names.parts_of(path, config.packed_modules_mapping or {})
-    first, *others = (format_of(config, name, is_head) for name in parts)
-    if first is None or any(other != first for other in others) or (is_head and _draft_shares_the_head()):
-        return None if is_head else unquant.UnquantizedLinearMethod()
-    method = formats.method(first, layer)
+    try:
+        first, *others = (format_of(config, name, is_head) for name in parts)
+        if first is None or any(other != first for other in others) or (is_head and _draft_shares_the_head()):
+            return None if is_head else unquant.UnquantizedLinearMethod()
+        method = formats.method(first, layer)
+    except (NotImplementedError, ValueError, ImportError) as error:
+        raise UserError(f"SGLang has no kernel here for {parts[0]} ({one_line(error)}). {INSTEAD}") from error
     if (scheme := int_scheme(layer)) and ".shared_experts." in path:
         # GLM asks for the dtype of their `weight`, whatever the format calls its codes.
         scheme.is_also_weight = True

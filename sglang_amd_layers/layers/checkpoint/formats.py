@@ -13,6 +13,7 @@ from sglang.srt.layers.quantization import awq, fp8, gptq
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from sglang.srt.layers.quantization.quark import quark
 
+from ...ops.int_linear import BITS, K_MULTIPLE
 from .. import int_formats
 from .headers import Tensors
 from .rules import Rules, bare
@@ -60,18 +61,23 @@ class Packed:
         )  # fmt: skip
 
     def as_shaped(self, tensors: Tensors) -> "Packed":
-        """Shapes that make no sense change nothing, and the audit then names the tensor."""
+        """Shapes that no kernel takes change nothing, and the audit then names the tensor."""
         shapes = [tensors[part].shape if part in tensors else () for part in ("qweight", "qzeros", "scales")]
         if any(len(shape) != 2 or 0 in shape for shape in shapes):
             return self
         (code_rows, _), (zero_rows, zero_words), (groups, n) = shapes
-        bits = next((bits for bits in (2, 3, 4, 8) if 32 * zero_words == n * bits), None)
+        bits = next((bits for bits in BITS if 32 * zero_words == n * bits), None)
         if bits is None or zero_rows != groups:
             return self
         k = code_rows if self.packing == "awq" else code_rows * 32 // bits
-        if groups == (math.ceil(k / self.group) if self.group > 0 else 1) or k % groups:
+        if groups == (math.ceil(k / self.group) if self.group > 0 else 1):
             return replace(self, bits=bits)
-        return replace(self, bits=bits, group=k // groups if groups > 1 else -1)
+        if groups == 1:
+            return replace(self, bits=bits, group=-1)
+        group, left_over = divmod(k, groups)
+        return (
+            self if left_over or group % K_MULTIPLE or group.bit_count() > 1 else replace(self, bits=bits, group=group)
+        )
 
 
 class PackedFormats(Formats):

@@ -48,6 +48,13 @@ def kept_of(name: str, tensor: Tensor) -> Tensor | None:
     return None
 
 
+def are_alike(first: Tensor | None, second: Tensor | None) -> bool:
+    """Of what `kept_of` gave. One may be rounded to bfloat16, and the other to float16."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    return torch.allclose(first.float(), second.float(), rtol=2**-7, atol=1e-6)
+
+
 class Harmless:
     def __init__(self, model: Any, config: Any, kept: dict[str, Tensor], read: set[str]) -> None:
         """`config` is SGLang's ModelConfig, and `kept` is what `kept_of` gave."""
@@ -83,12 +90,9 @@ class Harmless:
 
     def _is_tied(self, name: str) -> bool:
         """transformers serves a stored head that differs from the embedding, whatever the config says."""
-        if not _is_a_table(name) or (head := self.kept.get(name)) is None:
+        if not _is_a_table(name):
             return False
-        tables = (self.kept[other] for other in self.read & self.kept.keys() if _is_a_table(other))
-        alike = (one for one in tables if one.shape == head.shape)
-        # One may be rounded to bfloat16, and the other to float16.
-        return any(torch.allclose(head.float(), one.float(), rtol=2**-7, atol=1e-6) for one in alike)
+        return any(are_alike(self.kept.get(name), self.kept.get(other)) for other in self.read if _is_a_table(other))
 
     def _changes_nothing(self, name: str) -> bool:
         if (tensor := self.kept.get(name)) is None:

@@ -64,8 +64,9 @@ class _Named(Tensor):
         return result
 
 
-def _place(shard_id: Any = None, *rest: Any, loaded_shard_id: Any = None, **_: Any) -> Place:
-    return shard_id if loaded_shard_id is None else loaded_shard_id, None
+def _place(*args: Any, **kwargs: Any) -> Place:
+    """Loaders differ in what they call the shard."""
+    return next(iter((*args, *kwargs.values())), None), None
 
 
 def _place_among_experts(
@@ -101,8 +102,11 @@ class Ledger:
         self._named: list[weakref.ref[Tensor]] = []
         self._addresses: dict[int, Names] = {}
 
+    def loader_calls(self, tensor: Tensor) -> list[Load]:
+        return self._loads.get(id(tensor), [])
+
     def loads_of(self, tensor: Tensor) -> list[Load]:
-        return self._loads.get(id(tensor)) or self._written.get(_storage(tensor), [])
+        return self.loader_calls(tensor) or self._written.get(_storage(tensor), [])
 
     def _name(self, tensor: Any, names: Names) -> None:
         self._addresses[tensor.data_ptr()] = names

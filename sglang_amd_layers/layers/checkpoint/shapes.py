@@ -19,11 +19,15 @@ def _wrong_shape(stored: Sequence[int], expected: Sequence[int]) -> str:
     return f"has the shape {tuple(stored)}, where the model needs {tuple(expected)}"
 
 
+def _kind(dtype: torch.dtype) -> tuple[bool, int]:
+    """A cast between floats of 16 bits and more keeps the meaning. Packed integers keep it only at their own size."""
+    return dtype.is_floating_point, min(dtype.itemsize, 2) if dtype.is_floating_point else dtype.itemsize
+
+
 def _wrong_dtype(slot: Slot, load: Load) -> str | None:
-    """A cast between floats of 16 bits and more keeps the meaning, and no other does."""
     assert load.dtype is not None
-    kinds = {(dtype.is_floating_point, min(dtype.itemsize, 2)) for dtype in (load.dtype, slot.tensor.dtype)}
-    return None if len(kinds) == 1 else f"is stored in {load.dtype}, where the model needs {slot.tensor.dtype}"
+    is_same = _kind(load.dtype) == _kind(slot.tensor.dtype)
+    return None if is_same else f"is stored in {load.dtype}, where the model needs {slot.tensor.dtype}"
 
 
 def _outputs(slot: Slot, load: Load) -> list[int]:
@@ -59,7 +63,8 @@ def _linear_shape(slot: Slot, load: Load) -> list[int] | None:
 
 
 def _linear_problem(slot: Slot, load: Load) -> str | None:
-    if slot.is_codes and (why := _wrong_dtype(slot, load)):
+    is_packed = slot.tensor.dtype == torch.int32 and len(slot.shape) > 1
+    if (slot.is_codes or is_packed) and (why := _wrong_dtype(slot, load)):
         return why
     # Mamba gives some ranks a copy of another's groups.
     loader = getattr(slot.tensor, "weight_loader", None)

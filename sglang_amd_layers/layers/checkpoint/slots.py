@@ -94,8 +94,10 @@ class Slot:
     def _missing_shards(self, loads: list[Load]) -> Missing:
         loaded, parts = {shard for load in loads for shard in self.shards_in(load)}, names.parts_of(self.owner, {})
         # The delta net's q, k and v are stored as one.
-        parts = parts[:1] * (len(self.shards) - len(parts)) + parts if len(parts) <= len(self.shards) else [self.owner]
-        for shard, part in zip(self.shards, parts, strict=False):
+        parts = parts[:1] * (len(self.shards) - len(parts)) + parts
+        if len(parts) > len(self.shards):  # The model joins them before it loads them.
+            parts = [f"{parts[0]} with {parts[-1].rpartition('.')[2]}"]
+        for shard, part in zip(self.shards, parts, strict=True):
             if shard not in loaded:
                 yield f"{part}.{self.name}", shard
 
