@@ -13,6 +13,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -64,15 +65,25 @@ class _Named(Tensor):
         return result
 
 
-def _place(*args: Any, **kwargs: Any) -> Place:
-    """Loaders differ in what they call the shard."""
-    return next(iter((*args, *kwargs.values())), None), None
+def _place_in_a_linear_layer(loaded_shard_id: Any = None, *rest: Any, shard_id: Any = None, **_: Any) -> Place:
+    return shard_id if loaded_shard_id is None else loaded_shard_id, None
+
+
+def _place_elsewhere(*args: Any, **kwargs: Any) -> Place:
+    """A model's own loader may say it in any way."""
+    return repr((args, kwargs)) if args or kwargs else None, None
 
 
 def _place_among_experts(
     weight_name: Any = None, shard_id: Any = None, expert_id: Any = None, *rest: Any, **_: Any
 ) -> Place:
     return shard_id, expert_id
+
+
+_PLACES: list[tuple[type, Callable[..., Place]]] = [
+    (LinearBase, _place_in_a_linear_layer),
+    (FusedMoE, _place_among_experts),
+]
 
 
 def _storage(tensor: Tensor) -> int:
@@ -181,7 +192,7 @@ class Ledger:
         # Holding each tensor keeps its id from being reused.
         before, loaders = {id(one): (one, one.data_ptr()) for one in _own_tensors(model)}, []
         for module in model.modules():
-            place_of = _place_among_experts if isinstance(module, FusedMoE) else _place
+            place_of = next((place for kind, place in _PLACES if isinstance(module, kind)), _place_elsewhere)
             for param in (param for param in module.parameters(recurse=False) if id(param) not in self._loads):
                 self._loads[id(param)] = []
                 key = "_weight_loader" if "_weight_loader" in vars(param) else "weight_loader"
