@@ -77,6 +77,8 @@ class Fp8Experts(LinearExperts):
         n, k = probe.weight.shape
         stored = loaded if self.in_blocks else loaded.reshape(-1, 1)
         shapes = [(math.ceil(n / BLOCK), math.ceil(k / BLOCK))] if self.in_blocks else [(1, 1), (n, 1)]
+        if not loaded.is_floating_point():
+            raise UserError(f"It is in {loaded.dtype}, and a scale is a float. Download the checkpoint again.")
         if stored.shape not in shapes:
             raise UserError(
                 f"It has the shape {tuple(loaded.shape)}, where a weight of {(n, k)} needs {shapes[-1]}. Check that "

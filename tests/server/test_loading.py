@@ -198,8 +198,9 @@ class TestWhatContradictsTheConfig:
         checkpoint.tensors[f"{LAYER}.{tensor}"].view(-1)[5] = value
         assert f"NaN or an infinity in {LAYER}.{tensor}." in refusal(checkpoint, dtype=dtype_for(name))
 
-    def test_zero_points_of_another_width(self, copy_of, refusal):
-        checkpoint, name = copy_of("awq"), f"{LAYER}.mlp.up_proj.qzeros"
+    @pytest.mark.parametrize("form, part", [("awq", "qzeros"), ("fp8 block", "weight_scale_inv")])
+    def test_another_kind_of_number(self, copy_of, refusal, form, part):
+        checkpoint, name = copy_of(form), f"{LAYER}.mlp.up_proj.{part}"
         checkpoint.tensors[name] = checkpoint.tensors[name].to(torch.int8)
         assert f"{name} is stored in torch.int8" in refusal(checkpoint)
 
@@ -415,5 +416,6 @@ class TestSoundCheckpoints:
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"])
-        loaded = load(folder, "--dtype", "bfloat16", *["--is-embedding"] * ("MiniLM" in model or "e5" in model))
+        as_an_encoder = "--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", "-1"
+        loaded = load(folder, "--dtype", "bfloat16", *as_an_encoder * ("MiniLM" in model or "e5" in model))
         assert loaded.methods, loaded

@@ -63,8 +63,11 @@ def _linear_shape(slot: Slot, load: Load) -> list[int] | None:
 
 
 def _linear_problem(slot: Slot, load: Load) -> str | None:
+    assert load.dtype is not None
     is_packed = slot.tensor.dtype == torch.int32 and len(slot.shape) > 1
-    if (slot.is_codes or is_packed) and (why := _wrong_dtype(slot, load)):
+    # Only a scale that is a bare exponent is rightly an integer, in a byte.
+    is_cut_off = slot.tensor.is_floating_point() and not load.dtype.is_floating_point and load.dtype != torch.uint8
+    if (slot.is_codes or is_packed or is_cut_off) and (why := _wrong_dtype(slot, load)):
         return why
     # Mamba gives some ranks a copy of another's groups.
     loader = getattr(slot.tensor, "weight_loader", None)

@@ -93,6 +93,8 @@ class Slot:
 
     def _missing_shards(self, loads: list[Load]) -> Missing:
         loaded, parts = {shard for load in loads for shard in self.shards_in(load)}, names.parts_of(self.owner, {})
+        if getattr(self.layer, "total_num_heads", None) == 0:  # Cross-attention has a layer for k and v alone.
+            loaded.add("q")
         # The delta net's q, k and v are stored as one.
         parts = parts[:1] * (len(self.shards) - len(parts)) + parts
         if len(parts) > len(self.shards):  # The model joins them before it loads them.
