@@ -36,7 +36,7 @@ def _as_floats(tensor: Tensor) -> Tensor:
 
 def _are_finite(tensors: list[Tensor]) -> list[bool]:
     """With one wait for the device, if they are all on it."""
-    largest = torch._foreach_norm(list(map(_as_floats, tensors)), torch.inf) if tensors else []
+    largest = list(torch._foreach_norm(list(map(_as_floats, tensors)), torch.inf)) if tensors else []
     if len({one.device for one in largest}) == 1:
         return torch.stack(largest).isfinite().tolist()
     return [bool(one.isfinite()) for one in largest]
