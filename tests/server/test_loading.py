@@ -382,6 +382,41 @@ class TestDrafts:
         assert loaded.methods, loaded
         assert "lm_head.weight" in refusal(sound("qwen3"), draft=(draft.drop("lm_head").save(), "EAGLE3"))
 
+    def test_gemma_4s_drafter_has_no_keys_but_an_embedding(self, tmp_path, copy_of, load, refusal):
+        text = checkpoints.CONFIGS["gemma4"](**checkpoints.SMALL, vocab_size_per_layer_input=0)
+        config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=text.hidden_size)
+        transformers.Gemma4AssistantForCausalLM(config).save_pretrained(tmp_path / "source")
+        draft, target = Checkpoint(tmp_path / "source", tmp_path / "draft"), copy_of("gemma4").save()
+        draft.config["text_config"] |= checkpoints.PUBLISHED_KEYS["gemma4"]
+        assert not any("k_proj" in name for name in draft.tensors)
+        assert (loaded := load(target, draft=(draft.save(), "FROZEN_KV_MTP"))).methods, loaded
+        assert "embed_tokens" in refusal(target, draft=(draft.drop("embed_tokens").save(), "FROZEN_KV_MTP"))
+
+    def test_glms_mtp_layer_follows_its_others(self, copy_of, load, refusal):
+        checkpoint = copy_of("glm4_moe", num_hidden_layers=3)
+        checkpoint.config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+        own = {name: torch.ones(256) for name in ("enorm", "hnorm", "shared_head.norm")}
+        own |= {
+            "eh_proj": torch.ones(256, 512),
+            "embed_tokens": torch.ones(320, 256),
+            "shared_head.head": torch.ones(320, 256),
+        }
+        checkpoint.tensors |= {f"model.layers.2.{name}.weight": one for name, one in own.items()}
+        assert (loaded := load(checkpoint.save(), draft=(checkpoint.folder, "EAGLE"))).methods, loaded
+        assert "enorm" in refusal(checkpoint.drop("enorm"), draft=(checkpoint.folder, "EAGLE"))
+
+    def test_a_dflash_draft(self, copy_of, load):
+        draft = copy_of("qwen3").drop("embed_tokens", "lm_head")
+        own = {
+            "block_size": 4,
+            "num_target_layers": 2,
+            "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]},
+        }
+        draft.config |= own | {"architectures": ["DFlashDraftModel"]}
+        draft.tensors = {name.removeprefix("model."): one for name, one in draft.tensors.items()}
+        draft.tensors |= {"fc.weight": torch.ones(256, 512), "hidden_norm.weight": torch.ones(256)}
+        assert (loaded := load(sound("qwen3"), draft=(draft.save(), "DFLASH"))).methods, loaded
+
     def test_a_standalone_draft_takes_nothing(self, copy_of, refusal):
         draft = copy_of("qwen3").drop("embed_tokens").save()
         assert "embed_tokens.weight" in refusal(sound("qwen3"), draft=(draft, "STANDALONE"))

@@ -59,7 +59,10 @@ class Harmless:
     def __init__(self, model: Any, config: Any, kept: dict[str, Tensor], read: set[str]) -> None:
         """`config` is SGLang's ModelConfig, and `kept` is what `kept_of` gave."""
         self.model, self.config, self.kept, self.read = model, config, kept, read
-        self.shares_the_targets = config.is_draft_model and get_spec().speculative_algorithm != "STANDALONE"
+        # Gemma 4's drafter has an embedding of its own, and learns only later that it reads its target's keys.
+        self.reads_the_targets_keys = hasattr(model, "bind_frozen_kv_context")
+        is_whole = self.reads_the_targets_keys or get_spec().speculative_algorithm == "STANDALONE"
+        self.shares_the_targets = config.is_draft_model and not is_whole
         self.mtp_layers = (
             {layer_number(name) for name in read if self._is_mtp(name)} if config.is_draft_model else set()
         )
@@ -133,6 +136,6 @@ class Harmless:
             is_input = isinstance(layer, VocabParallelEmbedding) and not is_head
             return not (stage.is_first_rank if is_input else stage.is_last_rank)
         # Gemma 4's last layers read the keys and values of earlier ones.
-        if getattr(slot.parent, "is_kv_shared_layer", False):
+        if self.reads_the_targets_keys or getattr(slot.parent, "is_kv_shared_layer", False):
             return shard in ("k", "v") or ".k_norm." in path
         return is_head and not self.config.is_generation
