@@ -14,7 +14,7 @@ from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the
 from tests.quantized_checkpoints import EXPERT_NAMES, pair
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
-from tests.support import DEVICE, slow
+from tests.support import DEVICE
 
 # Seven requests leave a graph of eight a padded row.
 PROMPTS = token_prompts(3, 20, 40, 50, 60, 70, 100)
@@ -58,7 +58,8 @@ def expert_routes(server, rank=0):
 
 @ON_THE_CPU
 class TestOnTheCpu:
-    @pytest.mark.parametrize("name", [name if name == "moe-awq" else slow(name) for name in EVERY_KIND])
+    @pytest.mark.full
+    @pytest.mark.parametrize("name", EVERY_KIND)
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
         model = checkpoint(tmp_path, name)
         with on_the_cpu(model, tmp_path, REPORT_CHOICES, dtype=dtype_of(name), env=ONE_RANK) as server:
