@@ -33,6 +33,8 @@ class Site:
     """Whether a server may answer a text prompt without making this call."""
     refusal: str | None = None
     """Why nothing can run it rightly on this machine, and what would do. The model is then not served."""
+    calls_aiter: bool = False
+    """Whether SGLang has a call of its own to AITER for it. That serves unless a check bars it, and then ours does."""
 
     @property
     def digest(self) -> str:
@@ -42,7 +44,7 @@ class Site:
 
 def under_hook(hook: str, sites: Iterable[Site]) -> list[Site]:
     """The sites of one hook, left to SGLang if it is off."""
-    return [site if hook in settings().hooks else replace(site, stock=TURNED_OFF) for site in sites]
+    return [site if hook in settings().hooks else replace(site, stock=TURNED_OFF, calls_aiter=False) for site in sites]
 
 
 def merged(sites: Iterable[Site]) -> list[Site]:

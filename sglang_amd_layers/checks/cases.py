@@ -96,9 +96,10 @@ def sites_of_op(model: Model, op: str) -> list[Site]:
 
 
 def as_checked(model: Model, machine: Machine) -> Model:
-    """Takes in the FP8 layers that are left to AITER, so that both it and ours, which stands ready, are checked."""
+    """Takes in the layers that are left to AITER, so that both it and ours, which stands ready, are checked."""
     on_aiter = (LEFT_TO_AITER,) if no_aiter(machine) else (LEFT_TO_AITER, MLA_READS_WEIGHTS)
-    return replace(model, sites=[replace(site, stock=None) if site.stock in on_aiter else site for site in model.sites])
+    sites = [replace(site, stock=None) if site.calls_aiter or site.stock in on_aiter else site for site in model.sites]
+    return replace(model, sites=sites)
 
 
 def _shrink(machine: Machine) -> int:

@@ -82,7 +82,9 @@ def _numeric_mismatch(actual: Tensor, exact: Tensor, unbiased: bool, least_unit:
     return None
 
 
-def mismatch(function: Callable[..., Any], outputs: list[Tensor], expected: list[Tensor]) -> str | None:
+def mismatch(
+    function: Callable[..., Any], outputs: list[Tensor], expected: list[Tensor], least_unit: float = 0
+) -> str | None:
     if not outputs or not all(output.numel() for output in outputs):
         return "nothing was compared: the op returned no result, and `mutates` names none of its arguments"
     if len(outputs) != len(expected):
@@ -94,6 +96,6 @@ def mismatch(function: Callable[..., Any], outputs: list[Tensor], expected: list
         if not actual.is_floating_point():
             if not torch.equal(actual, exact):
                 return "wrong bytes"
-        elif problem := _numeric_mismatch(actual, exact, examples.unbiased, chained):
+        elif problem := _numeric_mismatch(actual, exact, examples.unbiased, max(chained, least_unit)):
             return problem
     return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..examples import Arguments
 from ..kernels.softmax import Scoring
-from ..layers import stock_delta_rule, stock_fp8, stock_kernels
+from ..layers import stock_delta_rule, stock_experts, stock_fp8, stock_kernels, stock_qk_rope
 from ..machine import Machine
 from ..ops import aiter_attention
 from ..ops.attention import ExtendCall
@@ -83,6 +83,15 @@ _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
 }
 
 
+# They are checked and never timed: a layer is given to AITER or to us as it is built.
+_CALLS_TO_AITER: dict[str, Callable[..., list[Run]]] = {
+    "fp8_linear": stock_fp8.calls,
+    "experts": lambda **arguments: [stock_experts.prepare_experts(**arguments)],
+    "choose_experts": lambda **arguments: [stock_experts.prepare_router(**arguments)],
+    "qk_rope": lambda **arguments: [stock_qk_rope.prepare(**arguments)],
+}
+
+
 def backend_kernels(op: str) -> list[str]:
     return [name for served, name in _BACKEND_KERNELS if served == op]
 
@@ -94,11 +103,22 @@ def prepare(case: Case, route: str, arguments: Arguments) -> Run:
 
 def every_form(case: Case, route: str, arguments: Arguments) -> list[Run]:
     """The plain call, and then any other way in which a server gets the same result from this route."""
-    if (case.function.__name__, route) == ("fp8_linear", "aiter"):
-        return stock_fp8.calls(**arguments)
+    if route == "aiter" and (calls := _CALLS_TO_AITER.get(case.function.__name__)):
+        return calls(**arguments)
     if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
         return [backend_kernel(arguments)]
     return [partial(case.function, **arguments, route=route)]
+
+
+def least_unit(case: Case, route: str, arguments: Arguments) -> float:
+    """For a route that rounds more than once: the size of the one rounding that would err as much. Otherwise 0."""
+    if (case.function.__name__, route) != ("experts", "aiter"):
+        return 0
+    if "down_scale" in arguments:
+        # It rounds the input of both GEMMs to FP8, and no example can make the second one exact.
+        return torch.finfo(torch.float8_e4m3fn).eps / 2
+    # Each expert's result is added to the output in 16 bits. The limits already allow for two roundings.
+    return (1 + arguments["ids"].shape[1] / 2) ** 0.5 * torch.finfo(arguments["x"].dtype).eps / 2
 
 
 def eligible(case: Case, machine: Machine) -> list[str]:
@@ -115,6 +135,7 @@ def eligible(case: Case, machine: Machine) -> list[str]:
         # Its torch route is the definition.
         return routes if no_triton(machine, call.qkv) else ["stock"]
     in_blocks = isinstance(call, Fp8LinearCall) and block_of(call.weight.shape, call.scale.shape) == (BLOCK, BLOCK)
-    if in_blocks and case.phase != EVERY_OPTION and machine.is_rocm and not no_aiter(machine):
+    calls_aiter = (in_blocks and case.phase != EVERY_OPTION) or (case.site and case.site.calls_aiter)
+    if calls_aiter and machine.is_rocm and not no_aiter(machine):
         routes.insert(0, "aiter")
     return routes

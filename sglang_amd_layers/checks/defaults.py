@@ -110,7 +110,8 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
     if why := _aiter_refusal(machine, model):
         return Attention("triton", why)
     if _has_mla(model):
-        return Attention(None, "MLA stays on SGLang's own choice")
+        unchecked = "no check covers AITER's MLA attention"
+        return Attention("triton", unchecked) if ours else Attention(None, "MLA stays on SGLang's own choice")
     for facts in _attention_facts(model):
         if why := aiter_attention.backend_doubt(heads_of(facts).pool):
             return Attention("triton", why)

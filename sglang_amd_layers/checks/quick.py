@@ -32,7 +32,7 @@ _PATIENCE = Patience(task=45, total=52)
 # AITER's first builds take minutes. A server would wait for the same ones, and stopping one can leave its lock behind.
 _LIBRARY_PATIENCE = Patience(total=1800)
 _OURS = ("triton", "torch")
-_AITERS_OPS = ("rms_norm", "linear", "fp8_linear", *ATTENTION_OPS)
+_AITERS_OPS = ("rms_norm", "linear", "fp8_linear", "qk_rope", "experts", "choose_experts", *ATTENTION_OPS)
 
 
 def _is_due(task: Task, stored: plan.Plan) -> bool:
@@ -155,7 +155,7 @@ def findings_for_serving(
 def findings_without_a_model(machine: Machine, gpu: int = 0, sites: list[Site] | None = None) -> Findings:
     """For a model that could not be described. Ours are checked at generic shapes, or at `sites` once it is built.
 
-    AITER's do not serve: the attention backend and the FP8 layers are settled before the model's calls are known.
+    AITER's do not serve: the attention backend and each layer's method are settled before the model's calls are known.
     """
     stored = plan.load(machine, FALLBACK_SHAPES)
     if settings().skip_check:

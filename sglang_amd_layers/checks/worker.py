@@ -20,7 +20,7 @@ from ..processes import private_stdout
 from ..settings import ENABLE
 from .cases import Case, all_cases
 from .compare import expected_of, input_checksums, mismatch, outputs_of
-from .contenders import every_form
+from .contenders import every_form, least_unit
 from .model import Model
 from .speeds import measure, speed_cases
 from .tune import groups_for, race
@@ -59,7 +59,8 @@ def _problem(case: Case, route: str) -> str | None:
     for run in every_form(case, route, arguments):
         with _PoisonedMemory():
             result = run()
-        if problem := mismatch(case.function, outputs_of(case.function, result, arguments), expected):
+        outputs = outputs_of(case.function, result, arguments)
+        if problem := mismatch(case.function, outputs, expected, least_unit(case, route, arguments)):
             return problem
     changed = [name for name, checksum in input_checksums(case.function, arguments).items() if checksum != before[name]]
     return f"it changed its input {' and '.join(changed)}" if changed else None

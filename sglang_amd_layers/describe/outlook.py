@@ -139,7 +139,7 @@ def outlook(
 
 def default_libraries(model: Model, machine: Machine) -> set[tuple[str, str]]:
     """The (op, library) pairs that serve the model in a process that has adopted no plan."""
-    pairs = {("fp8_linear", "aiter") for site in model.sites if site.stock == LEFT_TO_AITER}
+    pairs = {(site.op, "aiter") for site in model.sites if site.calls_aiter or site.stock == LEFT_TO_AITER}
     for layer in outlook(model, machine):
         for op in layer.routes.keys() & all_ops().keys():
             pairs |= {(all_ops()[op].judged_as, library_of(route)) for route in layer.routes[op]}

@@ -15,8 +15,9 @@ from ..machine import Machine
 from ..ops.activation import KINDS
 from ..ops.attention import hand_over
 from ..ops.experts import EXPERTS, routed_experts, select
-from ..ops.gates import no_aiter
+from ..ops.gates import aiter_bar, no_aiter
 
+ON_AITER = "AITER runs them"
 _OTHER_FORMS = ("no_combine", "no_combine_rows", "apply_router_weight_on_input", "swiglu_limit")
 
 
@@ -77,20 +78,28 @@ class RoutedExperts:
 
 
 class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod):
-    def _is_for_aiter(self, layer: Any) -> bool:
-        machine = Machine.detect()
-        if machine.device_name or no_aiter(machine):
-            return self._aiter_runner is not None
+    def suits_aiter(self, layer: Any) -> bool:
+        """Whether SGLang gives AITER the layer, where no check has barred it."""
+        machine, config = Machine.detect(), layer.moe_runner_config
+        if no_aiter(machine) or super()._aiter_ck_moe_unsupported_reason(layer):
+            return False
+        if machine.device_name:
+            return unquant.aiter_unquantized_moe_preshuffle_enabled()
         # SGLang does not know the GPU that is being described, so this is what it would find there.
-        is_asked = get_moe_runner_backend().value != "triton" and layer.moe_runner_config.gemm1_alpha is None
-        return is_asked and self._aiter_ck_moe_unsupported_reason(layer) is None
+        return get_moe_runner_backend().value != "triton" and config.gemm1_alpha is None
+
+    def _aiter_ck_moe_unsupported_reason(self, layer: Any) -> str | None:
+        """With a reason, SGLang neither shuffles the weights for AITER nor gives it the layer."""
+        bar = None if unsupported(vars(layer.moe_runner_config)) else aiter_bar(EXPERTS.name, Machine.detect())
+        return super()._aiter_ck_moe_unsupported_reason(layer) or (bar and f"barred by a check on this machine: {bar}")
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
-        self.stock_reason = "AITER runs them" if self._is_for_aiter(layer) else unsupported(vars(moe_runner_config))
+        on_aiter = self._aiter_runner is not None if Machine.detect().device_name else self.suits_aiter(layer)
+        self.stock_reason = ON_AITER if on_aiter else unsupported(vars(moe_runner_config))
         # Beside AITER, SGLang's Triton kernels would drop the factor.
         self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
-        if not self.stock_reason:
+        if not unsupported(vars(moe_runner_config)):
             self.gating = gating_of(moe_runner_config)
 
     def matrices(self, layer: Any, name: str) -> Matrices:

@@ -1,6 +1,8 @@
 """SGLang's `FusedMoE` layers: which method each one gets, and their sites."""
 
+import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.moe import get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_parallel
 
@@ -15,15 +18,16 @@ from ..errors import UserError
 from ..layout import dtype_name
 from ..machine import Machine
 from ..ops.experts import EXPERTS
-from ..ops.fp8_linear import BLOCK, stock_fp8_reason
-from ..ops.gates import no_aiter
-from ..settings import settings
+from ..ops.fp8_linear import BLOCK
+from ..ops.gates import aiter_bar, goes_to_aiter, no_aiter
+from ..routing import NOT_CHECKED
+from ..settings import USE_AITER, settings
 from ..sites import Site
 from .checkpoint.choice import expert_layers
 from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
-from .expert_methods import RoutedExperts, UnquantizedFusedMoEMethod, unsupported
+from .expert_methods import ON_AITER, RoutedExperts, UnquantizedFusedMoEMethod, unsupported
 from .expert_scaling import is_scaled_elsewhere
-from .fp8 import fp8_method
+from .fp8 import fp8_method, has_channel_scales
 from .int_weights import int_scheme
 from .linear import is_unquantized
 from .override import AFTER, AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
@@ -59,14 +63,13 @@ def _integer_method(probes: dict[str, Any], prefix: str) -> IntExperts:
     return ActOrderExperts(probes) if any(packing.act_order for packing in packings) else IntExperts(probes)
 
 
-def _method_for(options: Mapping[str, Any], machine: Machine) -> Any:
+def _method_for(options: Mapping[str, Any]) -> Any:
     """None leaves the choice to the checkpoint's config."""
     config = options["quant_config"]
     if config is None or unsupported(options):
         return None
     if config.get_name() == "mxfp4":
-        in_aiter = machine.target.family == "CDNA4" and not no_aiter(machine)
-        return Mxfp4Experts() if config.is_static_cfg() and options["with_bias"] and not in_aiter else None
+        return Mxfp4Experts() if config.is_static_cfg() and options["with_bias"] else None
     is_apart = options["with_bias"] or any(getattr(config, name, None) for name in _EXPERTS_APART)
     if is_apart or config.get_name() not in _STORED_AS_LINEAR_LAYERS:
         return None
@@ -81,16 +84,31 @@ def _method_for(options: Mapping[str, Any], machine: Machine) -> Any:
         return UnquantizedFusedMoEMethod()
     methods = [fp8_method(probe) for probe in probes.values()]
     block = getattr(methods[0], "weight_block_size", None)
-    if all(methods) and list(block or (BLOCK, BLOCK)) == [BLOCK, BLOCK] and not stock_fp8_reason(machine):
+    if all(methods) and list(block or (BLOCK, BLOCK)) == [BLOCK, BLOCK]:
         return Fp8Experts(probes, in_blocks=block is not None)
     return None
 
 
+def _suits_aiter(method: Any, config: Any, machine: Machine) -> bool:
+    """Whether SGLang gives AITER the quantized experts that this method of ours would take."""
+    # SGLang does not know that a GPU which is only described has AITER, and picks Triton for gpt-oss itself.
+    is_declined = get_moe_runner_backend().is_triton() and (machine.device_name or not isinstance(method, Mxfp4Experts))
+    if no_aiter(machine) or is_declined:
+        return False
+    if isinstance(method, Fp8Experts):
+        return config.get_name() == "fp8" or has_channel_scales(fp8_method(method.probes["w2"]))
+    return isinstance(method, Mxfp4Experts) and machine.target.family == "CDNA4"
+
+
 def _build(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(stock).bind(*args, **kwargs)
+    call, machine = inspect.signature(stock).bind(*args, **kwargs), Machine.detect()
     call.apply_defaults()
-    call.arguments["quant_method"] = call.arguments["quant_method"] or _method_for(call.arguments, Machine.detect())
+    options = call.arguments
+    method = options["quant_method"] or _method_for(options)
+    suits_aiter = _suits_aiter(method, options["quant_config"], machine)
+    options["quant_method"] = None if suits_aiter and goes_to_aiter(EXPERTS.name, machine) else method
     stock(*call.args, **call.kwargs)
+    options["self"].in_aiters_place = method if suits_aiter else None
 
 
 def _fuse_mixtral(result: tuple[Any, str], config: Any) -> tuple[Any, str]:
@@ -119,6 +137,18 @@ def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _aiters_facts(layer: Any, ours: RoutedExperts) -> dict[str, Any]:
+    """Those that our method would have in its place. In blocks, SGLang pads each rank's share to whole ones."""
+    outline, width = copy.copy(layer), layer.intermediate_size_per_partition
+    outline._parameters = {}
+    if getattr(ours, "in_blocks", False):
+        width = math.ceil(width / BLOCK) * BLOCK
+    with torch.device("meta"):
+        ours.create_weights(outline, layer.num_local_experts, layer.hidden_size, intermediate_size_per_partition=width)
+    ours.create_moe_runner(outline, layer.moe_runner_config)
+    return _facts(outline, ours)
+
+
 def _stock_refusal(placed: Placed, built: Built) -> str | None:
     """Why SGLang's own method cannot run a layer rightly."""
     layer, machine, config = placed.module, built.machine, placed.module.moe_runner_config
@@ -128,27 +158,40 @@ def _stock_refusal(placed: Placed, built: Built) -> str | None:
         return f"AWQ experts cannot run here: SGLang would leave them unloaded, and answer wrongly. {instead}"
     if why := scheme_refusal(layer, built):
         return f"Experts in {why} {instead}"
+    bar = aiter_bar(EXPERTS.name, machine)
+    if bar and not bar.startswith(NOT_CHECKED) and layer.runner_backend and layer.runner_backend.is_aiter():
+        return f"This model's experts can only go to AITER, which is barred here: {bar}. Set {USE_AITER}=0."
     must_scale = config.routed_scaling_factor not in (None, 1) and not is_scaled_elsewhere(placed.parent)
     if not machine.hardware.is_gpu and (cause or must_scale or layer.moe_ep_size > 1):
         return "SGLang's own experts for a CPU lack this model's options. Serve it on a GPU."
     return None
 
 
+def _site(placed: Placed, built: Built, misread: str | None) -> Site:
+    layer, method = placed.module, placed.module.quant_method
+    ours = getattr(layer, "in_aiters_place", None)
+    why = getattr(method, "stock_reason", ON_AITER if ours else f"{type(scheme_of(layer)).__name__} is SGLang's to run")
+    if hasattr(getattr(placed.parent, placed.name), "base_layer"):
+        why = "LoRA adapts them with SGLang's kernels"
+    is_checked = why in (None, ON_AITER) and not unsupported(vars(layer.moe_runner_config))
+    if not is_checked or is_left_unloaded(layer, built) or not layer.top_k:
+        return Site(_NAME, EXPERTS.name, stock=why or _UNREAD, refusal=_stock_refusal(placed, built))
+    if misread:
+        return Site(_NAME, EXPERTS.name, stock=_UNREAD, refusal=f"Experts cannot run here: {misread}")
+    facts = {"dtype": built.dtype, **(_aiters_facts(layer, ours) if ours and why else _facts(layer, method))}
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        calls_aiter = method.suits_aiter(layer)
+    else:
+        calls_aiter = bool(ours) and not (getattr(ours, "in_blocks", False) and facts["width"] % BLOCK)
+    conditions = {"batch_invariant": is_batch_invariant_mode_enabled(), "has_stock": (ours or method).has_stock}
+    return Site(
+        _NAME, EXPERTS.name, facts, stock=why, conditions=conditions, optional=placed.in_tower, calls_aiter=calls_aiter
+    )
+
+
 def sites(built: Built) -> Iterator[Site]:
     misread = stored_problem(built)
-    for placed in built.modules(FusedMoE):
-        layer, method = placed.module, placed.module.quant_method
-        why = getattr(method, "stock_reason", f"{type(scheme_of(layer)).__name__} is SGLang's to run")
-        if hasattr(getattr(placed.parent, placed.name), "base_layer"):
-            why = "LoRA adapts them with SGLang's kernels"
-        if why or is_left_unloaded(layer, built) or not layer.top_k:
-            yield Site(_NAME, EXPERTS.name, stock=why or _UNREAD, refusal=_stock_refusal(placed, built))
-        elif misread:
-            yield Site(_NAME, EXPERTS.name, stock=_UNREAD, refusal=f"Experts cannot run here: {misread}")
-        else:
-            conditions = {"batch_invariant": is_batch_invariant_mode_enabled(), "has_stock": method.has_stock}
-            facts = {"dtype": built.dtype, **_facts(layer, method)}
-            yield Site(_NAME, EXPERTS.name, facts, conditions=conditions, optional=placed.in_tower)
+    return (_site(placed, built, misread) for placed in built.modules(FusedMoE))
 
 
 def hooks(machine: Machine) -> Iterator[Hook]:

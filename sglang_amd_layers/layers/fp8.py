@@ -15,7 +15,8 @@ from sglang.srt.layers.quantization.compressed_tensors import schemes
 from torch import Tensor
 
 from ..machine import Machine
-from ..ops.fp8_linear import BLOCK, FP8_LINEAR, MLA_READS_WEIGHTS, routed_fp8_linear, stock_fp8_reason
+from ..ops.fp8_linear import BLOCK, FP8_LINEAR, LEFT_TO_AITER, MLA_READS_WEIGHTS, routed_fp8_linear, stock_fp8_reason
+from ..ops.gates import no_aiter
 from ..sites import Site
 from .linear import adds_bias, rows_per_call
 from .mla import reads_fp8_back
@@ -124,6 +125,15 @@ def is_our_fp8(layer: Any) -> bool:
     return getattr(fp8_method(layer), "stock_reason", True) is None
 
 
+def has_channel_scales(method: Any) -> bool:
+    return getattr(method, "strategy", None) == "channel"
+
+
+def _calls_aiter(method: Any, why_stock: str | None, machine: Machine) -> bool:
+    is_w8a8 = not isinstance(method, CompressedTensorsW8A16Fp8)
+    return is_w8a8 and not no_aiter(machine) and why_stock in (None, LEFT_TO_AITER, MLA_READS_WEIGHTS)
+
+
 def _refusal(method: Any, is_stock: bool, machine: Machine, misread: str | None) -> str | None:
     if is_stock and isinstance(method, CompressedTensorsW8A16Fp8):
         return f"FP8 with no activation scheme cannot run here: {MLA_READS_WEIGHTS}. Use a W8A8 FP8 checkpoint."
@@ -144,10 +154,13 @@ def sites(built: Built) -> Iterator[Site]:
         why = MLA_READS_WEIGHTS if is_read_back else why
         refusal = _refusal(method, bool(why), built.machine, misread)
         n, k = placed.module.weight.shape
+        calls_aiter = _calls_aiter(method, why, built.machine)
         for bias in sorted(adds_bias(placed.module)):
             facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, "blocks": method.weight_block_size is not None}
+            if calls_aiter and not facts["blocks"]:
+                facts |= {"per_tensor": not has_channel_scales(method), "for_aiter": True}
             yield Site(
-                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=refusal,
+                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=refusal, calls_aiter=calls_aiter,
                 conditions={"batch_invariant": is_batch_invariant_mode_enabled()}, optional=placed.in_tower,
             )  # fmt: skip
 

@@ -10,6 +10,7 @@ from torch import Tensor, compiler
 
 from ..layout import dtype_name
 from ..machine import Machine
+from ..ops.gates import no_aiter
 from ..ops.rope import QK_ROPE, STORE_KV, qk_rope, stock_qk_rope_reason, store_kv
 from ..settings import settings
 from ..sites import DECODE_PHASE, Site
@@ -86,6 +87,10 @@ def _fused_sites(layer: Any, built: Built) -> Iterator[Site]:
     facts |= {"normed": True, "table_dtype": table_dtype}
     rarer = {"shift": norm_options(layer.q_norm, layer.k_norm)["shift"], "norm_v": hasattr(layer, "v_norm")}
     site = Site("q/k norm + RoPE", QK_ROPE.name, facts | {name: on for name, on in rarer.items() if on}, optional=True)
+    if getattr(layer, "use_fused_qk_norm_rope", False) and not no_aiter(machine):
+        in_decode = site.facts | {"table_dtype": built.dtype, "writes": True}
+        why = stock_qk_rope_reason(machine)
+        yield replace(site, facts=in_decode, stock=why, phases=(DECODE_PHASE,), calls_aiter=True)
     if not is_taken(layer, machine):
         # SGLang's fused kernel needs hipcc, which a GPU that is only described is taken to have beside AITER.
         keeps_stock = layer.use_jit_qk_norm_rope or not machine.target.is_amd or not machine.device_name

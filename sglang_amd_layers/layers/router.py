@@ -11,26 +11,35 @@ from torch import Tensor
 
 from ..layout import dtype_name
 from ..machine import Machine
-from ..ops.gates import no_aiter
+from ..ops.gates import aiter_bar, goes_to_aiter, no_aiter
 from ..ops.router import ROUTER, SCORINGS, choose_experts
 from ..sites import Site
 from .override import AROUND, LAYERS, Built, Hook, Override, child_of
+
+_NAME = "MoE router"
 
 
 def _machine_reason(machine: Machine) -> str | None:
     if machine.target.family == "NVIDIA":
         return "SGLang has routers for NVIDIA GPUs"
-    return "AITER has routers of its own" if topk._use_aiter or (machine.is_rocm and not no_aiter(machine)) else None
+    is_forced = topk._use_aiter and no_aiter(machine)  # By the user, on a GPU for which we have no check of it.
+    is_chosen = machine.is_rocm and goes_to_aiter(ROUTER.name, machine)
+    return "AITER has routers of its own" if is_forced or is_chosen else None
+
+
+def _is_the_models_own(config: Any) -> bool:
+    return bool(config.custom_routing_function) or config.scoring_func not in SCORINGS
 
 
 def _stock_reason(config: Any) -> str | None:
-    if config.custom_routing_function or config.scoring_func not in SCORINGS:
+    if _is_the_models_own(config):
         return "the model has a router of its own"
     return "the shared experts are among the routed ones" if config.num_shared_topk_slots else None
 
 
 def _options(config: Any) -> dict[str, Any]:
-    options = {"top_k": config.top_k, "scoring": config.scoring_func, "renormalize": bool(config.renormalize)}
+    top_k = config.top_k - config.num_shared_topk_slots
+    options = {"top_k": top_k, "scoring": config.scoring_func, "renormalize": bool(config.renormalize)}
     if not config.use_grouped_topk:
         return options
     # With groups and a bias SGLang takes the sigmoid, and models leave `scoring_func` at its default.
@@ -50,16 +59,34 @@ def select_experts(
     if why := "each token has a bias of its own" if has_token_bias else _stock_reason(topk_config):
         ROUTER.count_stock(why)
         return stock(hidden_states, router_logits, topk_config, **more)
-    ours = replace(topk_config, use_grouped_topk=False, custom_routing_function=choose)
+    # Beside AITER a model may count on its router for routed_scaling_factor, without asking for that.
+    scales = topk.is_routed_scaling_factor_fused_in_topk(topk_config)
+    ours = replace(
+        topk_config,
+        use_grouped_topk=False,
+        custom_routing_function=choose,
+        apply_routed_scaling_factor_on_output=scales,
+    )
     return stock(hidden_states, router_logits, ours, **more)
+
+
+def _refusal(config: Any, machine: Machine) -> str | None:
+    bar = aiter_bar(ROUTER.name, machine)
+    if not bar or not config.num_shared_topk_slots or _is_the_models_own(config):
+        return None
+    return (
+        f"Only AITER's router takes shared experts, and it is barred here: {bar}. Pass --disable-shared-experts-fusion."
+    )
 
 
 def sites(built: Built) -> Iterator[Site]:
     any_experts = next((placed.module for placed in built.modules(FusedMoE)), None)
     for placed in built.modules(topk.TopK):
         config = placed.module.topk_config
-        if why := _machine_reason(built.machine) or _stock_reason(config):
-            yield Site("MoE router", ROUTER.name, stock=why)
+        why, refusal = _machine_reason(built.machine) or _stock_reason(config), _refusal(config, built.machine)
+        calls_aiter = built.machine.is_rocm and not no_aiter(built.machine) and not _is_the_models_own(config)
+        if why and not calls_aiter:
+            yield Site(_NAME, ROUTER.name, stock=why)
             continue
         # Some models keep their experts apart from the router.
         bias, experts = config.correction_bias, child_of(placed.parent, FusedMoE) or any_experts
@@ -68,7 +95,10 @@ def sites(built: Built) -> Iterator[Site]:
         facts["bias_dtype"] = None if bias is None else dtype_name(bias.dtype)
         # A module does not show whether its gate gives logits in float32.
         for dtype in dict.fromkeys([built.dtype, dtype_name(torch.float32)]):
-            yield Site("MoE router", ROUTER.name, facts | {"logits_dtype": dtype}, optional=True)
+            yield Site(
+                _NAME, ROUTER.name, facts | {"logits_dtype": dtype}, stock=why, optional=True, refusal=refusal,
+                calls_aiter=calls_aiter,
+            )  # fmt: skip
 
 
 def hooks(machine: Machine) -> list[Hook]:

@@ -1,4 +1,4 @@
-"""SGLang's own block-FP8 linear layer, loaded and called as a server does, so that `doctor` can check it."""
+"""SGLang's own FP8 linear layers, loaded and called as a server does, so that `doctor` can check it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.fp8_linear import BLOCK
+from ..ops.fp8_linear import BLOCK, block_of
+from .stock_kernels import set_up_sglang
 
 # A wider layer follows an activation, not a norm.
 _WIDEST_NORM = 8192
@@ -24,22 +25,42 @@ def _after_a_fused_norm(multiply: Callable[[Any, None], Tensor], x: Tensor, bias
     return (undone if bias is None else undone + bias).to(x.dtype)
 
 
+def per_channel_config() -> Any:
+    from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    tokens = fp8 | {"strategy": "token", "dynamic": True}
+    group = {"targets": ["Linear"], "weights": fp8 | {"strategy": "channel"}, "input_activations": tokens}
+    return CompressedTensorsConfig.from_config({"format": "float-quantized", "config_groups": {"all": group}})
+
+
+def _loaded(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Any:
+    from sglang.srt.layers.linear import LinearBase
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+
+    (n, k), block = weight.shape, block_of(weight.shape, scale.shape)
+    in_blocks = block == (BLOCK, BLOCK)
+    config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(block) if in_blocks else None)
+    layer = torch.nn.Module()
+    outline = LinearBase(k, n, quant_config=per_channel_config() if block == (1, k) else config, prefix="layer")
+    vars(layer).update(quant_method=outline.quant_method, scheme=getattr(outline, "scheme", None))
+    with weight.device:
+        outline.quant_method.create_weights(layer, k, [n], k, n, dtype, skip_block_quant_check=True, weight_loader=None)
+    layer.get_parameter("weight").data.copy_(weight)
+    kept = layer.get_parameter("weight_scale_inv" if in_blocks else "weight_scale").data
+    kept.copy_(scale.view(kept.shape))
+    outline.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
 def calls(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> list[Callable[[], Tensor]]:
     """Each way that a server feeds the layer. Loading may shuffle the weight, and SGLang then picks the kernel."""
-    # The first use of its platform is when the plugin settles SGLANG_USE_AITER, and stands in for sgl_kernel.
-    from sglang.srt.platforms import current_platform  # noqa: F401, I001
-    from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
+    set_up_sglang()
     from sglang.srt.layers.quantization.fp8_activation import aiter_takes_fp8_group_input
 
-    method = Fp8LinearMethod(Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[BLOCK, BLOCK]))
-    layer, (n, k) = torch.nn.Module(), weight.shape
-    with x.device:
-        method.create_weights(layer, k, [n], k, n, x.dtype, skip_block_quant_check=True)
-    layer.get_parameter("weight").data.copy_(weight)
-    layer.get_parameter("weight_scale_inv").data.copy_(scale)
-    method.process_weights_after_loading(layer)
-    vars(layer)["quant_method"], multiply = method, partial(method.apply, layer)
-    is_fed_by_a_norm = aiter_takes_fp8_group_input(layer) and x.dtype == torch.bfloat16 and k <= _WIDEST_NORM
+    layer = _loaded(weight, scale, x.dtype)
+    multiply = partial(layer.quant_method.apply, layer)
+    is_fed_by_a_norm = aiter_takes_fp8_group_input(layer) and x.dtype == torch.bfloat16 and x.shape[1] <= _WIDEST_NORM
     return [
         partial(multiply, x, bias),
         *([partial(_after_a_fused_norm, multiply, x, bias)] if is_fed_by_a_norm else []),

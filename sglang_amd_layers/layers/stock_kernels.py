@@ -90,7 +90,7 @@ def prepare_extend(
 
 @cache
 def set_up_sglang() -> None:
-    """Its code for experts reads a server's arguments, and on a Radeon needs the plugin's stand-ins."""
+    """Its layers read a server's arguments. On the first use of its platform, the plugin settles AITER."""
     from sglang.srt.platforms import current_platform  # noqa: F401
     from sglang.srt.runtime_context import get_context
 

@@ -15,11 +15,11 @@ from ..kernels.gemm import launch_skinny_gemm
 from ..kernels.tiles import GemmTiles, native_fp8
 from ..layout import FP8_DTYPES, Layout, layout_key
 from ..machine import Machine
-from ..routing import Op, Route, findings
+from ..routing import Op, Route
 from .chunking import Chunks
 from .compiling import custom_op
 from .copying import copy_chunks, through_copy
-from .gates import never, no_aiter, no_triton_dot
+from .gates import goes_to_aiter, never, no_triton_dot
 from .gemm import GemmCall, exact_gemm, fake_gemm, gemm_inputs, not_fusable, sampled_rows, skinny_tiles, validate_gemm
 
 BLOCK = 128
@@ -114,8 +114,9 @@ def _copying(call: Fp8LinearCall, machine: Machine) -> Copying:
 
 
 def example(
-    make: Tensors, rows: int, n: int, k: int, blocks: bool, bias: bool = False, per_tensor: bool = False
-) -> Arguments:
+    make: Tensors, rows: int, n: int, k: int, blocks: bool, bias: bool = False, per_tensor: bool = False,
+    for_aiter: bool = False,
+) -> Arguments:  # fmt: skip
     grid = (-(-n // BLOCK), -(-k // BLOCK))
     weight, scale = (
         make.random(n, k),
@@ -126,10 +127,11 @@ def example(
         # The cube spreads the weights over all of FP8, from its subnormals to its largest value.
         weight.pow_(3).mul_(16).clamp_(-448, 448)
         scale.abs_().add_(0.5).div_(64)
-        if blocks:
-            # One size in each block of a row. AITER's 8-bit copy of such an input is exact, so no tolerance is wider.
-            sizes = make.random(rows, grid[1]).abs() + 0.25
-            arguments["x"] = sizes.repeat_interleave(BLOCK, 1)[:, :k].copysign(arguments["x"]).contiguous()
+        if blocks or for_aiter:
+            # One size for all that share a scale. AITER's 8-bit copy is then exact, so no tolerance is wider.
+            sizes = make.random(1 if per_tensor else rows, grid[1] if blocks else 1).abs() + 0.25
+            sizes = sizes.repeat_interleave(BLOCK if blocks else k, 1)[:, :k]
+            arguments["x"] = sizes.copysign(arguments["x"]).contiguous()
     return arguments | {"weight": weight.to(torch.float8_e4m3fn), "scale": scale}
 
 
@@ -169,8 +171,7 @@ def stock_fp8_reason(machine: Machine) -> str | None:
     """Why FP8 layers are better left to SGLang's own kernels on this machine, if they are."""
     if machine.target.family == "NVIDIA":
         return "SGLang has FP8 kernels for NVIDIA GPUs"
-    is_barred = machine.device_name and "aiter" in findings().barred.get(FP8_LINEAR.name, ())
-    return None if no_aiter(machine) or is_barred else LEFT_TO_AITER
+    return LEFT_TO_AITER if goes_to_aiter(FP8_LINEAR.name, machine) else None
 
 
 @custom_op("fp8_linear", fake=fake_gemm)

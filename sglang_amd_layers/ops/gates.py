@@ -6,6 +6,7 @@ import torch
 
 from ..layout import HALF_DTYPES, Layout, dtype_name
 from ..machine import Machine
+from ..routing import findings
 
 
 def never(call: Any, machine: Machine) -> None:
@@ -16,6 +17,16 @@ def no_aiter(machine: Machine) -> str | None:
     if not machine.target.suits_aiter:
         return f"AITER's kernels are used on gfx942 and gfx950 only, not {machine.target.name}"
     return machine.lacks("aiter")
+
+
+def aiter_bar(op: str, machine: Machine) -> str | None:
+    """Why a check keeps the AITER of this machine from an op. Findings say nothing of a GPU that is only described."""
+    return findings().barred.get(op, {}).get("aiter") if machine.device_name and not no_aiter(machine) else None
+
+
+def goes_to_aiter(op: str, machine: Machine) -> bool:
+    """Whether SGLang's own call to AITER may serve, where it has one. Otherwise ours does."""
+    return not (no_aiter(machine) or aiter_bar(op, machine))
 
 
 def no_stand_ins(machine: Machine) -> str | None:

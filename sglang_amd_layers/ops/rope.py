@@ -12,7 +12,7 @@ from ..layout import Layout, layout_key
 from ..machine import Machine
 from ..routing import Call, Op, Route
 from .compiling import custom_op
-from .gates import never, no_aiter, no_triton
+from .gates import goes_to_aiter, never, no_triton
 from .rope_examples import ROPE_EXAMPLES, ROPE_MUTATES, STORE_EXAMPLES
 from .rope_examples import rope_example as rope_example
 from .rope_examples import store_example as store_example
@@ -50,7 +50,7 @@ QK_ROPE = Op(
 
 def stock_qk_rope_reason(machine: Machine) -> str | None:
     """Why SGLang's own fused q/k norm and RoPE are kept on this machine, where it has them."""
-    if machine.target.family == "NVIDIA" or not no_aiter(machine):
+    if machine.target.family == "NVIDIA" or goes_to_aiter(QK_ROPE.name, machine):
         return f"SGLang has a fused path on {machine.target.name}"
     return None
 

@@ -30,8 +30,8 @@ from ..errors import UserError
 from ..libraries import how_to_get
 from ..machine import GPU_IN_USE, Machine
 from ..ops.fp8_linear import MLA_READS_WEIGHTS
-from ..ops.gates import no_aiter
-from ..routing import Findings, adopt, findings
+from ..ops.gates import aiter_bar, goes_to_aiter
+from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, USE_AITER, settings
 from . import cpu, early, gpus, stop_on_failure
 
@@ -69,9 +69,8 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
         yield why
     if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
         yield GGUF
-    is_barred = not no_aiter(machine) and findings().barred.get("fp8_linear", {}).get("aiter")
-    if is_barred and model and _keeps_sglangs_fp8(model):
-        yield f"This model's FP8 layers can only go to AITER, which is barred here: {is_barred}. Set {USE_AITER}=0."
+    if (bar := aiter_bar("fp8_linear", machine)) and model and _keeps_sglangs_fp8(model):
+        yield f"This model's FP8 layers can only go to AITER, which is barred here: {bar}. Set {USE_AITER}=0."
     try:
         if machine.is_rocm:
             defaults.use_aiter(machine)
@@ -102,7 +101,8 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
         # A token's keys depend on the rest of its prompt, so none can be reused or made in parts.
         chosen |= {"disable_radix_cache": True, "chunked_prefill_size": -1}
         chosen["max_prefill_tokens"] = server_args.max_prefill_tokens or defaults.ENCODER_BATCH_TOKENS
-    if machine.is_rocm and no_aiter(machine) and "experts" in settings().hooks:
+    is_all_aiters = all(goes_to_aiter(op, machine) for op in ("experts", "choose_experts"))
+    if machine.is_rocm and not is_all_aiters and "experts" in settings().hooks:
         # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
         chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion
     is_text_only = args.disable_multimodal or budget.get("disable_multimodal")

@@ -29,6 +29,8 @@ def decide_on_aiter() -> None:
     decision = str(int(use_aiter(Machine.detect())))
     _ours.update({name: decision for name in _AITER_SWITCHES if switch(name) is None})
     os.environ.update(_ours | {USE_AITER: decision})
+    # No check covers AITER's argmax, which SGLang reports to give an id past the vocabulary for a row of NaN.
+    os.environ.setdefault("SGLANG_DISABLE_AITER_GREEDY_SAMPLE", "1")
 
 
 @cache

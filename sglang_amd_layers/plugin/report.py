@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..checks.cases import site_cases
 from ..errors import UserError, printable
-from ..layers import experts, fp8, int_linear, linear_attention, unrouted
+from ..layers import experts, fp8, int_linear, linear_attention, router, unrouted
 from ..layers.override import Built
 from ..layers.overrides import OVERRIDES, sites_of
 from ..machine import Machine
@@ -32,7 +32,8 @@ def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: A
     late_checks.check_the_delta_net(built)
     if why := late_checks.refusal(built):
         raise UserError(why)
-    sites = (site for part in (unrouted, int_linear, fp8, experts, linear_attention) for site in part.sites(built))
+    parts = unrouted, int_linear, fp8, experts, router, linear_attention
+    sites = (site for part in parts for site in part.sites(built))
     if why := next((site.refusal for site in sites if site.refusal), None):
         raise UserError(why)
 

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from sglang_amd_layers import Machine
+from sglang_amd_layers.checks import quick
+from sglang_amd_layers.checks.defaults import attention_backend
+from sglang_amd_layers.checks.plan import Plan
 from sglang_amd_layers.describe.ask import describe
 from sglang_amd_layers.describe.description import Request
 from tests import configs
@@ -85,16 +88,33 @@ def test_gpt_oss_is_refused_in_another_dtype_than_it_is_stored_in(tmp_path, monk
     [
         ("Qwen3-30B-A3B", None, MI300X, False),
         ("Qwen3-30B-A3B", "fp8", MI300X, False),
+        ("Qwen3-30B-A3B", "fp8 tensor", MI300X, False),
+        ("Qwen3-30B-A3B", "compressed fp8", MI300X, False),
         ("Qwen3-30B-A3B", "awq", MI300X, True),
         ("gpt-oss-20b", None, MI300X, True),
         ("gpt-oss-20b", None, MI355X, False),
     ],
     ids=lambda value: value.target.name if isinstance(value, Machine) else None,
 )
-def test_aiter_keeps_what_it_serves(tmp_path, model, form, machine, is_ours):
+def test_aiter_keeps_what_it_serves_and_is_checked_first(tmp_path, model, form, machine, is_ours):
     description = described(tmp_path, FORMATS.get(form), model=model, machine=machine)
     assert (experts_of(description).stock is None) == is_ours
     assert all(site.stock for site in description.model.sites if site.op == "choose_experts")
+    tasks, _ = quick.due_library_tasks(description.model, machine, Plan.blank(machine, description.model), {})
+    due = {task.op for task in tasks if task.route == "aiter"}
+    assert "choose_experts" in due and ("experts" in due) != is_ours
+    assert ("fp8_linear" in due) == ("fp8" in (form or ""))
+
+
+def test_aiter_is_checked_at_the_width_that_sglang_pads_blocks_to(tmp_path):
+    """A rank's share is 192 wide."""
+    site = experts_of(described(tmp_path, FORMATS["fp8"], "--tp-size", "4", machine=MI300X))
+    assert site.calls_aiter and site.facts.items() >= {"width": 256, "down_groups": 2, "scale_rows": 128}.items()
+
+
+def test_mla_gets_our_attention_beside_aiter_unless_asked_otherwise(tmp_path):
+    model = described(tmp_path, None, model="DeepSeek-V2-Lite", machine=MI300X).model
+    assert [attention_backend(MI300X, model, asked).backend for asked in (None, "aiter")] == ["triton", "aiter"]
 
 
 @pytest.mark.parametrize("form, message", [("awq", "AWQ experts cannot run"), ("gptq", "gptq experts")])

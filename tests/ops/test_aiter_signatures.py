@@ -13,6 +13,13 @@ HOMES = {
     "paged_attention_ragged": "ops/attention.py",
     "mha_batch_prefill_func": "ops/mha.py",
     "mm": "tuned_gemm.py",
+    "fused_moe": "fused_moe.py",
+    "fused_topk": "fused_moe.py",
+    "topk_gating": "ops/topk.py",
+    "biased_grouped_topk": "ops/topk.py",
+    "per_token_quant_hip": "ops/quant.py",
+    "dynamic_per_tensor_quant": "ops/quant.py",
+    "gemm_a8w8_bpreshuffle": "ops/gemm_op_a8w8.py",
 }
 
 
@@ -24,7 +31,8 @@ def test_the_double_takes_what_the_real_function_takes(pretend, name):
     real = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name][-1].args
     real_names = [argument.arg for argument in real.args if argument.arg != "self"]
     aiter = pretend("gfx942", "strict")
-    ours = inspect.signature(aiter.tuned_gemm.tgemm.mm if name == "mm" else getattr(aiter, name)).parameters.values()
+    home = {"tuned_gemm.py": aiter.tuned_gemm.tgemm, "fused_moe.py": aiter.fused_moe}.get(HOMES[name], aiter)
+    ours = inspect.signature(getattr(home, name)).parameters.values()
     positional = [
         parameter.name
         for parameter in ours

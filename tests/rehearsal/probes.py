@@ -1,5 +1,6 @@
 """What a scenario of `start_up.py` can ask of SGLang, in its process, once it has started."""
 
+import json
 import os
 import shutil
 import sys
@@ -104,3 +105,19 @@ def block_fp8():
     runner.record([outcome], found := Findings())
     adopt(found)
     return {"status": outcome.status, "detail": outcome.detail, "ours": not stock_fp8_reason(machine)}
+
+
+def calls_to_aiter():
+    """What a check says of each call that SGLang makes to AITER for the sites in REHEARSE_SITES, by op."""
+    from sglang_amd_layers import Machine
+    from sglang_amd_layers.checks import cases, runner, worker
+    from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model
+    from sglang_amd_layers.sites import Site
+
+    worker.default_device, found = lambda: "cpu", {}
+    for name, (op, facts) in json.loads(os.environ["REHEARSE_SITES"]).items():
+        model = Model(FALLBACK_SHAPES, [Site(name, op, facts, stock="AITER", calls_aiter=True)])
+        calls = cases.all_cases(model, Machine.detect())
+        tasks = [task for task in runner.tasks_for(model, Machine.detect()) if task.route == "aiter"]
+        found[name] = [worker.judge(calls[task.index], task.route) for task in tasks]
+    return found

@@ -125,6 +125,14 @@ def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fa
     assert error.within(BF16) == bool(fault)
 
 
+@pytest.mark.parametrize("fault, is_ours", [("", False), ("qk_rope:halved", True)])
+def test_ours_norms_and_turns_if_aiters_fused_kernel_fails(tmp_path, fault, is_ours):
+    model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=128)
+    with serve(model, log=tmp_path / "qk.log", env=rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault)) as server:
+        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+    assert ("Not using qk_rope on aiter" in server.log.read_text()) == is_ours
+
+
 def test_a1_a_pool_too_large_for_aiter_gets_our_backend(tmp_path):
     """AITER's fused q/k kernel still runs, so our backend is handed k = v = None."""
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, num_hidden_layers=1, num_key_value_heads=8)

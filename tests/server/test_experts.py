@@ -13,7 +13,7 @@ from tests import checkpoints
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
 from tests.quantized_checkpoints import EXPERT_NAMES, pair
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
 from tests.support import DEVICE
 
 # Seven requests leave a graph of eight a padded row.
@@ -131,3 +131,33 @@ class TestOnARehearsedRadeon:
         with on_a_radeon(model, tmp_path, REPORT_CHOICES, *flags, **env) as server:
             assert_agrees(server, model, "moe-awq")
             assert expert_routes(server) == [{"triton"}] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+class TestOnARehearsedInstinct:
+    """No `doctor` has run. A planted fault would show in the numbers, if its kernel served."""
+
+    @staticmethod
+    def serving(tmp_path, model, dtype, fault=""):
+        env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault)
+        flags = REPORT_CHOICES, "--dtype", dtype, "--attention-backend", "triton"
+        return serve(model, *flags, log=tmp_path / "instinct.log", env=env)
+
+    @pytest.mark.parametrize(
+        "name, fault, routes",
+        [
+            ("glm4_moe", "", [None, {"stock"}]),
+            ("glm4_moe", "router:halved", [{"triton"}, {"stock"}]),
+            ("glm4_moe", "experts:wrong", [None, {"triton"}]),
+            ("mxfp4", "experts:halved", [None, {"triton"}]),
+            ("fp8 block", "experts+fp8:halved", [None, {"triton"}]),
+        ],
+    )
+    def test_ours_takes_the_place_of_a_faulty_kernel_of_aiters(self, tmp_path, name, fault, routes):
+        model = checkpoint(tmp_path, name)
+        with self.serving(tmp_path, model, dtype_of(name), fault) as server:
+            assert_agrees(server, model, name)
+            assert expert_routes(server) == routes
+        assert ("Not using" in server.log.read_text()) == bool(fault)

@@ -1,8 +1,8 @@
 """A strict double of AITER: right inside the real kernels' contracts, and loud outside them.
 
 It is as inexact as their source: bfloat16 is truncated before gfx950, and decode on an FP8 pool works in FP8.
-AITER_DOUBLE_FAULT=<kernel>:<abort|hang|build|wrong> plants a fault. A further :<width> keeps it to results that
-wide. Nothing here syncs under graph capture.
+AITER_DOUBLE_FAULT=<kernel>:<abort|hang|build|wrong|halved> plants a fault, in several kernels if they are joined by +.
+A further :<width> keeps it to results that wide. Nothing here syncs under graph capture.
 """
 
 import collections
@@ -45,14 +45,14 @@ def require_dense(*tensors):
 def finish(kernel, result):
     calls[kernel] += 1
     planted, fault, width, *_ = [*os.environ.get("AITER_DOUBLE_FAULT", "").split(":"), "", ""]
-    if planted == kernel and width in ("", str(result.shape[-1])):
+    if kernel in planted.split("+") and width in ("", str(result.shape[-1])):
         if fault == "abort":
             os.abort()
         if fault == "hang":
             time.sleep(3600)
         if fault == "build":
             subprocess.run(["hipcc", "3600"], executable="sleep", check=True)
-        return result * 1.01
+        return result * (0.5 if fault == "halved" else 1.01)
     return result
 
 
@@ -99,13 +99,34 @@ def _mm(inp, weights, bias=None, otype=None):
 
 
 def _shuffled_view(weight):
-    return weight.view(torch.uint8).view(len(weight) // 16, 16, -1, 16)
+    octets = weight.view(torch.uint8).flatten(0, -2)
+    return octets.view(len(octets) // 16, 16, -1, 16)
 
 
 def shuffle_weight(x, layout=(16, 16)):
     """Some tiling of the bytes that keeps the shape, as the real one does. Only this double reads it back."""
-    require(layout == (16, 16) and len(x) % 16 == 0 and x.shape[1] % 32 == 0, "a weight of whole tiles")
-    return _shuffled_view(x).transpose(1, 3).reshape(x.shape).view(x.dtype)
+    require(layout == (16, 16) and x.shape[-2] % 16 == 0 and x.shape[-1] % 32 == 0, "a weight of whole tiles")
+    shuffled = _shuffled_view(x).transpose(1, 3).reshape(*x.shape[:-1], -1).view(x.dtype)
+    shuffled.is_shuffled = True
+    return shuffled
+
+
+def per_token_quant_hip(x, scale=None, quant_dtype=None):
+    require_dense(x)
+    require(quant_dtype == FP8 and scale is None, "dynamic FP8")
+    scale = x.float().abs().amax(1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
+    return _in_fp8(x / scale), scale
+
+
+def dynamic_per_tensor_quant(out, input, scale):
+    scale.copy_(input.float().abs().max().clamp(min=1e-10) / torch.finfo(FP8).max)
+    out[: len(input)] = _in_fp8(finish("fp8", input / scale))
+
+
+def gemm_a8w8_bpreshuffle(XQ, WQ, x_scale, w_scale, bias=None, dtype=torch.bfloat16):
+    require_dense(XQ, WQ)
+    require(XQ.dtype == WQ.dtype == FP8 and dtype in HALF and bias is None, "this GPU's FP8, into 16 bits")
+    return finish("fp8", (XQ.float() * x_scale) @ (shuffle_weight(WQ).float() * w_scale).T).to(dtype)
 
 
 def per_group_quant_hip(x, quant_dtype=None, transpose_scale=False):
@@ -264,10 +285,17 @@ def get_hip_quant(kind):
     return per_group_quant_hip if kind.__name__.endswith("per_1x128") else _unused.Unused("aiter quantization")
 
 
+from . import _experts  # noqa: E402
+from ._experts import biased_grouped_topk, topk_gating  # noqa: E402, F401
+
 sys.meta_path.append(_unused.Finder())
 tuned_gemm = _unused.module("aiter.tuned_gemm", tgemm=types.SimpleNamespace(mm=_mm))
 dtypes = _unused.module("aiter.dtypes", fp8=FP8, bf16=torch.bfloat16, fp16=torch.float16, fp32=torch.float32)
-_unused.module("aiter.ops.shuffle", shuffle_weight=shuffle_weight)
+fused_moe = _unused.module("aiter.fused_moe", fused_moe=_experts.fused_moe, fused_topk=_experts.fused_topk)
+_unused.module(
+    "aiter.ops.shuffle", shuffle_weight=shuffle_weight, shuffle_weight_a16w4=_experts.shuffle_weight_a16w4,
+    shuffle_scale_a16w4=_experts.shuffle_scale_a16w4,
+)  # fmt: skip
 _unused.module("aiter.ops.triton.gemm_a8w8_blockscale", gemm_a8w8_blockscale=gemm_a8w8_blockscale)
 _unused.module("aiter.ops.triton.fused_fp8_quant", fused_rms_fp8_group_quant=fused_rms_fp8_group_quant)
 _unused.module("aiter.ops.triton.utils.types", e4m3_dtype=FP8)

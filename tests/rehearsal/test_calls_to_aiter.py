@@ -1,0 +1,53 @@
+"""The calls that SGLang itself makes to AITER, as a check runs them: through SGLang's own layers, into the double."""
+
+import json
+
+import pytest
+
+from tests.servers import ON_THE_CPU
+
+pytestmark = ON_THE_CPU
+EXPERTS = {"experts": 4, "top_k": 2, "hidden": 256, "width": 128}
+GPT_OSS = {"activation": "clamped", "alpha": 1.702, "limit": 7.0, "interleaved": True, "bias": True}
+MXFP4 = {"weights": "mxfp4", "scale_dtype": "uint8", "hidden": 288, "width": 96, "groups": 9, "down_groups": 3}
+GROUPED = {"scoring": "sigmoid", "bias_dtype": "float32", "groups": 4, "kept_groups": 2}
+ROUTER = {"experts": 32, "top_k": 4, "scoring": "softmax", "renormalize": True}
+HEADS = {"q_heads": 4, "kv_heads": 2, "head": 64, "rotated": 64, "table_dtype": "bfloat16"}
+LINEAR = {"n": 256, "k": 384, "bias": True, "blocks": False, "for_aiter": True}
+# name -> the double's kernel, the op and the site's facts
+SITES = {
+    "16 bits": ("experts", "experts", EXPERTS | {"experts": 12, "top_k": 8}),
+    "two ranks": ("experts", "experts", EXPERTS | {"ranks": 2}),
+    "blocks": ("experts", "experts", EXPERTS | {"weights": "fp8", "groups": 2, "scale_rows": 128}),
+    "channels": ("experts", "experts", EXPERTS | {"weights": "fp8"}),
+    "MXFP4": ("experts", "experts", EXPERTS | MXFP4 | GPT_OSS),
+    "softmax": ("router", "choose_experts", ROUTER),
+    "groups": ("router", "choose_experts", ROUTER | GROUPED),
+    "q and k": ("qk_rope", "qk_rope", HEADS | {"normed": True, "writes": True}),
+    "FP8 by channel": ("fp8", "fp8_linear", LINEAR),
+    "FP8 by tensor": ("fp8", "fp8_linear", LINEAR | {"per_tensor": True}),
+}
+
+
+def checked(start, arch, names, fault=""):
+    sites = {name: (SITES[name][1], {"dtype": "bfloat16"} | SITES[name][2]) for name in names}
+    variables = {"REHEARSE_SITES": json.dumps(sites), "AITER_DOUBLE_FAULT": fault}
+    found = start(arch, "strict", probes=["calls_to_aiter"], **variables)["calls_to_aiter"]
+    assert isinstance(found, dict) and all(found.values()), found
+    return {name: {(status, detail.partition(":")[0]) for status, detail in found[name]} for name in names}, found
+
+
+@pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.full), "gfx950"])
+def test_sound_kernels_pass(start, arch):
+    # MXFP4 is ours on gfx942, and a CPU has no GEMM for that GPU's form of FP8.
+    names = [name for name in SITES if arch == "gfx950" or name not in ("MXFP4", "FP8 by tensor")]
+    outcomes, details = checked(start, arch, names)
+    assert outcomes == {name: {("passed", "")} for name in names}, details
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("fault", ["experts:halved", "router:wrong", "qk_rope:wrong", "fp8:halved"])
+def test_a_faulty_kernel_fails_on_every_call(start, fault):
+    names = [name for name, (kernel, *_) in SITES.items() if fault.startswith(kernel)]
+    outcomes, details = checked(start, "gfx950", names, fault)
+    assert outcomes == {name: {("failed", "wrong numbers")} for name in names}, details
