@@ -71,7 +71,7 @@ class Fp8Experts(LinearExperts):
             self._load_scales(part, probe, scale)
         elif loaded.dtype != CHECKPOINT_FORMAT:
             raise UserError(f"It is in {loaded.dtype}, not FP8. Check that config.json belongs to these weights.")
-        part.kept.weight.copy_(share_of(loaded, part))
+        part.weight.copy_(share_of(loaded, part))
 
     def _load_scales(self, part: Part, probe: Any, loaded: Tensor) -> None:
         n, k = probe.weight.shape
@@ -120,7 +120,7 @@ class IntExperts(LinearExperts):
 
     def _load_codes(self, part: Part, probe: Any, loaded: Tensor) -> None:
         codes = _scheme(probe).codes(_scheme(probe).as_layer(probe, self.names[0], loaded), slice(0, probe.output_size))
-        part.kept.weight.copy_(integers.pack(share_of(codes, part), self.bits))
+        part.weight.copy_(integers.pack(share_of(codes, part), self.bits))
 
     def _load_scales(self, part: Part, probe: Any, loaded: Tensor) -> None:
         scales = _scheme(probe).scales(_scheme(probe).as_layer(probe, self.names[1], loaded))

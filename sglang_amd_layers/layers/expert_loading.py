@@ -23,10 +23,27 @@ class Part(NamedTuple):
     name: str
     expert: int
     kept: Matrices
-    """Views of it, each with N first."""
+    """Of all the layer's experts."""
+    half: int | None
+    """0 for the gate and 1 for the up projection, which are kept as one."""
+    is_interleaved: bool
     rows: range
     columns: range
     """This rank's share of the checkpoint's weight."""
+
+    def _own_rows(self, both: Tensor) -> Tensor:
+        if self.half is None:
+            return both
+        return both[self.half :: 2] if self.is_interleaved else both.chunk(2)[self.half]
+
+    @property
+    def weight(self) -> Tensor:
+        return self._own_rows(self.kept.weight.data[self.expert])
+
+    def table(self, of_all: Tensor | None) -> Tensor:
+        """Its scales or zero points, as [N, groups]."""
+        assert of_all is not None
+        return self._own_rows(of_all.data[self.expert].T)
 
 
 def add_parameter(
@@ -103,14 +120,9 @@ class LinearExperts(QuantizedExperts):
     def part(self, layer: Any, shard: str, expert: int) -> Part:
         width, rank = layer.intermediate_size_per_partition, 0 if layer.use_presharded_weights else layer.moe_tp_rank
         own, hidden = range(rank * width, (rank + 1) * width), range(layer.hidden_size)
-        name = "w2" if shard == "w2" else "w13"
-        weight, scale, zero, _ = self.matrices(layer, name)
-        views = [weight.data[expert], *(None if table is None else table.data[expert].T for table in (scale, zero))]
         if shard == "w2":
-            return Part(name, expert, Matrices._make([*views, None]), hidden, own)
-        half = int(shard == "w3")
-        halves = (v if v is None else v[half::2] if self.interleaves else v.chunk(2)[half] for v in views)
-        return Part(name, expert, Matrices._make([*halves, None]), own, hidden)
+            return Part("w2", expert, self.matrices(layer, "w2"), None, False, hidden, own)
+        return Part("w13", expert, self.matrices(layer, "w13"), int(shard == "w3"), self.interleaves, own, hidden)
 
     def _load(
         self, layer: Any, load: Callable[..., None], param: Tensor, loaded_weight: Tensor, weight_name: str,
@@ -125,12 +137,14 @@ def kept_groups(k: int, group: int, whole_k: int) -> int:
     return 1 if group >= whole_k else k // math.gcd(k, group)
 
 
-def fill_table(table: Tensor | None, part: Part, stored: Tensor, block: tuple[int, int]) -> None:
-    """Both tables are [rows, groups]. Each entry of `stored` covers `block` of the whole weight."""
-    assert table is not None
+def fill_table(of_all: Tensor | None, part: Part, stored: Tensor, block: tuple[int, int]) -> None:
+    """`stored` is [rows, groups], and each of its entries covers `block` of the whole weight."""
+    table = part.table(of_all)
     for dim, (share, kept, side) in enumerate(zip((part.rows, part.columns), table.shape, block, strict=True)):
         step = len(share) // kept
-        # The usual case, in which a view saves several launches for each expert.
+        # In the usual cases, the whole table or a view of it saves several launches for each expert.
+        if kept == stored.shape[dim] and step == side:
+            continue
         if kept == 1 or (step == side and share.start % side == 0):
             stored = stored.narrow(dim, share.start // side, kept)
         else:

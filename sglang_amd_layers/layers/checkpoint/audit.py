@@ -1,5 +1,6 @@
 """Finds where a loaded model differs from its checkpoint, and says so in the checkpoint's names."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import Any
@@ -38,8 +39,9 @@ def _are_finite(tensors: list[Tensor]) -> list[bool]:
     """With one wait for the device, if they are all on it."""
     largest = list(torch._foreach_norm(list(map(_as_floats, tensors)), torch.inf)) if tensors else []
     if len({one.device for one in largest}) == 1:
-        return torch.stack(largest).isfinite().tolist()
-    return [bool(one.isfinite()) for one in largest]
+        largest = torch.stack(largest).tolist()
+    # On the host, since a kernel's first launch takes milliseconds.
+    return list(map(math.isfinite, largest))
 
 
 def _listed(found: Iterable[str], separator: str = ", ") -> str:
