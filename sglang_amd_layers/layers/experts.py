@@ -25,6 +25,7 @@ from ..settings import USE_AITER, settings
 from ..sites import Site
 from .checkpoint.choice import expert_layers
 from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
+from .expert_loading import QuantizedExperts
 from .expert_methods import ON_AITER, RoutedExperts, UnquantizedFusedMoEMethod, unsupported
 from .expert_scaling import is_scaled_elsewhere
 from .fp8 import fp8_method, has_channel_scales
@@ -137,7 +138,7 @@ def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _aiters_facts(layer: Any, ours: RoutedExperts) -> dict[str, Any]:
+def _aiters_facts(layer: Any, ours: QuantizedExperts) -> dict[str, Any]:
     """Those that our method would have in its place. In blocks, SGLang pads each rank's share to whole ones."""
     outline, width = copy.copy(layer), layer.intermediate_size_per_partition
     outline._parameters = {}
@@ -147,6 +148,13 @@ def _aiters_facts(layer: Any, ours: RoutedExperts) -> dict[str, Any]:
         ours.create_weights(outline, layer.num_local_experts, layer.hidden_size, intermediate_size_per_partition=width)
     ours.create_moe_runner(outline, layer.moe_runner_config)
     return _facts(outline, ours)
+
+
+def _calls_aiter(layer: Any, ours: QuantizedExperts | None, width: int) -> bool:
+    if isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
+        return layer.quant_method.suits_aiter(layer)
+    # Once ours serves, the width is no longer padded, and AITER has no such call.
+    return ours is not None and not (getattr(ours, "in_blocks", False) and width % BLOCK)
 
 
 def _stock_refusal(placed: Placed, built: Built) -> str | None:
@@ -179,14 +187,11 @@ def _site(placed: Placed, built: Built, misread: str | None) -> Site:
     if misread:
         return Site(_NAME, EXPERTS.name, stock=_UNREAD, refusal=f"Experts cannot run here: {misread}")
     facts = {"dtype": built.dtype, **(_aiters_facts(layer, ours) if ours and why else _facts(layer, method))}
-    if isinstance(method, UnquantizedFusedMoEMethod):
-        calls_aiter = method.suits_aiter(layer)
-    else:
-        calls_aiter = bool(ours) and not (getattr(ours, "in_blocks", False) and facts["width"] % BLOCK)
     conditions = {"batch_invariant": is_batch_invariant_mode_enabled(), "has_stock": (ours or method).has_stock}
     return Site(
-        _NAME, EXPERTS.name, facts, stock=why, conditions=conditions, optional=placed.in_tower, calls_aiter=calls_aiter
-    )
+        _NAME, EXPERTS.name, facts, stock=why, conditions=conditions, optional=placed.in_tower,
+        calls_aiter=_calls_aiter(layer, ours, facts["width"]),
+    )  # fmt: skip
 
 
 def sites(built: Built) -> Iterator[Site]:

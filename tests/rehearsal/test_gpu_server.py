@@ -97,7 +97,9 @@ def test_instinct_keeps_aiter_inside_its_contract(tmp_path, arch, head, backend)
         assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
         assert server.ranks()[0]["attention_backend"] == backend
         routes = server.routes()
-    assert (routes["rms_norm"], routes["linear"]) == ({"aiter" if arch == "gfx950" else "triton"}, {"aiter"})
+    assert routes["rms_norm"] == {"aiter" if arch == "gfx950" else "triton"}
+    # For a few rows, the timing before serving may give the layer to ours.
+    assert routes["linear"] - {"triton"} == {"aiter"}
     assert routes.get("decode_attention") == ({"triton"} if backend == "triton" else None)
     assert "contract broken" not in server.log.read_text()
 

@@ -264,6 +264,15 @@ class TestTheTensorsDecide:
         checkpoint.method.update(dynamic={}, lm_head=False)
         assert served(checkpoint, like=sound("gptq")).methods["lm_head"] == "GPTQTritonLinearScheme"
 
+    def test_linear_layers_with_a_config_of_their_own(self, copy_of, served, refusal):
+        """SGLang's own rules choose these, and the audit still holds."""
+        checkpoint = copy_of("fp8 block")
+        experts = compressed_config({"re:.*experts.*": integers(32)})
+        checkpoint.configure(experts | {"linear_fp8_config": FORMATS["fp8"]})
+        served(checkpoint, dtype="float16", like=sound("fp8 block"))
+        del checkpoint.tensors[f"{LAYER}.mlp.up_proj.weight_scale_inv"]
+        assert f"{LAYER}.mlp.up_proj.weight_scale_inv" in refusal(checkpoint)
+
     def test_settings_for_one_expert(self, copy_of, refusal):
         checkpoint = copy_of("moe-gptq")
         checkpoint.method["dynamic"] = {r"+:.*experts\.3\.": {"sym": True}}

@@ -64,6 +64,13 @@ UNHOOKED = {
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_decode",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_extend",
     ],
+    "layers/stock_experts.py": [
+        "srt.layers.moe.moe_runner.aiter.AiterRunnerCore.run",
+        "srt.layers.moe.token_dispatcher.standard.StandardDispatcher.dispatch",
+        "srt.layers.quantization.compressed_tensors.schemes.CompressedTensorsW8A8Fp8MoE.create_moe_runner",
+        "srt.layers.quantization.fp8.Fp8MoEMethod._resolve_moe_runner_backend",
+    ],
+    "layers/stock_qk_rope.py": ["srt.models.qwen3.aiter_fused_qk_norm_rope_set_kv"],
     "layers/stock_fp8.py": ["srt.layers.layer_boundary.residual.add_norm.NormQuantReadout"],
     "layers/stock_tiles.py": [
         "srt.batch_invariant_ops.batch_invariant_ops.matmul_kernel_persistent",
