@@ -38,7 +38,7 @@ def doctor(model, fault, *flags, arch="gfx942"):
     [
         ("rmsnorm:abort", "rms_norm", "aborted (SIGABRT)"),
         slow("gemm:hang", "linear", "hung for 60 s"),
-        ("decode:wrong", "decode_attention", "wrong numbers: 1.00% RMS error"),
+        slow("decode:wrong", "decode_attention", "wrong numbers: 1.00% RMS error"),
         slow("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
     ],
 )

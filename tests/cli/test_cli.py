@@ -10,7 +10,7 @@ import pytest
 from tests import configs
 from tests.servers import PROBLEMS
 from tests.servers import in_process as run
-from tests.support import ROOT
+from tests.support import ROOT, slow
 
 pytestmark = pytest.mark.usefixtures("forked_describer")
 QWEN3_8B = ROOT / "benchmark" / "qwen3-8b"
@@ -100,8 +100,8 @@ def test_serve_says_that_the_variable_locks_the_server():
         ),
         (["--decode-attention-backend", "triton"], {}, "triton", "triton"),
         (["--dtype", "float16", "--kv-cache-dtype", "bfloat16"], {}, "aiter", "stock"),
-        (["--dtype", "float16"], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
-        ([], {"SGLANG_AMD_LAYERS_STOCK": "norm"}, "stock", "aiter"),
+        slow(["--dtype", "float16"], {"SGLANG_USE_AITER": "0"}, "triton", "triton"),
+        slow([], {"SGLANG_AMD_LAYERS_STOCK": "norm"}, "stock", "aiter"),
     ],
 )
 def test_a_dry_run_shows_the_routes_for_its_flags_and_variables(flags, env, norm, attention):

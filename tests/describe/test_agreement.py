@@ -25,6 +25,7 @@ def hide_sglang(monkeypatch):
 
 
 @ON_THE_CPU
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model, form",
     [

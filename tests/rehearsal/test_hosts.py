@@ -78,7 +78,7 @@ def test_a_radeon_behind_an_integrated_gpu_is_not_taken_for_that(start):
 @pytest.mark.parametrize(
     "arch, ranks, given, protocol",
     [
-        ("gfx1201", 2, "", "Simple"),
+        slow("gfx1201", 2, "", "Simple"),
         slow("gfx1201", 2, "LL", "LL"),
         slow("gfx1201", 1, "", ""),
         slow("gfx1100", 2, "", ""),

@@ -39,6 +39,7 @@ def test_the_variable_does_what_the_flag_does_and_pypis_aiter_is_not_mistaken(st
     assert (result["attention"], result["stand_ins"]) == ("triton", ["aiter", "sgl_kernel"])
 
 
+@pytest.mark.full
 def test_with_every_hook_off_it_still_starts_and_an_explicit_flag_wins(start):
     result = start("gfx1100", None, "--attention-backend", "torch_native", SGLANG_AMD_LAYERS_STOCK="all")
     assert (result["attention"], result["norm"]) == ("torch_native", "sglang.srt.layers.layernorm")
@@ -69,7 +70,7 @@ def test_what_cannot_run_stops_start_up_with_the_reason(start, flags, variables,
 @pytest.mark.parametrize(
     "model, form, changes, message",
     [
-        ("Qwen3-8B", "gptq 3-bit", {}, "3 bits"),
+        slow("Qwen3-8B", "gptq 3-bit", {}, "3 bits"),
         slow("Llama-70B", None, {}, "What would fit: tensor parallelism over 2"),
     ],
 )
