@@ -30,7 +30,11 @@ def _shallower_lora(stock: Callable[..., dict[str, int]], *args: Any, **kwargs: 
 
 
 def _smaller_attention(sizes: tuple[int, ...], Lq: int, Lv: int) -> tuple[int, ...]:
-    """Without a matrix unit, a tile of queries and one of keys pass through LDS together, in float32."""
+    """Without a matrix unit, a tile of queries and one of keys pass through LDS together, in float32.
+
+    A Radeon that has one needs these tiles too. At SGLang's 64 x 64 and with an FP8 cache, gfx1100's kernel took 247 s
+    to compile for heads of 256 and 905 s for 512, in the middle of a request. With these it takes 20 s and 16 s.
+    """
     width, rotary_width, value_width, queries, keys, warps = sizes
     while 4 * (queries * (width + rotary_width) + keys * max(width, value_width)) > 64 * KIB:
         queries, keys = (queries // 2, keys) if queries > keys else (queries, keys // 2)
@@ -46,4 +50,5 @@ def hooks(machine: Machine) -> list[Hook]:
     _narrow_deterministic_gemms(3 if machine.target.matrix_unit else 2)
     lora = Hook("sglang.kernels.ops.lora.dense.lora_tuning_config.get_lora_shrink_config", AROUND, _shallower_lora)
     attention = "sglang.kernels.ops.attention.extend_attention._get_block_sizes_for_extend_attention"
-    return [lora] if machine.target.matrix_unit else [lora, Hook(attention, AFTER, _smaller_attention)]
+    is_cramped = machine.target.is_rdna or not machine.target.matrix_unit
+    return [lora, Hook(attention, AFTER, _smaller_attention)] if is_cramped else [lora]

@@ -41,6 +41,13 @@ def test_code_objects(arch, pattern):
 
 
 @pytest.mark.full
+def test_wide_heads_on_a_radeon_stay_small_enough_to_compile_in_seconds():
+    """With SGLang's tiles these spill 1,018 to 4,676 registers, and take the compiler up to 15 minutes."""
+    objects = code_objects("gfx1100", "masked attention, bfloat16, .* head (256|512)")
+    assert len(objects) == 4 and max(found["spills"] for found in objects) < 1000
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     "arch, pattern, kernels",
     [
