@@ -30,6 +30,7 @@ pytestmark = ON_THE_CPU
 LAYER = "model.layers.1"
 PROJECTIONS = "_proj"
 UNQUANTIZED = "UnquantizedLinearMethod"
+AS_AN_ENCODER = "--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", "-1"
 KV_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -454,12 +455,19 @@ class TestSoundCheckpoints:
         assert (loaded := load(tmp_path / "source", "--dtype", "float16")).methods, loaded
         assert "final_layernorm" in refusal(Checkpoint(tmp_path / "source", tmp_path / "model").drop("final_layernorm"))
 
+    @pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "XLMRobertaModel"])
+    def test_an_encoder_as_transformers_saves_it_today(self, tmp_path, load, kind):
+        """Published ones are older, and hold their position ids."""
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        kind = getattr(transformers, kind)
+        kind(kind.config_class(vocab_size=320, position_embedding_type="absolute", **sizes)).save_pretrained(tmp_path)
+        assert (loaded := load(tmp_path, "--dtype", "float16", *AS_AN_ENCODER)).methods, loaded
+
     @pytest.mark.full
     @pytest.mark.parametrize("model", packing.PUBLISHED)
     def test_published_ones(self, load, model):
         from huggingface_hub import snapshot_download
 
         folder = snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"])
-        as_an_encoder = "--is-embedding", "--disable-radix-cache", "--chunked-prefill-size", "-1"
-        loaded = load(folder, "--dtype", "bfloat16", *as_an_encoder * ("MiniLM" in model or "e5" in model))
+        loaded = load(folder, "--dtype", "bfloat16", *AS_AN_ENCODER * ("MiniLM" in model or "e5" in model))
         assert loaded.methods, loaded

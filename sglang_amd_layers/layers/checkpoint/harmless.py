@@ -128,6 +128,8 @@ class Harmless:
     def may_stay_unfilled(self, slot: Slot, shard: Any) -> bool:
         path, layer = slot.path, slot.layer
         is_head, stage = isinstance(layer, ParallelLMHead), get_parallel().pp_group
+        if slot.name == "position_ids":  # SGLang's BERT has room for those of older files, and never reads them.
+            return True
         if self.shares_the_targets and isinstance(layer, VocabParallelEmbedding):
             return not is_head or getattr(self.model, "load_lm_head_from_target", True)
         if section_of(path) == TOWER:
