@@ -5,20 +5,26 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 
 from ..kernels.bfloat16 import multiply_in_float32
 from ..machine import Machine
-from ..targets import KIB
+from ..targets import KIB, Target
 from .override import AFTER, AROUND, Hook
 
 
 @cache
-def _narrow_deterministic_gemms(stages: int) -> None:
+def _narrow_deterministic_gemms(target: Target) -> None:
     """In float16 they take 256 columns, and 96 KiB. With 128, as for the other dtypes, each sum keeps its order."""
     from sglang.srt.batch_invariant_ops import batch_invariant_ops as stock
 
-    narrowed = triton.heuristics({"BLOCK_SIZE_N": lambda arguments: 128, "num_stages": lambda arguments: stages})
+    def stages(arguments: dict[str, Any]) -> int:
+        """Off the matrix unit, SGLang's three take 80 KiB even then. A Radeon's has no float32."""
+        is_float32_on_a_radeon = target.is_rdna and arguments["a_ptr"].dtype == torch.float32
+        return 3 if target.matrix_unit and not is_float32_on_a_radeon else 2
+
+    narrowed = triton.heuristics({"BLOCK_SIZE_N": lambda arguments: 128, "num_stages": stages})
     stock.matmul_kernel_persistent = narrowed(stock.matmul_kernel_persistent)
     stock.bmm_kernel_persistent = narrowed(stock.bmm_kernel_persistent)
 
@@ -46,8 +52,7 @@ def hooks(machine: Machine) -> list[Hook]:
         multiply_in_float32()
     if not machine.is_rocm or machine.target.lds_bytes > 64 * KIB:
         return []
-    # Without a matrix unit, SGLang's three stages take 80 KiB even then.
-    _narrow_deterministic_gemms(3 if machine.target.matrix_unit else 2)
+    _narrow_deterministic_gemms(machine.target)
     lora = Hook("sglang.kernels.ops.lora.dense.lora_tuning_config.get_lora_shrink_config", AROUND, _shallower_lora)
     attention = "sglang.kernels.ops.attention.extend_attention._get_block_sizes_for_extend_attention"
     is_cramped = machine.target.is_rdna or not machine.target.matrix_unit
