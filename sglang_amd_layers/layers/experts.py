@@ -19,9 +19,9 @@ from ..layout import dtype_name
 from ..machine import Machine
 from ..ops.experts import EXPERTS
 from ..ops.fp8_linear import BLOCK
-from ..ops.gates import aiter_bar, goes_to_aiter, no_aiter
+from ..ops.gates import goes_to_aiter, no_aiter, only_aiter_refusal
 from ..routing import NOT_CHECKED
-from ..settings import USE_AITER, settings
+from ..settings import settings
 from ..sites import Site
 from .checkpoint.choice import expert_layers
 from .expert_formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
@@ -166,9 +166,10 @@ def _stock_refusal(placed: Placed, built: Built) -> str | None:
         return f"AWQ experts cannot run here: SGLang would leave them unloaded, and answer wrongly. {instead}"
     if why := scheme_refusal(layer, built):
         return f"Experts in {why} {instead}"
-    bar = aiter_bar(EXPERTS.name, machine)
-    if bar and not bar.startswith(NOT_CHECKED) and layer.runner_backend and layer.runner_backend.is_aiter():
-        return f"This model's experts can only go to AITER, which is barred here: {bar}. Set {USE_AITER}=0."
+    is_on_aiter = layer.runner_backend and layer.runner_backend.is_aiter()
+    # No check would make this layer's call, so only a fault that was seen counts against it.
+    if is_on_aiter and (why := only_aiter_refusal("experts", EXPERTS.name, machine)) and NOT_CHECKED not in why:
+        return why
     must_scale = config.routed_scaling_factor not in (None, 1) and not is_scaled_elsewhere(placed.parent)
     if not machine.hardware.is_gpu and (cause or must_scale or layer.moe_ep_size > 1):
         return "SGLang's own experts for a CPU lack this model's options. Serve it on a GPU."

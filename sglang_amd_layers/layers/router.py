@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layout import dtype_name
 from ..machine import Machine
-from ..ops.gates import aiter_bar, goes_to_aiter, no_aiter
+from ..ops.gates import goes_to_aiter, no_aiter, only_aiter_refusal
 from ..ops.router import ROUTER, SCORINGS, choose_experts
 from ..sites import Site
 from .override import AROUND, LAYERS, Built, Hook, Override, child_of
@@ -71,12 +71,10 @@ def select_experts(
 
 
 def _refusal(config: Any, machine: Machine) -> str | None:
-    bar = aiter_bar(ROUTER.name, machine)
-    if not bar or not config.num_shared_topk_slots or _is_the_models_own(config):
+    if not config.num_shared_topk_slots or _is_the_models_own(config):
         return None
-    return (
-        f"Only AITER's router takes shared experts, and it is barred here: {bar}. Pass --disable-shared-experts-fusion."
-    )
+    fix = "Pass --disable-shared-experts-fusion, and leave --enforce-shared-experts-fusion out."
+    return only_aiter_refusal("routers, which also choose its shared experts,", ROUTER.name, machine, fix)
 
 
 def sites(built: Built) -> Iterator[Site]:

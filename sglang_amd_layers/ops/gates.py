@@ -7,6 +7,7 @@ import torch
 from ..layout import HALF_DTYPES, Layout, dtype_name
 from ..machine import Machine
 from ..routing import findings
+from ..settings import USE_AITER
 
 
 def never(call: Any, machine: Machine) -> None:
@@ -22,6 +23,12 @@ def no_aiter(machine: Machine) -> str | None:
 def aiter_bar(op: str, machine: Machine) -> str | None:
     """Why a check keeps the AITER of this machine from an op. Findings say nothing of a GPU that is only described."""
     return findings().barred.get(op, {}).get("aiter") if machine.device_name and not no_aiter(machine) else None
+
+
+def only_aiter_refusal(layers: str, op: str, machine: Machine, fix: str = f"Set {USE_AITER}=0.") -> str | None:
+    """For layers in which ours cannot take the place of a barred AITER."""
+    bar = aiter_bar(op, machine)
+    return bar and f"This model's {layers} can only go to AITER, which is barred here: {bar}. {fix}"
 
 
 def goes_to_aiter(op: str, machine: Machine) -> bool:

@@ -30,9 +30,9 @@ from ..errors import UserError
 from ..libraries import how_to_get
 from ..machine import GPU_IN_USE, Machine
 from ..ops.fp8_linear import MLA_READS_WEIGHTS
-from ..ops.gates import aiter_bar, goes_to_aiter
+from ..ops.gates import goes_to_aiter, only_aiter_refusal
 from ..routing import Findings, adopt
-from ..settings import HOOKS, STOCK, USE_AITER, settings
+from ..settings import HOOKS, STOCK, settings
 from . import cpu, early, gpus, stop_on_failure
 
 logger = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
         yield why
     if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
         yield GGUF
-    if (bar := aiter_bar("fp8_linear", machine)) and model and _keeps_sglangs_fp8(model):
-        yield f"This model's FP8 layers can only go to AITER, which is barred here: {bar}. Set {USE_AITER}=0."
+    if model and _keeps_sglangs_fp8(model) and (why := only_aiter_refusal("FP8 layers", "fp8_linear", machine)):
+        yield why
     try:
         if machine.is_rocm:
             defaults.use_aiter(machine)

@@ -121,3 +121,18 @@ def calls_to_aiter():
         tasks = [task for task in runner.tasks_for(model, Machine.detect()) if task.route == "aiter"]
         found[name] = [worker.judge(calls[task.index], task.route) for task in tasks]
     return found
+
+
+def build_once_barred():
+    """Builds the model as a scheduler does, with the bars of REHEARSE_BARS, by op, held against AITER."""
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_amd_layers import Machine
+    from sglang_amd_layers.layers.meta import build
+    from sglang_amd_layers.routing import Findings, adopt
+
+    args = prepare_server_args(sys.argv[1:])
+    args.resolve_once()
+    adopt(Findings(barred={op: {"aiter": why} for op, why in json.loads(os.environ["REHEARSE_BARS"]).items()}))
+    build(args, Machine.detect())
+    return "built"

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import transformers
 
+from sglang_amd_layers.routing import NOT_CHECKED
 from tests.servers import ON_THE_CPU
 
 pytestmark = ON_THE_CPU
@@ -51,3 +53,30 @@ def test_a_faulty_kernel_fails_on_every_call(start, fault):
     names = [name for name, (kernel, *_) in SITES.items() if fault.startswith(kernel)]
     outcomes, details = checked(start, "gfx950", names, fault)
     assert outcomes == {name: {("failed", "wrong numbers")} for name in names}, details
+
+
+def saved(folder, architecture, config):
+    config.architectures, config.dtype = [architecture], "bfloat16"
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def built(start, model, bars, *flags):
+    asked = {"probes": ["build_once_barred"], "REHEARSE_BARS": json.dumps(bars)}
+    return start("gfx950", "strict", "--model-path", model, *flags, **asked)["build_once_barred"]
+
+
+@pytest.mark.full
+def test_a_barred_router_is_refused_only_where_ours_cannot_take_its_place(start, tmp_path):
+    model = saved(tmp_path, "Glm4MoeForCausalLM", transformers.Glm4MoeConfig(num_hidden_layers=2, head_dim=128))
+    bars = {"choose_experts": "it hung"}
+    assert built(start, model, bars, "--disable-shared-experts-fusion") == "built"
+    assert "it hung. Pass --disable-shared-experts-fusion" in built(start, model, bars)
+
+
+@pytest.mark.full
+def test_experts_in_a_form_that_we_lack_are_refused_once_aiters_have_failed(start, tmp_path):
+    """Llama 4 weighs an expert's input, where ours weigh its result."""
+    model = saved(tmp_path, "Llama4ForCausalLM", transformers.Llama4TextConfig(num_hidden_layers=2))
+    assert "it hung. Set SGLANG_USE_AITER=0" in built(start, model, {"experts": "it hung"})
+    assert built(start, model, {"experts": f"{NOT_CHECKED} (it was still building)"}) == "built"
