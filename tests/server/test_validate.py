@@ -65,7 +65,8 @@ def test_a_planted_fault_fails_and_is_named(tmp_path, fault, hook, dtype):
 def test_a_model_whose_every_logit_is_nan_fails(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
     weights = load_file(f"{model}/model.safetensors")
-    weights["model.norm.weight"][3] = torch.nan
+    # In a matrix, since the audit would stop the start for one in a norm or a scale.
+    weights["model.layers.0.mlp.down_proj.weight"][3, 0] = torch.nan
     save_file(weights, f"{model}/model.safetensors", {"format": "pt"})
     code, report, verdicts = validate(model, tmp_path / "out", "--max-new-tokens", 4)
     assert (code, verdicts["log-probability drift"], report["hook_at_fault"]) == (1, "failed", None)
