@@ -195,9 +195,9 @@ def reasons_in_the_source():
     """The words of each reason that a route's gate can give, around the values that it quotes."""
     for path in (ROOT / "sglang_amd_layers" / "ops").glob("*.py"):
         for gate in ast.walk(ast.parse(path.read_text())):
-            # The last two are asked about a model, and by no route.
+            # Those left out are asked about a model, and by no route.
             if isinstance(gate, ast.FunctionDef) and re.fullmatch(
-                r"(?!backend_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit)", gate.name
+                r"(?!backend_refusal|only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit)", gate.name
             ):
                 statements = gate.body[bool(ast.get_docstring(gate)) :]
                 texts = (node.value for part in statements for node in ast.walk(part) if isinstance(node, ast.Constant))
