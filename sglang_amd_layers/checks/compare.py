@@ -82,6 +82,11 @@ def _numeric_mismatch(actual: Tensor, exact: Tensor, unbiased: bool, least_unit:
     return None
 
 
+def chained_unit(rounded_steps: int, dtype: torch.dtype) -> float:
+    """The one rounding that errs as much as these. They add in quadrature, and the limits already allow for two."""
+    return (rounded_steps / 2) ** 0.5 * torch.finfo(dtype).eps / 2
+
+
 def mismatch(
     function: Callable[..., Any], outputs: list[Tensor], expected: list[Tensor], least_unit: float = 0
 ) -> str | None:
@@ -90,8 +95,7 @@ def mismatch(
     if len(outputs) != len(expected):
         return f"{len(outputs)} results, where the exact answer has {len(expected)}"
     examples = _examples(function)
-    # Roundings add in quadrature, and the limits already allow for two.
-    chained = examples.rounded_steps and (examples.rounded_steps / 2) ** 0.5 * torch.finfo(outputs[0].dtype).eps / 2
+    chained = examples.rounded_steps and chained_unit(examples.rounded_steps, outputs[0].dtype)
     for actual, exact in zip(outputs, expected, strict=True):
         if not actual.is_floating_point():
             if not torch.equal(actual, exact):

@@ -17,6 +17,7 @@ from ..ops.delta_rule import DeltaRuleCall
 from ..ops.fp8_linear import BLOCK, Fp8LinearCall, block_of
 from ..ops.gates import no_aiter, no_triton
 from .cases import EVERY_OPTION, Case
+from .compare import chained_unit
 
 Run = Callable[[], Any]
 _DECODE = ("q", "k_cache", "v_cache", "kv_indptr", "kv_indices")
@@ -84,11 +85,11 @@ _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
 
 
 # They are checked and never timed: a layer is given to AITER or to us as it is built.
-_CALLS_TO_AITER: dict[str, Callable[..., list[Run]]] = {
+CALLS_TO_AITER: dict[str, Callable[..., list[Run]]] = {
     "fp8_linear": stock_fp8.calls,
+    "qk_rope": lambda **arguments: [stock_qk_rope.prepare(**arguments)],
     "experts": lambda **arguments: [stock_experts.prepare_experts(**arguments)],
     "choose_experts": lambda **arguments: [stock_experts.prepare_router(**arguments)],
-    "qk_rope": lambda **arguments: [stock_qk_rope.prepare(**arguments)],
 }
 
 
@@ -103,7 +104,7 @@ def prepare(case: Case, route: str, arguments: Arguments) -> Run:
 
 def every_form(case: Case, route: str, arguments: Arguments) -> list[Run]:
     """The plain call, and then any other way in which a server gets the same result from this route."""
-    if route == "aiter" and (calls := _CALLS_TO_AITER.get(case.function.__name__)):
+    if route == "aiter" and (calls := CALLS_TO_AITER.get(case.function.__name__)):
         return calls(**arguments)
     if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
         return [backend_kernel(arguments)]
@@ -117,8 +118,8 @@ def least_unit(case: Case, route: str, arguments: Arguments) -> float:
     if "down_scale" in arguments:
         # It rounds the input of both GEMMs to FP8, and no example can make the second one exact.
         return torch.finfo(torch.float8_e4m3fn).eps / 2
-    # Each expert's result is added to the output in 16 bits. The limits already allow for two roundings.
-    return (1 + arguments["ids"].shape[1] / 2) ** 0.5 * torch.finfo(arguments["x"].dtype).eps / 2
+    # Beside the usual two roundings, each expert's result is added to the output in 16 bits.
+    return chained_unit(2 + arguments["ids"].shape[1], arguments["x"].dtype)
 
 
 def eligible(case: Case, machine: Machine) -> list[str]:

@@ -16,6 +16,7 @@ from ..settings import SKIP_CHECK, settings
 from ..sites import PHASES, Site
 from . import plan
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
+from .contenders import CALLS_TO_AITER
 from .defaults import attention_backend
 from .dense import as_model
 from .model import FALLBACK_SHAPES, Model, ModelShapes
@@ -32,7 +33,7 @@ _PATIENCE = Patience(task=45, total=52)
 # AITER's first builds take minutes. A server would wait for the same ones, and stopping one can leave its lock behind.
 _LIBRARY_PATIENCE = Patience(total=1800)
 _OURS = ("triton", "torch")
-_AITERS_OPS = ("rms_norm", "linear", "fp8_linear", "qk_rope", "experts", "choose_experts", *ATTENTION_OPS)
+_AITERS_OPS = ("rms_norm", "linear", *CALLS_TO_AITER, *ATTENTION_OPS)
 
 
 def _is_due(task: Task, stored: plan.Plan) -> bool:

@@ -58,6 +58,8 @@ def add_parameter(
 class QuantizedExperts(RoutedExperts, FusedMoEMethodBase):
     names: tuple[str, str, str, str]
     """What the checkpoint calls the fields of `Matrices`."""
+    in_blocks = False
+    """Whether they are FP8 with a scale for each block."""
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         # Never run. SGLang asks it how tokens are dispatched.

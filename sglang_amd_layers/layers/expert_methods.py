@@ -96,10 +96,11 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
         on_aiter = self._aiter_runner is not None if Machine.detect().device_name else self.suits_aiter(layer)
-        self.stock_reason = ON_AITER if on_aiter else unsupported(vars(moe_runner_config))
+        why_not_ours = unsupported(vars(moe_runner_config))
+        self.stock_reason = ON_AITER if on_aiter else why_not_ours
         # Beside AITER, SGLang's Triton kernels would drop the factor.
         self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
-        if not unsupported(vars(moe_runner_config)):
+        if not why_not_ours:
             self.gating = gating_of(moe_runner_config)
 
     def matrices(self, layer: Any, name: str) -> Matrices:

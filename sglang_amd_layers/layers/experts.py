@@ -142,7 +142,7 @@ def _aiters_facts(layer: Any, ours: QuantizedExperts) -> dict[str, Any]:
     """Those that our method would have in its place. In blocks, SGLang pads each rank's share to whole ones."""
     outline, width = copy.copy(layer), layer.intermediate_size_per_partition
     outline._parameters = {}
-    if getattr(ours, "in_blocks", False):
+    if ours.in_blocks:
         width = math.ceil(width / BLOCK) * BLOCK
     with torch.device("meta"):
         ours.create_weights(outline, layer.num_local_experts, layer.hidden_size, intermediate_size_per_partition=width)
@@ -154,7 +154,7 @@ def _calls_aiter(layer: Any, ours: QuantizedExperts | None, width: int) -> bool:
     if isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
         return layer.quant_method.suits_aiter(layer)
     # Once ours serves, the width is no longer padded, and AITER has no such call.
-    return ours is not None and not (getattr(ours, "in_blocks", False) and width % BLOCK)
+    return ours is not None and not (ours.in_blocks and width % BLOCK)
 
 
 def _stock_refusal(placed: Placed, built: Built) -> str | None:

@@ -1,4 +1,4 @@
-"""SGLang's own FP8 linear layers, loaded and called as a server does, so that `doctor` can check it."""
+"""SGLang's own FP8 linear layers, loaded and called as a server does, so that `doctor` can check them."""
 
 from collections.abc import Callable
 from functools import partial
