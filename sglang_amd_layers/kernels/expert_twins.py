@@ -46,6 +46,8 @@ def _project(x: Tensor, matrices: Matrices, expert: int) -> Tensor:
 
 
 def _gated(both: Tensor, gating: Gating) -> Tensor:
+    if gating.kind == "relu2":
+        return both.relu().square()
     gate, up = (both[:, ::2], both[:, 1::2]) if gating.interleaved else both.chunk(2, 1)
     if gating.kind == "clamped":
         gate = gate.clamp(max=gating.limit)

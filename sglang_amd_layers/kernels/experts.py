@@ -37,10 +37,19 @@ class Gating(NamedTuple):
     interleaved: bool = False
 
 
+# The one activation with no gate: the first GEMM then has a row for each output, and not two.
+RELU2 = tl.constexpr("relu2")
+
+
+def width_of(rows: int, kind: str | None) -> int:
+    """Of an expert whose first GEMM has these rows."""
+    return rows if kind == RELU2.value else rows // 2
+
+
 @triton.jit
 def _weight_rows(N: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
     """[COLUMNS]: this program's rows of an expert's weight. Past the end they repeat real ones."""
-    if KIND is None or INTERLEAVED:
+    if KIND is None or KIND == RELU2 or INTERLEAVED:
         n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         return n if N % COLUMNS == 0 else n % N
     else:
@@ -62,8 +71,10 @@ def _store(
     INTERLEAVED: tl.constexpr,
 ) -> None:
     """`result` is [columns, rows], for `_weight_rows` and the rows `m` of `out`."""
-    WIDTH: tl.constexpr = N if KIND is None else N // 2
-    if KIND is not None:
+    WIDTH: tl.constexpr = N if KIND is None or KIND == RELU2 else N // 2
+    if KIND == RELU2:
+        result = tl.where(result < 0, 0.0, result * result)
+    elif KIND is not None:
         HALF: tl.constexpr = result.shape[0] // 2
         if INTERLEAVED:
             gate, up = result.reshape(HALF, 2, result.shape[1]).permute(0, 2, 1).split()
@@ -283,7 +294,8 @@ def launch_experts(
     tiles: ExpertTiles,
 ) -> None:
     """Every tensor is contiguous."""
-    (tokens, top_k), hidden, (experts, width) = ids.shape, x.shape[1], (len(down.weight), gate_up.weight.shape[1] // 2)
+    (tokens, top_k), hidden, experts = ids.shape, x.shape[1], len(down.weight)
+    width = width_of(gate_up.weight.shape[1], gating.kind)
     first, second = _operands(gate_up, hidden, gating, tiles.gate_up), _operands(down, width, Gating(), tiles.down)
     between = x.new_empty((ids.numel(), width))
     if tiles.down.rows == 1:

@@ -59,7 +59,7 @@ class Fp8Experts(LinearExperts):
 
     def create_matrices(self, add: Callable[..., Tensor], probe: Any, n: int, k: int) -> None:
         groups = kept_groups(k, BLOCK, probe.input_size) if self.in_blocks else 1
-        rows = n if probe is self.probes["w2"] else n // 2
+        rows = n // 2 if self.is_gated and probe is self.probes["w1"] else n
         # Otherwise this rank's rows may start inside a block, so each keeps a scale of its own.
         is_whole = self.in_blocks and rows % BLOCK == 0 and k % BLOCK == 0
         add("weight", self._load_weight, n, k, dtype=CHECKPOINT_FORMAT)
@@ -168,7 +168,7 @@ class ActOrderExperts(IntExperts):
                 weight.copy_(integers.pack(integers.unpack(weight, self.bits)[:, index], self.bits))
             # The first GEMM then gives its outputs in the order that the second wants.
             order = self.indices["w2"].data[expert]
-            rows = torch.stack([2 * order, 2 * order + 1], 1).flatten()
+            rows = torch.stack([2 * order, 2 * order + 1], 1).flatten() if self.is_gated else order
             weight, *tables = (tensor.data[expert] for tensor in self.matrices(layer, "w13") if tensor is not None)
             for by_rows in (weight, *(table.T for table in tables)):
                 by_rows.copy_(by_rows[rows])

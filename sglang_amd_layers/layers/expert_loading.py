@@ -82,7 +82,7 @@ class LinearExperts(QuantizedExperts):
     interleaves = False
 
     def __init__(self, probes: dict[str, Any]) -> None:
-        self.probes = probes
+        self.probes, self.is_gated = probes, "w3" in probes
 
     def create_matrices(self, add: Callable[..., Tensor], probe: Any, n: int, k: int) -> None:
         """Calls `add(name, a method that loads it into a Part, its shape for one expert, dtype)` for each tensor."""
@@ -100,7 +100,8 @@ class LinearExperts(QuantizedExperts):
                 f"Quantized experts of {hidden_size} x {width} on each GPU cannot run here: our kernels need multiples "
                 f"of {K_MULTIPLE}. Use {fix}."
             )
-        for prefix, probe, n, k in (("w13", "w1", 2 * width, hidden_size), ("w2", "w2", hidden_size, width)):
+        rows = 2 * width if self.is_gated else width
+        for prefix, probe, n, k in (("w13", "w1", rows, hidden_size), ("w2", "w2", hidden_size, width)):
             self.create_matrices(partial(add, prefix), self.probes[probe], n, k)
             for name, _ in self.probes[probe].named_parameters():
                 if not hasattr(layer, f"{prefix}_{name}"):
@@ -117,14 +118,15 @@ class LinearExperts(QuantizedExperts):
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
-        self.gating = self.gating._replace(interleaved=self.interleaves)
+        self.gating = self.gating._replace(interleaved=self.interleaves and self.is_gated)
 
     def part(self, layer: Any, shard: str, expert: int) -> Part:
         width, rank = layer.intermediate_size_per_partition, 0 if layer.use_presharded_weights else layer.moe_tp_rank
         own, hidden = range(rank * width, (rank + 1) * width), range(layer.hidden_size)
         if shard == "w2":
             return Part("w2", expert, self.matrices(layer, "w2"), None, False, hidden, own)
-        return Part("w13", expert, self.matrices(layer, "w13"), int(shard == "w3"), self.interleaves, own, hidden)
+        half = int(shard == "w3") if self.is_gated else None
+        return Part("w13", expert, self.matrices(layer, "w13"), half, self.interleaves, own, hidden)
 
     def _load(
         self, layer: Any, load: Callable[..., None], param: Tensor, loaded_weight: Tensor, weight_name: str,

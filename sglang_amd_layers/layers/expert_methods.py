@@ -31,9 +31,11 @@ def unsupported(options: Mapping[str, Any]) -> str | None:
         return f"our kernels have no {name}"
     activation, clamps = options["activation"], [options["gemm1_alpha"], options["gemm1_clamp_limit"]]
     is_gpt_oss = activation == "silu" and None not in clamps and options["gemm1_beta"] in (None, 1)
-    if not options["is_gated"] or not (is_gpt_oss or (activation in KINDS and clamps == [None, None])):
-        return f"our kernels lack this model's form of {activation}"
-    return None
+    kinds = KINDS if options["is_gated"] else ("relu2",)
+    if (is_gpt_oss and options["is_gated"]) or (activation in kinds and clamps == [None, None]):
+        return None
+    form = "clamped" if clamps != [None, None] else "gated" if options["is_gated"] else "ungated"
+    return f"our kernels lack this model's {form} {activation}"
 
 
 def gating_of(config: Any) -> Gating:
@@ -81,7 +83,7 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
     def suits_aiter(self, layer: Any) -> bool:
         """Whether SGLang gives AITER the layer, where no check has barred it."""
         machine, config = Machine.detect(), layer.moe_runner_config
-        if no_aiter(machine) or super()._aiter_ck_moe_unsupported_reason(layer):
+        if no_aiter(machine) or not config.is_gated or super()._aiter_ck_moe_unsupported_reason(layer):
             return False
         if machine.device_name:
             return unquant.aiter_unquantized_moe_preshuffle_enabled()
@@ -90,6 +92,8 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
 
     def _aiter_ck_moe_unsupported_reason(self, layer: Any) -> str | None:
         """With a reason, SGLang neither shuffles the weights for AITER nor gives it the layer."""
+        if not layer.moe_runner_config.is_gated and not unsupported(vars(layer.moe_runner_config)):
+            return "no check covers AITER's experts without a gate"
         bar = None if unsupported(vars(layer.moe_runner_config)) else aiter_bar(EXPERTS.name, Machine.detect())
         return super()._aiter_ck_moe_unsupported_reason(layer) or (bar and f"barred by a check on this machine: {bar}")
 
@@ -99,7 +103,8 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
         why_not_ours = unsupported(vars(moe_runner_config))
         self.stock_reason = ON_AITER if on_aiter else why_not_ours
         # Beside AITER, SGLang's Triton kernels would drop the factor.
-        self.has_stock = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
+        keeps_the_factor = not unquant._use_aiter or moe_runner_config.routed_scaling_factor in (None, 1)
+        self.has_stock = keeps_the_factor and moe_runner_config.is_gated
         if not why_not_ours:
             self.gating = gating_of(moe_runner_config)
 

@@ -15,6 +15,7 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_parallel
 
 from ..errors import UserError
+from ..kernels.experts import width_of
 from ..layout import dtype_name
 from ..machine import Machine
 from ..ops.experts import EXPERTS
@@ -49,7 +50,7 @@ def _probes(options: Mapping[str, Any], paths: Mapping[str, str]) -> dict[str, A
     shared = {"bias": False, "params_dtype": options["params_dtype"], "quant_config": options["quant_config"]}
     sizes = {"w1": (hidden, width), "w3": (hidden, width), "w2": (width, hidden)}
     with torch.device("meta"):
-        return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in sizes}
+        return {shard: ReplicatedLinear(*sizes[shard], prefix=paths[shard], **shared) for shard in paths}
 
 
 def _integer_method(probes: dict[str, Any], prefix: str) -> IntExperts:
@@ -57,24 +58,35 @@ def _integer_method(probes: dict[str, Any], prefix: str) -> IntExperts:
     packings = [replace(scheme.packing, splits_k=get_parallel().moe_tp_size > 1) for scheme in schemes]
     kinds = {(type(scheme), scheme.bits, scheme.has_zeros, scheme.act_order) for scheme in schemes}
     why = next(filter(None, (packing.problem for packing in packings)), None)
-    if len(schemes) < len(probes) or len(kinds) > 1 or packings[0] != packings[1]:
+    if len(schemes) < len(probes) or len(kinds) > 1 or packings[0] != packings[-2]:
         why = "its gate, up and down projections differ in format. Use a checkpoint whose experts are all in one."
     if why:
         raise UserError(f"An expert of {prefix}, in {schemes[0].format_name}, cannot run here: {why}")
     return ActOrderExperts(probes) if any(packing.act_order for packing in packings) else IntExperts(probes)
 
 
+def _expert_layers(options: Mapping[str, Any]) -> dict[str, str]:
+    routed = options["num_experts"] - options["num_fused_shared_experts"]
+    return expert_layers(options["quant_config"], options["prefix"], routed, options["is_gated"])
+
+
 def _method_for(options: Mapping[str, Any]) -> Any:
     """None leaves the choice to the checkpoint's config."""
     config = options["quant_config"]
-    if config is None or unsupported(options):
+    if config is None:
+        return None
+    if why := unsupported(options):
+        if config.get_name() == "gptq":
+            raise UserError(
+                f"GPTQ experts cannot run here: SGLang has no kernel for them, and {why}. {INSTEAD_FOR_EXPERTS}"
+            )
         return None
     if config.get_name() == "mxfp4":
         return Mxfp4Experts() if config.is_static_cfg() and options["with_bias"] else None
     is_apart = options["with_bias"] or any(getattr(config, name, None) for name in _EXPERTS_APART)
     if is_apart or config.get_name() not in _STORED_AS_LINEAR_LAYERS:
         return None
-    paths = expert_layers(config, options["prefix"], options["num_experts"] - options["num_fused_shared_experts"])
+    paths = _expert_layers(options)
     try:
         probes = _probes(options, paths)
     except (NotImplementedError, ValueError):  # A scheme that SGLang has for experts alone, or not at all.
@@ -97,7 +109,7 @@ def _suits_aiter(method: Any, config: Any, machine: Machine) -> bool:
     if no_aiter(machine) or is_declined:
         return False
     if isinstance(method, Fp8Experts):
-        return config.get_name() == "fp8" or has_channel_scales(fp8_method(method.probes["w2"]))
+        return method.is_gated and (config.get_name() == "fp8" or has_channel_scales(fp8_method(method.probes["w2"])))
     return isinstance(method, Mxfp4Experts) and machine.target.family == "CDNA4"
 
 
@@ -126,8 +138,9 @@ def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
     experts, rows, _ = gate_up.weight.shape
     facts = {
         "experts": experts, "top_k": 1 if isinstance(method, ActOrderExperts) else layer.top_k,
-        "hidden": layer.hidden_size, "width": rows // 2, "ranks": layer.moe_ep_size, "bias": down.bias is not None,
-        "activation": gating.kind, "interleaved": gating.interleaved, "alpha": gating.alpha, "limit": gating.limit,
+        "hidden": layer.hidden_size, "width": width_of(rows, gating.kind), "ranks": layer.moe_ep_size,
+        "bias": down.bias is not None, "activation": gating.kind, "interleaved": gating.interleaved,
+        "alpha": gating.alpha, "limit": gating.limit,
     }  # fmt: skip
     if gate_up.scale is None or down.scale is None:
         return facts
@@ -171,7 +184,7 @@ def _stock_refusal(placed: Placed, built: Built) -> str | None:
     if is_on_aiter and (why := only_aiter_refusal("experts", EXPERTS.name, machine)) and NOT_CHECKED not in why:
         return why
     must_scale = config.routed_scaling_factor not in (None, 1) and not is_scaled_elsewhere(placed.parent)
-    if not machine.hardware.is_gpu and (cause or must_scale or layer.moe_ep_size > 1):
+    if not machine.runs_sglangs_kernels and (cause or must_scale or layer.moe_ep_size > 1):
         return "SGLang's own experts for a CPU lack this model's options. Serve it on a GPU."
     return None
 

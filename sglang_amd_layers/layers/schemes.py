@@ -22,7 +22,10 @@ def is_left_unloaded(layer: Any, built: Built) -> bool:
     if not unquantized or built.config.quantization != "awq" or built.machine.target.family == "NVIDIA":
         return False
     config = layer.quant_config
-    return bool(formats_in(config) and format_of(config, expert_layers(config, layer.layer_name, 1)["w2"]))
+    return bool(
+        formats_in(config)
+        and format_of(config, expert_layers(config, layer.layer_name, 1, layer.moe_runner_config.is_gated)["w2"])
+    )
 
 
 def _nvidia_only(scheme: Any, built: Built) -> str:

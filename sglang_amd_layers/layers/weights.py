@@ -49,7 +49,8 @@ def _copy_bytes(layer: Any, itemsize: int) -> int:
 def _shape(layer: Any) -> tuple[int, int]:
     """(N, K) on this rank, however the weight is packed. Experts count as one wide layer."""
     if isinstance(layer, FusedMoE):
-        return 3 * layer.num_local_experts * layer.intermediate_size_per_partition, layer.hidden_size
+        projections = 3 if layer.moe_runner_config.is_gated else 2
+        return projections * layer.num_local_experts * layer.intermediate_size_per_partition, layer.hidden_size
     n = getattr(layer, "output_size_per_partition", layer.output_size)
     return n, getattr(layer, "input_size_per_partition", layer.input_size)
 

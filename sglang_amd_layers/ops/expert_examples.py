@@ -39,7 +39,8 @@ def example(
 ) -> Arguments:  # fmt: skip
     """Each product is about 1. With several `ranks`, only one's share of the chosen experts is here."""
     arguments = {"x": gemm_inputs(make, rows, 0, hidden, bias=False)["x"], "activation": "silu", **gating}
-    for name, n, k, count in (("gate_up", 2 * width, hidden, groups), ("down", hidden, width, down_groups)):
+    first_rows = width if arguments["activation"] == "relu2" else 2 * width
+    for name, n, k, count in (("gate_up", first_rows, hidden, groups), ("down", hidden, width, down_groups)):
         if weights == "plain":
             arguments[name] = make.random(experts, n, k).mul_(k**-0.5)
         else:
@@ -87,6 +88,8 @@ def _exact_projection(arguments: Arguments, name: str, expert: int, x: Tensor) -
 
 
 def _exact_gating(both: Tensor, arguments: Arguments) -> Tensor:
+    if arguments["activation"] == "relu2":
+        return both * (both + both.abs()) / 2
     gate, up = both.unflatten(1, (-1, 2)).unbind(2) if arguments.get("interleaved") else both.chunk(2, 1)
     if (kind := arguments["activation"]) != "clamped":
         return exact_activation(gate, kind) * up
@@ -125,6 +128,7 @@ _FORMATS = (
     _EVEN | {"weights": "fp8", "groups": 2, "scale_rows": 128},
     _EVEN | {"weights": "int4", "groups": 2, "down_groups": 4, "zeros": True, "scale_dtype": "float16"},
     _RAGGED | {"weights": "int8", "groups": 1, "top_k": 1},
+    _RAGGED | {"weights": "int4", "activation": "relu2"},
     _RAGGED | {"weights": "mxfp4", "scale_dtype": "uint8"} | _GPT_OSS,
 )
 EXAMPLES = Examples(

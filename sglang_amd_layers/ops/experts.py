@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels import expert_twins
 from ..kernels.configs import ExpertTiles, IntGemmTiles
 from ..kernels.expert_tiles import Gemm, expert_tiles, rows_for
-from ..kernels.experts import Gating, Matrices, launch_experts
+from ..kernels.experts import Gating, Matrices, launch_experts, width_of
 from ..kernels.integers import K_MULTIPLE
 from ..kernels.mxfp4 import trade_bits
 from ..layout import FP8_DTYPES, HALF_DTYPES, Layout, dense_rows, dtype_name, layout_key
@@ -24,7 +24,7 @@ from .fp8_linear import BLOCK
 from .gates import never, no_triton_dot
 from .int_linear import BITS, pack_int_weight, validate_groups
 
-ACTIVATIONS = (*KINDS, "clamped")
+ACTIVATIONS = (*KINDS, "clamped", "relu2")
 
 
 def pack_mxfp4_weight(codes: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class ExpertsCall(Call):
 
     @property
     def width(self) -> int:
-        return self.gate_up.shape[1] // 2
+        return width_of(self.gate_up.shape[1], self.activation)
 
     @property
     def tile_rows(self) -> int:
@@ -94,7 +94,7 @@ class ExpertsCall(Call):
                 f"gate_up must be [experts, 2 * width, hidden] in x's dtype or FP8, or come from pack_int_weight, "
                 f"not {_shown(self.gate_up)}."
             )
-        self._validate_matrices("gate_up", 2 * self.width, x.width)
+        self._validate_matrices("gate_up", self.width if self.activation == "relu2" else 2 * self.width, x.width)
         self._validate_matrices("down", x.width, self.width)
 
     def _validate_matrices(self, name: str, n: int, k: int) -> None:
@@ -202,7 +202,8 @@ def experts(
     `gate_up` is [experts, 2 * width, hidden], with the gate rows first or `interleaved`, and `down` is
     [experts, hidden, width]. Both are in x's dtype, in FP8, or from `pack_int_weight` or `pack_mxfp4_weight`. Scales
     and zero points are [experts, groups, N]. FP8 may have one scale for each 128 of N, and MXFP4's are uint8.
-    The "clamped" activation is gpt-oss's, and the only one to use `alpha` and `limit`.
+    The "clamped" activation is gpt-oss's, and the only one to use `alpha` and `limit`. "relu2" is Nemotron's, which
+    has no gate: `gate_up` is then [experts, width, hidden].
     """
     first: list[Tensor | None] = [gate_up, gate_up_scale, gate_up_zero, gate_up_bias]
     second: list[Tensor | None] = [down, down_scale, down_zero, down_bias]

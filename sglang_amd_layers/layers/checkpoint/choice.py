@@ -83,10 +83,12 @@ def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> 
     return method
 
 
-def expert_layers(config: Any, prefix: str, count: int) -> dict[str, str]:
+def expert_layers(config: Any, prefix: str, count: int, is_gated: bool) -> dict[str, str]:
     """By shard, one of the checkpoint's layers that stands for that projection of every expert."""
     headers, expected = headers_in(config), names.expert_names(prefix, max(count, 1))
     by_shard = expected | (headers.experts_of(prefix) if headers else {})
+    if not is_gated:
+        by_shard = {"w1": by_shard["w3"], "w2": by_shard["w2"]}
     for first, *others in by_shard.values() if formats_in(config) else ():
         format = format_of(config, first)
         if odd := next((name for name in others if format_of(config, name) != format), None):
