@@ -45,4 +45,8 @@ rm -rf .venv/quantizers
 install --no-deps --no-compile --target .venv/quantizers accelerate==1.16.0 amd-quark==0.13 auto-round==0.16.1 \
     colorama==0.4.6 datasets==5.2.0 ml_dtypes==0.7.0 multiprocess==0.70.19 onnx==1.22.0 onnxslim==0.1.99 \
     pandas==3.1.2 protobuf==7.37.1 py-cpuinfo==9.0.0 pyarrow==27.0.0
+# The oracle for embeddings, kept apart in the same way.
+rm -rf .venv/embedders
+install --no-deps --no-compile --target .venv/embedders cloudpickle==3.1.3 joblib==1.6.0 narwhals==2.31.0 \
+    scikit-learn==1.9.1 sentence-transformers==6.3.0 threadpoolctl==3.8.0
 echo "$stamp" >.venv/.set-up

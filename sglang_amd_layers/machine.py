@@ -30,6 +30,8 @@ class Machine:
     interpreted: bool = False
     has_sgl_kernel: bool = False
     """On ROCm, whether SGLang's own compiled kernels are there. Without them the plugin stands in."""
+    interprets_sglang: bool = False
+    """Whether a CPU runs SGLang's Triton kernels under the interpreter, as it does for a miniature."""
 
     @classmethod
     def for_arch(cls, arch: str, libraries: Iterable[str] | Mapping[str, str] = ()) -> "Machine":
@@ -55,6 +57,10 @@ class Machine:
     def is_rocm(self) -> bool:
         """Whether SGLang takes its ROCm code path."""
         return self.target.is_amd and self.hardware.is_gpu
+
+    @property
+    def runs_sglangs_kernels(self) -> bool:
+        return self.hardware.is_gpu or self.interprets_sglang
 
     @property
     def needs_stand_ins(self) -> bool:

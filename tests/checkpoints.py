@@ -56,6 +56,12 @@ DEEPSEEK_V2 = FEW_EXPERTS | MLA | {"q_lora_rank": None, "routed_scaling_factor":
 GLM_FLASH = {
     "num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 128, "routed_scaling_factor": 1.8
 }  # fmt: skip
+# As Nemotron 3 Nano: experts with no gate, whose width is no multiple of 128.
+NEMOTRON = {
+    "hybrid_override_pattern": "ME*E", "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 128,
+    "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 192, "routed_scaling_factor": 2.5,
+    "moe_shared_expert_intermediate_size": 384,
+}  # fmt: skip
 # Published configs have these keys, which SGLang reads and transformers does not write.
 PUBLISHED_KEYS = {
     "qwen3_5": {"full_attention_interval": 2},
@@ -93,6 +99,8 @@ CONFIGS = {
     "gemma4_shared": lambda **sizes: transformers.Gemma4TextConfig(**sizes | SHARED_KEYS),
     "gemma4_moe": lambda **sizes: transformers.Gemma4TextConfig(**sizes | GEMMA4_MOE),
     "qwen3_5_moe": lambda **sizes: transformers.Qwen3_5MoeTextConfig(**sizes | GATED | SHARED_EXPERT),
+    "qwen2_moe": lambda **sizes: transformers.Qwen2MoeConfig(**sizes | SHARED_EXPERT | {"head_dim": 32}),
+    "nemotron_h": lambda **sizes: transformers.NemotronHConfig(**NEMOTRON | sizes | {"num_hidden_layers": 4}),
     "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(**sizes | GATED | SHARED_EXPERT),
 }
 PROJECTIONS = ("proj.weight", "with_mqa.weight", "w1.weight", "w2.weight", "w3.weight")

@@ -95,6 +95,32 @@ MODELS = {
     ),
     "Qwen3.5-35B-A3B": _benchmarked("qwen3.5-35b-a3b"),
     "gpt-oss-20b": _benchmarked("gpt-oss-20b"),
+    "Mistral-7B-v0.1": _config(
+        "MistralForCausalLM", "mistral", **_sizes(32, 4096, 32, 8, 14336, 32000, 32768), sliding_window=4096
+    ),
+    "Devstral-Small-2": _config(
+        "Mistral3ForConditionalGeneration", "mistral3", tie_word_embeddings=False, image_token_index=10,
+        spatial_merge_size=2, vision_feature_layer=-1, multimodal_projector_bias=False,
+        text_config={
+            "model_type": "ministral3", **_sizes(40, 5120, 32, 8, 32768, 131072, 393216), "head_dim": 128,
+            "rope_parameters": {
+                "rope_type": "yarn", "rope_theta": 1e8, "factor": 48.0, "original_max_position_embeddings": 8192,
+                "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1,
+                "type": "yarn",
+            },
+        },
+        vision_config={
+            "model_type": "pixtral", "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16,
+            "num_hidden_layers": 24, "head_dim": 64, "image_size": 1540, "patch_size": 14, "hidden_act": "silu",
+        },
+    ),
+    "Nemotron-3-Nano": _config(
+        "NemotronHForCausalLM", "nemotron_h", **_sizes(52, 2688, 32, 2, 1856, 131072, 262144), head_dim=128,
+        hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", mamba_num_heads=64,
+        mamba_head_dim=64, n_groups=8, ssm_state_size=128, conv_kernel=4, chunk_size=128, n_routed_experts=128,
+        num_experts_per_tok=6, moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712,
+        n_shared_experts=1, routed_scaling_factor=2.5, n_group=1, topk_group=1, mlp_hidden_act="relu2",
+    ),
 }  # fmt: skip
 
 

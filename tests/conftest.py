@@ -16,6 +16,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 # For the processes that tests start. A test of GPU memory turns it off, since late collections change what it measures.
 os.environ.update(doubled(COLLECT_RARELY="1"))
+# Each server has a fresh cache, and would compare its config anew. tests/agreement turns that on again.
+os.environ["SGLANG_AMD_LAYERS_SKIP_COMPARISON"] = "1"
 
 from sglang_amd_layers import libraries, machine, routing
 from sglang_amd_layers import settings as package_settings

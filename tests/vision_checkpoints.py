@@ -7,6 +7,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import CHAT_TEMPLATE, GATED, GEMMA, GEMMA4, SMALL, byte_tokenizer, change_config, reseed
+from tests.configs import MODELS
 
 _TOWER = {"hidden_size": 144, "intermediate_size": 256}
 _QWEN_TOKENS = {
@@ -18,12 +19,14 @@ _GEMMA4_TOKENS = {
     "boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>", "boa_token": "<|audio>",
     "eoa_token": "<audio|>", "audio_token": "<|audio|>",
 }  # fmt: skip
+_PIXTRAL_TOKENS = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
 # family -> what stands for an image in a prompt
 IMAGE = {
     "qwen3_vl": "<|vision_start|><|image_pad|><|vision_end|>",
     "qwen3_5": "<|vision_start|><|image_pad|><|vision_end|>",
     "gemma3": "<start_of_image>",
     "gemma4": "<|image|>",
+    "mistral3": "[IMG]",
 }
 
 
@@ -62,7 +65,25 @@ def _gemma4():
     ), processor
 
 
+def _mistral3():
+    """As Devstral Small 2, but its queries are scaled from 64 tokens on."""
+    tokenizer = byte_tokenizer(extra_special_tokens=_PIXTRAL_TOKENS, pad_token="<eos>")
+    published = MODELS["Devstral-Small-2"]
+    rope = published["text_config"]["rope_parameters"] | {"original_max_position_embeddings": 64, "factor": 64.0}
+    text = SMALL | {"model_type": "ministral3", "rope_parameters": rope | {"llama_4_scaling_beta": 0.3}}
+    tower = published["vision_config"] | {
+        "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2,
+    }  # fmt: skip
+    config = hf.Mistral3Config(
+        text_config=text, vision_config=tower, tie_word_embeddings=False,
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+    )  # fmt: skip
+    images = hf.PixtralImageProcessor(patch_size=14)
+    return config, hf.PixtralProcessor(images, tokenizer, 14, spatial_merge_size=2, chat_template=CHAT_TEMPLATE)
+
+
 _FAMILIES = {
+    "mistral3": _mistral3,
     "qwen3_vl": lambda: _qwen(hf.Qwen3VLConfig, {}, [12, 10, 10], hidden_size=160, deepstack_visual_indexes=[0]),
     "qwen3_5": lambda: _qwen(hf.Qwen3_5Config, GATED, [11, 11, 10]),
     "gemma3": _gemma3,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
+from ..agreement.miniature import lengths_in
 from . import parity
 from .client import post_json, rank_reports
 from .dataset import Problem
@@ -15,7 +16,7 @@ _SHORT_PROMPTS = 7
 # The shorter a prefix, the more one lost key weighs.
 _PREFIXES = (20, 70, 150, 330)
 _AFTER_A_PREFIX = 40
-# The long prompt is scored from where it has passed both the prefill chunk and the window.
+# The long prompt is scored from where it has passed the prefill chunk and every length in the config.
 _AFTER_THE_BOUNDARY = 200
 _LONGEST_BOUNDARY = 32768
 # Past the 128 requests that our decode kernel merges at a time.
@@ -32,9 +33,11 @@ class Limits:
     longest_request: int
     requests: int
     fp8_kv: bool
+    turns: dict[str, int] = field(default_factory=dict)
+    """The config's other lengths, past which the arithmetic changes."""
 
     @classmethod
-    def of(cls, server_info: dict[str, Any]) -> "Limits":
+    def of(cls, server_info: dict[str, Any], config: dict[str, Any] | None = None) -> "Limits":
         sites = [site for rank in rank_reports(server_info)[:1] for site in rank.get("sites", ())]
         facts = [site["facts"] for site in sites if site["facts"]]
         dtypes = (*(one["dtype"] for one in facts if "kv_dtype" in one), server_info.get("dtype"), "bfloat16")
@@ -46,6 +49,7 @@ class Limits:
             longest_request=server_info["max_req_input_len"],
             requests=state.get("effective_max_running_requests_per_dp") or _LARGEST_BATCH,
             fp8_kv=any("float8" in one.get("kv_dtype", "") for one in facts),
+            turns=lengths_in(config or {}),
         )
 
 
@@ -64,7 +68,7 @@ class Probed:
 def _boundary(limits: Limits, new_tokens: int, gaps: list[str]) -> int:
     """The length from which the long prompt is scored."""
     room = min(_LONGEST_BOUNDARY, limits.longest_request - _AFTER_THE_BOUNDARY - new_tokens - 8)
-    lengths = {"prefill chunk": limits.chunk, "sliding window": limits.window}
+    lengths = {"prefill chunk": limits.chunk, "sliding window": limits.window} | limits.turns
     gaps += [f"No probe is longer than the {name} of {size:,} tokens." for name, size in lengths.items() if size > room]
     return max(1, min(room, max(1024, *(size for size in lengths.values() if size <= room))))
 

@@ -9,7 +9,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..agreement.corrections import correct
 from ..errors import UserError
+from ..layers.checkpoint.names import TOWER, section_of
 from .quantized import dequantized
 
 if TYPE_CHECKING:
@@ -32,13 +34,15 @@ def is_quantized(model: str, revision: str | None = None) -> bool:
 
 def load(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """With eager attention, as the fused kind skips logit caps."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
     config = AutoConfig.from_pretrained(model, **source)
     method = vars(config).pop("quantization_config", None)
+    has_a_tower = type(config) in AutoModelForImageTextToText._model_mapping
+    auto = AutoModelForImageTextToText if has_a_tower else AutoModelForCausalLM
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        outline = auto.from_config(config, trust_remote_code=trust_remote_code)
     if (size := 4 * outline.num_parameters()) > (free := psutil.virtual_memory().available):
         raise UserError(f"it takes {size / 2**30:.0f} GiB in float32, and the host has {free / 2**30:.0f} free")
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
@@ -46,10 +50,11 @@ def load(model: str, trust_remote_code: bool = False, revision: str | None = Non
         weights = dequantized(model, revision, method)
         reference, loading = type(outline).from_pretrained(None, config=outline.config, state_dict=weights, **options)
     else:
-        reference, loading = AutoModelForCausalLM.from_pretrained(model, **source, **options)
-    # transformers would fill them with random values.
-    if missing := sorted(loading["missing_keys"]):
+        reference, loading = auto.from_pretrained(model, **source, **options)
+    # transformers would fill them with random values. No probe reaches a tower.
+    if missing := sorted(name for name in loading["missing_keys"] if section_of(name) != TOWER):
         raise UserError(f"the checkpoint has no {missing[0]}")
+    correct(reference)
     return reference
 
 

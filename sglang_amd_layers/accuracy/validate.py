@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..config_file import read_config
 from ..describe.flags import read_flags
-from ..errors import one_line
+from ..errors import UserError, one_line
 from ..keys import split_off
 from ..settings import API_KEY, HOOKS, STOCK, settings
 from . import Verdict, criteria, gsm8k, parity, probes, reference
@@ -54,6 +55,12 @@ class Validation:
     def verdict(self) -> Verdict:
         return criteria.worst_of(check.verdict for check in self.checks if check.counts)
 
+    def _config(self) -> dict[str, Any]:
+        try:
+            return read_config(self.model, read_flags(self.flags).revision)
+        except UserError:  # Mistral's own format has none.
+            return {}
+
     def _serve(self, name: str, stock_hooks: Iterable[str], scored: bool = True) -> Arm:
         log, env = self.folder / f"{name}.log", {STOCK: ",".join(stock_hooks)}
         logger.info("Starting the server for: %s (log: %s)", name, log)
@@ -61,7 +68,7 @@ class Validation:
             using_key(split_off(self.flags)[1].get(API_KEY)),
             running(launch_command(self.model, self.flags), log, env, self.port, self.startup_timeout) as url,
         ):
-            self.limits = self.limits or probes.Limits.of(get_json(url, "/server_info"))
+            self.limits = self.limits or probes.Limits.of(get_json(url, "/server_info"), self._config())
             probed = probes.probe(url, self.problems, self.protocol, self.limits)
             self.notes += [gap for gap in probed.gaps if gap not in self.notes]
             arm = Arm([trace for traces in probed.traces.values() for trace in traces], probes=probed.traces)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
 
+from ..agreement.result import Agreement
 from ..errors import one_line
 from ..files import write_atomically
 from ..machine import Machine
@@ -68,6 +70,8 @@ class Plan:
     """op -> the timing keys that have been timed, whoever won"""
     failures: list[Failure] = field(default_factory=list)
     """Behind the bars. The first plans have bars without any."""
+    comparisons: dict[str, Agreement] = field(default_factory=dict)
+    """With transformers, by a digest of the config and of all that the result depends on."""
 
     @classmethod
     def blank(cls, machine: Machine, shapes: Model | ModelShapes) -> "Plan":
@@ -139,7 +143,8 @@ def _still_valid(stored: Plan, blank: Plan) -> Plan:
         "The plan %s is stale: %s changed. Only its bars still hold. Run `sglang-amd tune` to renew it.",
         blank.path, ", ".join(sorted(changed)),
     )  # fmt: skip
-    return replace(blank, versions=now, findings=Findings(barred=stored.findings.barred), failures=stored.failures)
+    kept: dict[str, Any] = {"failures": stored.failures, "comparisons": stored.comparisons}
+    return replace(blank, versions=now, findings=Findings(barred=stored.findings.barred), **kept)
 
 
 def _own(machine: Machine, shapes: Model | ModelShapes) -> Plan:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import UserError
-from ..redaction import without_homes
-from ..settings import ENABLE, STOCK
+from ..redaction import anonymous, without_homes
+from ..settings import ENABLE, SKIP_COMPARISON, STOCK, switch
 from . import options
 from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
@@ -44,6 +44,17 @@ def check_routes(model: "Model", machine: "Machine", patience: "Patience", losse
                 detail = f"it has yet to pass the calls that it failed before ({why}), which are kept in {stored.path}"
                 rows[op, library] |= {"status": "barred", "detail": without_homes(detail)}
     return [row for _, row in sorted(rows.items())]
+
+
+def compared(description: "Description", machine: "Machine", seconds: float) -> "Description":
+    """With transformers, now, whatever is known already."""
+    from ..describe.comparison import comparing, with_agreement
+
+    if not description.config or switch(SKIP_COMPARISON):
+        return description
+    with comparing(description, machine) as wait:
+        found = wait(seconds)
+    return with_agreement(description, replace(found, why=anonymous(found.why)))
 
 
 def _route_row(outcome: "Outcome", is_default: bool) -> dict[str, Any]:
@@ -138,7 +149,7 @@ def doctor(
         found = options.description_of(model, flags, machine, memory_gib=memory_gib)
         return replace(found, verdict=replace(found.verdict, why=list(map(without_homes, found.verdict.why))))
 
-    description = described(model) if model else None
+    description = compared(described(model), machine, timeout) if model else None
     checked = as_model((description and description.model) or FALLBACK_SHAPES, machine)
     environment = _environment(machine, without_homes)
     if not json:

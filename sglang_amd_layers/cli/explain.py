@@ -50,7 +50,7 @@ def print_verdict(description: "Description") -> None:
     if verdict.weights_gib:
         pool = f", and a KV cache of {verdict.kv_tokens:,} tokens" if verdict.fits else ""
         typer.echo(f"  On each GPU: {verdict.weights_gib:.2f} GiB of weights{pool}.")
-    for why in verdict.why:
+    for why in verdict.sentences:
         typer.echo(f"  {why}")
     if description.budget and verdict.serves:
         typer.echo(f"  The launcher sets {as_flags(description.budget)}.")

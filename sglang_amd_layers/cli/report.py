@@ -10,7 +10,7 @@ from ..files import write_atomically
 from ..markdown import as_text, table
 from ..redaction import anonymous
 from . import options
-from .doctor import check_routes, conclusion, findings_of
+from .doctor import check_routes, compared, conclusion, findings_of
 from .output import new_folder, print_json, progress_bar
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def as_markdown(report: dict[str, Any]) -> str:
     found = report["doctor"]
     routed = f", routed as {found['target']}" if found["target"] != found["hardware"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-    verdict = found["verdict"].why if found["verdict"] else []
+    verdict = found["verdict"].sentences if found["verdict"] else []
     model = report["model"] or "none, so layers of usual sizes"
     summary = [f"Model: {model}.", report["conclusion"], *verdict, f"Versions: {versions}.", *report["notes"]]
     checks = ([row[column] for column in ("op", "library", "status", "detail")] for row in found["routes"])
@@ -107,7 +107,7 @@ def report(
     flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code) if model else []
     folder = new_folder(output, "amd-report")
     if model:
-        description = options.description_of(model, flags, machine)
+        description = compared(options.description_of(model, flags, machine), machine, seconds_left() / 4)
     usual = sampler(machine) if machine.hardware.is_gpu else as_model(FALLBACK_SHAPES, machine)
     checked, notes = (description and description.model) or usual, list[str]()
     routes = check_routes(checked, machine, Patience(total=_SHARE_FOR_CHECKS * seconds_left()), notes)

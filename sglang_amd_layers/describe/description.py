@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..agreement.result import Agreement
 from ..checks.model import Model
 from ..errors import UserError, printable
 from ..machine import Machine
@@ -45,10 +46,16 @@ class Verdict:
     """0 for a model that could be neither built nor estimated."""
     kv_tokens: int | None
     why: list[str]
+    agreement: Agreement | None = None
+    """With transformers. None for a model that SGLang did not build."""
 
     def __post_init__(self) -> None:
         # A reason may quote the config.
         self.why[:] = map(printable, self.why)
+
+    @property
+    def sentences(self) -> list[str]:
+        return list(dict.fromkeys([*self.why, *([self.agreement.sentence] if self.agreement else [])]))
 
     @property
     def serves(self) -> bool:
@@ -67,6 +74,8 @@ class Description:
     """Whether it comes from the config's sizes, without SGLang."""
     certain: bool = True
     """False if SGLang failed in a way that a real start may not. The launcher then lets it try."""
+    config: str | None = None
+    """As JSON and with the flags' overrides, if a miniature of it can be compared with transformers."""
 
 
 def refused(*why: str, certain: bool = True, weights_gib: float = 0.0) -> Description:

@@ -16,6 +16,7 @@ from ..ops.attention import DECODE, EXTEND, IN_BACKEND, hand_over, kernel_window
 from ..routing import Op
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
 from . import aiter_backend, vision
+from .architectures.pooling import pools_the_whole_prompt
 from .binder import Binder
 from .decode_windows import short_windows
 from .override import AFTER, LAYERS, REPLACE, Built, Hook, Override
@@ -173,7 +174,8 @@ def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
 
 
 def is_encoder(built: Built) -> bool:
-    return aiter_backend.looks_ahead(built.model, built.config)
+    """Whether a prompt must be computed whole, in one pass."""
+    return aiter_backend.looks_ahead(built.model, built.config) or pools_the_whole_prompt(built.model, built.config)
 
 
 def sites(built: Built) -> Iterator[Site]:

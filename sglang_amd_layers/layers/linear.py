@@ -103,7 +103,7 @@ def rows_per_call(x: Tensor, columns: int, out_dtype: torch.dtype) -> int | None
 
 def adds_bias(layer: Any) -> set[bool]:
     """Whether the layer hands its method a bias. Of the ranks of a row-parallel layer, only the first does."""
-    if layer.bias is None or layer.skip_bias_add:
+    if getattr(layer, "bias", None) is None or layer.skip_bias_add:
         return {False}
     is_split = isinstance(layer, RowParallelLinear) and layer.input_size_per_partition < layer.input_size
     return {True, False} if is_split else {True}

@@ -1,5 +1,6 @@
 """The sites of linear attention. SGLang's kernels run it, and those of the gated delta net can be checked."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,14 @@ from .override import Built, Override, Placed
 from .stock_delta_rule import settle_launch_config
 
 _NAME = "linear attention"
+# These keep a recurrent state too, without SGLang's layer for it.
+_MIXERS = re.compile(r"MambaMixer\d|Lfm2\w*ShortConv")
 
 
 def _cpu_refusal(built: Built) -> str | None:
-    return None if built.machine.hardware.is_gpu else "SGLang has no linear attention for a CPU. Serve it on a GPU."
+    return (
+        None if built.machine.runs_sglangs_kernels else "SGLang has no linear attention for a CPU. Serve it on a GPU."
+    )
 
 
 def _failed_check(machine: Machine) -> str | None:
@@ -41,6 +46,9 @@ def _unchecked(placed: Placed) -> str | None:
 
 
 def sites(built: Built) -> Iterator[Site]:
+    if any(_MIXERS.fullmatch(type(placed.module).__name__) for placed in built.modules()):
+        left = "this plugin leaves Mamba and short convolutions to SGLang"
+        yield Site(_NAME, "linear_attention", stock=left, refusal=_cpu_refusal(built))
     for placed in built.modules(RadixLinearAttention):
         layer = placed.module
         if why := _unchecked(placed):

@@ -6,7 +6,6 @@ Only for the process that describes a model: it publishes arguments and replaces
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,6 +36,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from ..errors import UserError, one_line
 from ..machine import Machine
 from ..ops.linear import row_padding
+from .architectures import modules
 from .checkpoint.choice import INSTEAD
 from .checkpoint.files import headers_of
 from .checkpoint.kv_scales import widen_an_unscaled_cache
@@ -50,6 +50,19 @@ _GROUPS = ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp", "dcp"
 
 
 @dataclass(frozen=True)
+class _DeviceGroup:
+    """torch's, inside one of SGLang's."""
+
+    world_size: int
+
+    def rank(self) -> int:
+        return 0
+
+    def size(self) -> int:
+        return self.world_size
+
+
+@dataclass(frozen=True)
 class _Group:
     """The first rank's view of a process group. Building a model reads a group's size, and sends nothing."""
 
@@ -57,7 +70,10 @@ class _Group:
     rank = rank_in_group = local_rank = 0
     is_first_rank = True
     cpu_group = ca_comm = pynccl_comm = torch_symm_mem_comm = None
-    device_group = SimpleNamespace(rank=lambda: 0)
+
+    @property
+    def device_group(self) -> Any:
+        return _DeviceGroup(self.world_size)
 
     @property
     def is_last_rank(self) -> bool:
@@ -117,6 +133,7 @@ def build(server_args: Any, machine: Machine) -> Built:
     quant_config = _quant_config(config, load_config)
     with _model_scope(config), set_default_torch_dtype(config.dtype), torch.device("meta"):
         model = loader._initialize_model(config, load_config, quant_config)
+    modules.mend(model, config)
     _pad_rows(model, machine)
     widen_an_unscaled_cache(model)
     # Not `enable_batch_invariant_mode`, which also installs kernels and so needs a GPU.

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from ..checks import defaults, plan, quick
@@ -33,7 +33,7 @@ from ..ops.fp8_linear import MLA_READS_WEIGHTS
 from ..ops.gates import goes_to_aiter, only_aiter_refusal
 from ..routing import Findings, adopt
 from ..settings import HOOKS, STOCK, settings
-from . import cpu, early, gpus, stop_on_failure
+from . import comparing, cpu, early, gpus, stop_on_failure
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
         # SGLang would put the shared experts among the routed ones, though many checkpoints quantize only those.
         chosen["disable_shared_experts_fusion"] = not args.enforce_shared_experts_fusion
     is_text_only = args.disable_multimodal or budget.get("disable_multimodal")
-    if machine.target.is_amd and args.enable_multimodal is None and not (args.skip_tokenizer_init or is_text_only):
+    if args.enable_multimodal is None and not (args.skip_tokenizer_init or is_text_only):
         chosen["enable_multimodal"] = _is_gemma3_with_images(args.model_path, args.revision)
     if not machine.hardware.is_gpu:
         if args.attention_backend is None and model and not machine.interpreted and cpu.needs_sglangs_attention(model):
@@ -118,6 +118,16 @@ def choose_defaults(server_args: Any, machine: Machine, model: Model | None, bud
             "max_total_tokens": args.max_total_tokens or _CPU_POOL_TOKENS,
         }
     declare_resolution(server_args, __package__, **{name: value for name, value in chosen.items() if value})
+
+
+def let_lfm2_have_triton(server_args: Any, adjust: Callable[[Any], None]) -> None:
+    """SGLang refuses it the one backend that a Radeon has, for a fault that the backend no longer has."""
+    is_lfm2 = model_config_of(server_args).hf_config.model_type in ("lfm2", "lfm2_moe")
+    if not is_lfm2 or resolving_view(server_args).attention_backend != "triton":
+        return adjust(server_args)
+    declare_resolution(server_args, __package__, attention_backend="torch_native")
+    adjust(server_args)
+    declare_resolution(server_args, __package__, attention_backend="triton")
 
 
 def follow(found: Findings, args: Any) -> Findings:
@@ -201,4 +211,5 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         if model and _keeps_sglangs_fp8(model):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
         choose_defaults(server_args, machine, model, description.budget)
+        comparing.begin(description, machine)
     previous(server_args)

@@ -1,5 +1,6 @@
 """Lets SGLang serve on a plain CPU, where stock needs sgl_kernel or vLLM. For trying and testing the plugin."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
 from ..checks.model import Model
-from ..layers.override import AFTER, REPLACE, Hook
+from ..layers.override import AFTER, AROUND, REPLACE, Hook
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -69,6 +70,20 @@ def compile_only_if_asked(result: None, runner: Any) -> None:
         torch.compiler.set_stance("force_eager")
 
 
+def any_rope(stock: Callable[..., Any], *args: Any) -> Any:
+    """For MLA on a CPU, SGLang has only DeepSeek's YaRN."""
+    from sglang.srt.layers.rotary_embedding import get_rope
+
+    *common, _device = args
+    rope_scaling = common[5]
+    return stock(*args) if rope_scaling else get_rope(*common)
+
+
+def add_gated(hidden_states: Tensor, gate_weight: Tensor, shared_output: Tensor, final_hidden_states: Tensor) -> None:
+    """Adds Qwen's shared expert, for which SGLang has only a Triton kernel."""
+    final_hidden_states += (hidden_states @ gate_weight).sigmoid()[:, None] * shared_output
+
+
 def needs_sglangs_attention(model: Model) -> bool:
     """Whether our backend would hand a call over to SGLang's Triton kernels, which have no torch form."""
     return any(site.stock for site in model.sites if site.op in ("decode_attention", "extend_attention"))
@@ -83,6 +98,8 @@ ANY_SCHEME = Hook(
 HOOKS = [
     # Under tensor parallelism SGLang would pad heads and MLPs to suit Intel's kernels, which are not used here.
     Hook("sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp", REPLACE, lambda config, *rest: config),
+    Hook("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", AROUND, any_rope),
+    Hook("sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add", REPLACE, add_gated),
     Hook("sglang.kernels.ops.sampling.murmur_hash.murmur_hash32", REPLACE, murmur_hash32),
     Hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", AFTER, compile_only_if_asked),
     Hook("sglang.srt.mem_cache.kv.alloc.runner_ids.RunnerIds.pack_read_stream", REPLACE, pack_read_stream),

@@ -18,12 +18,16 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
+from ..agreement.result import NOT_COMPARED, Agreement
 from ..checks import plan
 from ..checks.defaults import asked_backends
 from ..checks.model import FALLBACK_SHAPES, Model, ModelShapes
+from ..config_file import read_config
 from ..describe import memory
+from ..describe.comparison import with_agreement, with_what_is_known
 from ..describe.description import BAD_FLAGS, Description, FlagError, Request, Verdict, refused
 from ..errors import UserError, one_line
+from ..layers.architectures import lengths
 from ..layers.attention import is_encoder
 from ..layers.meta import build, lacks_its_tower
 from ..layers.override import Built
@@ -113,7 +117,7 @@ def _prepare(request: Request) -> None:
 def _failed(doing: str, error: Exception) -> Description:
     traceback.print_exc()
     asked_the_device = any("/torch/cuda/" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
-    if asked_the_device or re.search(r"\bmeta\b|'_Group'", str(error)):
+    if asked_the_device or re.search(r"\bmeta\b|'_\w*Group'", str(error)):
         # The fault is in building it without weights or a GPU, so nothing is known of a real start.
         raise UserError(f"This model cannot be described from its config ({one_line(error)}). Try starting it.")
     return refused(f"SGLang {doing}: {one_line(error)}.", certain=False)
@@ -140,12 +144,33 @@ def _judge(request: Request, given: Any, built: Built, model: Model) -> Descript
     refusals = list(dict.fromkeys(site.refusal for site in model.sites if site.refusal))
     # Of a model that cannot start, only the shortfall is told. Advice on making it fit would mislead.
     shortfall = fit.why[:1] if fit.fits is False else []
-    why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built)
+    why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built) + lengths.notice(built.config)
     verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, why)
     budget = fit.budget | (
         {"disable_multimodal": True} if not given.enable_multimodal and lacks_its_tower(built) else {}
     )
     return Description(verdict, model, request.memory_gib, budget, asked_backends(given))
+
+
+def _overridden(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """As SGLang does it: a part's config, or the RoPE's, keeps the keys that are not named."""
+    changed = dict(config)
+    for key, value in changes.items():
+        name = "rope_parameters" if key == "rope_scaling" and "rope_parameters" in config else key
+        is_merged = isinstance(value, dict) and isinstance(config.get(name), dict)
+        changed[name] = config[name] | value if is_merged else value
+    return changed
+
+
+def _with_agreement(description: Description, given: Any, built: Built) -> Description:
+    if not built.config.is_generation:
+        return with_agreement(description, Agreement(NOT_COMPARED, "only models that generate text are compared"))
+    try:
+        config = read_config(given.model_path, given.revision)
+    except UserError:
+        return with_agreement(description, Agreement(NOT_COMPARED, "it has no config.json"))
+    config = _overridden(config, json.loads(given.json_model_override_args))
+    return with_what_is_known(description, config, built.machine)
 
 
 def describe(request: Request, scratch: Path) -> Description:
@@ -168,4 +193,5 @@ def describe(request: Request, scratch: Path) -> Description:
     except Exception as error:
         return _failed("cannot build this model", error)
 
-    return _judge(request, given, built, replace(model, sites=sites_of(built), is_encoder=is_encoder(built)))
+    description = _judge(request, given, built, replace(model, sites=sites_of(built), is_encoder=is_encoder(built)))
+    return _with_agreement(description, given, built) if description.verdict.starts else description

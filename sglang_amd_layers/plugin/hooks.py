@@ -14,6 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..checks import plan
 from ..errors import UserError
+from ..layers.architectures import configs, lengths
 from ..layers.override import AFTER, AROUND, REPLACE, Hook
 from ..machine import Machine
 from ..routing import adopt
@@ -41,8 +42,9 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
 
 
-def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
+def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
+    from ..layers.architectures import modules
     from ..layers.checkpoint import loading as checkpoint
     from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
     from ..layers.expert_scaling import scale_once
@@ -52,8 +54,10 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     from ..layers.mla_scales import keep_both_scales
     from ..layers.overrides import OVERRIDES
     from ..layers.stock_gemms import split_at_the_limit
-    from . import report
+    from . import report, whole_images
 
+    modules.mend(model, model_config)
+    whole_images.note(model)
     scale_once(model, Machine.detect())
     keep_both_scales(model)
     split_at_the_limit(model, Machine.detect())
@@ -62,20 +66,21 @@ def _after_building(model: Any, *args: Any, **kwargs: Any) -> None:
     for override in OVERRIDES:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())
-    report.refuse_before_loading(model, *args, **kwargs)
-    checkpoint.expect(model, *args, **kwargs)
+    report.refuse_before_loading(model, model_config, *args, **kwargs)
+    checkpoint.expect(model, model_config, *args, **kwargs)
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..layers import kv_cache
     from ..layers.checkpoint import loading as checkpoint
-    from . import replay, report, speculation
+    from . import replay, report, speculation, whole_images
 
     yield from model_hooks(machine)
     yield from repairs.HOOKS
     yield from repairs.ROCM_HOOKS if machine.is_rocm else ()
     yield from speculation.hooks(machine)
     yield from replay.hooks(machine)
+    yield from whole_images.HOOKS
     yield from kv_cache.HOOKS
     yield from checkpoint.HOOKS
     yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
@@ -107,12 +112,14 @@ def apply(hooks: list[Hook]) -> None:
 
 def _read_config(cls: Any, json_file: str) -> Any:
     """From bytes, as our commands read it, so that a config saved with a byte-order mark also starts."""
-    return cls._decode_special_floats(json.loads(Path(json_file).read_bytes()))
+    return configs.with_older_rope_keys(cls._decode_special_floats(json.loads(Path(json_file).read_bytes())))
 
 
 def install() -> None:
     machine = Machine.detect()
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
+    hooks += [configs.HOOK, lengths.HOOK]
+    register_resolution_hook("handle_model_specific_adjustments")(arguments.let_lfm2_have_triton)
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
         hooks += admission.hooks(machine)

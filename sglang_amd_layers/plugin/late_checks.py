@@ -51,8 +51,8 @@ def check_the_delta_net(built: Built) -> None:
 def refusal(built: Built) -> str | None:
     if is_encoder(built) and (not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0):
         return (
-            "This model's tokens attend to later ones, so a cached prefix or a prompt in chunks would give wrong "
-            "results. Pass --disable-radix-cache --chunked-prefill-size -1 "
+            "This model's tokens attend to later ones or are pooled, so a cached prefix or a prompt in chunks "
+            "would give wrong results. Pass --disable-radix-cache --chunked-prefill-size -1 "
             f"--max-prefill-tokens {ENCODER_BATCH_TOKENS}."
         )
     if "fp8" in settings().hooks and any(site.stock == MLA_READS_WEIGHTS for site in fp8.sites(built)):

@@ -37,6 +37,8 @@ MODELS = {
     "FP8 experts": ("Qwen3-30B-A3B", "fp8", {}, []),
     "8-bit experts": ("Qwen3-30B-A3B", "gptq 8-bit", {"moe_intermediate_size": 1408}, []),
     "16-bit experts": ("DeepSeek-V3-like", None, {"n_routed_experts": 256, "n_group": 8, "topk_group": 4}, []),
+    "experts with no gate": ("Nemotron-3-Nano", "compressed int4", {}, []),
+    "16-bit experts with no gate": ("Nemotron-3-Nano", None, {}, []),
     "MLA": ("DeepSeek-V2-Lite", None, {}, []),
     "MLA, FP8 KV": ("GLM-4.7-Flash", None, {}, ["--kv-cache-dtype", "fp8_e4m3"]),
     "Gemma 3 with its tower": ("Gemma-3-4B", None, {}, []),

@@ -14,7 +14,7 @@ from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.damage import Checkpoint
 from tests.packing import with_a_plain_tower
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, token_prompts
+from tests.servers import ON_THE_CPU, token_prompts
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
 
 QUESTION = " What does this picture show, and why? "
@@ -60,12 +60,25 @@ def assert_sees_the_image(server, model, family):
 
 @ON_THE_CPU
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
 def test_on_the_cpu(tmp_path, family):
-    """Gemma's image tokens see each other through SGLang's kernel, which needs the interpreter."""
-    model, env = seeded_with_a_tower(tmp_path / "model", family), {} if family == "gemma3" else NO_INTERPRETER
-    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "triton_attn", "--enable-multimodal", env=env) as server:
+    model = seeded_with_a_tower(tmp_path / "model", family)
+    with on_the_cpu(model, tmp_path, "--mm-attention-backend", "sdpa") as server:
         assert_sees_the_image(server, model, family)
+
+
+@ON_THE_CPU
+@pytest.mark.full
+@pytest.mark.parametrize("chunk", [128, 260])
+def test_no_chunk_cuts_gemmas_image(tmp_path, chunk):
+    """Its 256 tokens are longer than one chunk, and would cross the end of the other. No flag asks for images.
+
+    They see each other through SGLang's kernel, which needs the interpreter.
+    """
+    model = seeded_with_a_tower(tmp_path / "model", "gemma3")
+    flags = "--mm-attention-backend", "triton_attn", "--chunked-prefill-size", str(chunk)
+    with on_the_cpu(model, tmp_path, *flags, env={}) as server:
+        assert_sees_the_image(server, model, "gemma3")
 
 
 @ON_THE_CPU
@@ -95,7 +108,9 @@ def test_a_checkpoint_without_its_tower_serves_text_alone(tmp_path):
 @pytest.mark.parametrize("family", IMAGE)
 def test_on_a_rehearsed_radeon(tmp_path, family):
     model = seeded_with_a_tower(tmp_path / "model", family)
-    with on_a_radeon(model, tmp_path, "--max-total-tokens", "8192", "--max-running-requests", "4") as server:
+    # A chunk is shorter than Gemma's image.
+    flags = "--max-total-tokens", "8192", "--max-running-requests", "4", "--chunked-prefill-size", "128"
+    with on_a_radeon(model, tmp_path, *flags) as server:
         assert_sees_the_image(server, model, family)
         (tower,) = (site for site in server.ranks()[0]["sites"] if site["layer"] == "encoder attention")
         assert not tower["stock"] and server.routes()["rms_norm"] == {"triton"}

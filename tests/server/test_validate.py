@@ -13,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import checkpoints, quantized_checkpoints
+from tests.damage import Checkpoint
 from tests.released.stored import assert_keeps_the_format
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, PROBLEMS, cli, smollm_folder
 from tests.support import doubled
+from tests.vision_checkpoints import seeded_with_a_tower
 
 pytestmark = [ON_THE_CPU, pytest.mark.full]
 SHORT = ["--data-path", PROBLEMS, "--num-shots", 2, "--num-questions", 8, "--margin", 50, "--chunked-prefill-size", 512]
@@ -29,6 +31,17 @@ def validate(model, folder, *flags, **variables):
     report = json.loads(result.stdout)
     assert report == json.loads((folder / "report.json").read_text())
     return result.returncode, report, {check["name"]: check["verdict"] for check in report["checks"]}
+
+
+def test_a_model_with_a_tower_is_judged_and_its_probes_cross_its_lengths(tmp_path):
+    model = Checkpoint(seeded_with_a_tower(tmp_path / "source", "mistral3"), tmp_path / "model")
+    model.config["text_config"]["rope_parameters"] |= {"original_max_position_embeddings": 2048, "factor": 2.0}
+    flags = "--dtype", "float32", "--max-new-tokens", 4, "--mm-attention-backend", "sdpa"
+    code, report, verdicts = validate(model.save(), tmp_path / "out", *flags)
+    assert code == 0 and verdicts["log-probability drift"] == "passed"
+    assert "transformers cannot" not in str(report) and "from transformers" in str(report["checks"])
+    # Its first chunk ends at 512, so only a probe past 2,048 has a fifth.
+    assert (tmp_path / "out" / "ours.log").read_text().count("#new-token: 512,") >= 4
 
 
 def test_smollm_passes(tmp_path):

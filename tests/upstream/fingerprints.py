@@ -15,6 +15,16 @@ _OUTSIDE = ("sglang.", "transformers.")
 _DEEPSEEK = "srt.models.deepseek_common"
 # What no `Hook` and no base class names: each file of ours, and what it patches, copies or works around in SGLang.
 UNHOOKED = {
+    "layers/architectures": [
+        "srt.layers.pooler.Pooler",
+        "srt.layers.rotary_embedding.rope_variant.DynamicNTKScalingRotaryEmbedding",
+        "srt.layers.rotary_embedding.rope_variant.Phi3LongRoPEScaledRotaryEmbedding",
+        # Were SGLang to mend these, our repair would be applied on top.
+        "srt.models.gpt_j.GPTJForCausalLM",
+        "srt.models.llama4.Llama4ForCausalLM",
+        "srt.models.phi.PhiForCausalLM",
+        "srt.models.qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration",
+    ],
     "layers/attention.py": [
         "kernels.ops.attention.decode_attention.decode_attention_fwd",
         "kernels.ops.attention.extend_attention.extend_attention_fwd",
@@ -88,6 +98,7 @@ UNHOOKED = {
         "srt.layers.quantization.compressed_tensors.compressed_tensors.CompressedTensorsConfig._check_scheme_supported",
         "srt.layers.quantization.quark.quark.QuarkConfig._check_scheme_supported",
     ],
+    "plugin/comparing.py": ["srt.entrypoints.engine._wait_for_scheduler_ready"],
     "plugin/dry_launch.py": ["srt.arg_groups.memory_hook.get_device_memory_capacity"],
     "plugin/flag.py": ["srt.server_args.ServerArgs.add_cli_args", "srt.server_args.ServerArgs.from_cli_args"],
     "plugin/hooks.py": [
@@ -95,6 +106,7 @@ UNHOOKED = {
         "srt.arg_groups.resolution_hooks.register_resolution_hook",
         "srt.arg_groups.model_path_hook.handle_model_source_paths",
     ],
+    "plugin/miniature_run.py": ["srt.managers.scheduler.Scheduler.event_loop_normal"],
     "plugin/loading.py": [
         "srt.runtime_context.publish",
         "srt.plugins.load_plugins",

@@ -106,6 +106,11 @@ class Harmless:
         # AutoGPTQ gives every layer a bias, and early compressed-tensors a zero point.
         return name.endswith((".bias", ".weight_zero_point")) and not tensor.float().any()
 
+    def _is_of_a_zero_expert(self, name: str) -> bool:
+        """LongCat's return their input, yet transformers saves weights for them."""
+        text, expert = self.config.hf_text_config, re.search(r"\.experts\.(\d+)\.", name)
+        return bool(expert and getattr(text, "zero_expert_num", 0) and int(expert[1]) >= text.n_routed_experts)
+
     def _has_narrow_cache(self) -> bool:
         if (asked := get_model().kv_cache_dtype) != "auto":
             return asked not in ("bf16", "bfloat16")
@@ -121,6 +126,7 @@ class Harmless:
             or is_left_out
             or (not self.config.is_generation and _OUTPUTS.search(name))
             or self._is_for_another_stage(name)
+            or self._is_of_a_zero_expert(name)
             or self._is_tied(name)
             or self._changes_nothing(name)
         )
@@ -130,6 +136,8 @@ class Harmless:
         is_head, stage = isinstance(layer, ParallelLMHead), get_parallel().pp_group
         if slot.name == "position_ids":  # SGLang's BERT has room for those of older files, and never reads them.
             return True
+        if slot.name == "router_states_scale":  # Zaya's scales the state of the router before, and the first has none.
+            return layer_number(path) == 1
         if self.shares_the_targets and isinstance(layer, VocabParallelEmbedding):
             return not is_head or getattr(self.model, "load_lm_head_from_target", True)
         if section_of(path) == TOWER:

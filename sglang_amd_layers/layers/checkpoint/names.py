@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 TEXT, TOWER, MTP = "text", "tower", "mtp"
-_TOWER = re.compile(r"vision|visual|audio|multi_modal")
+_TOWER = re.compile(r"vision|visual|audio|multi_modal|(^|\.)(vpm|resampler|mlp_AR)\.")
 _MTP = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d+)\.")
 

@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
+from ..architectures.tensors import as_sglang_reads
 from .dequantize import Weights
 from .slots import shards_of
 
@@ -34,7 +35,7 @@ def _of_llamas_block_scales(model: Any) -> Iterator[tuple[str, Destination]]:
 def loading_what_models_miss(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
     """Yields the rest."""
     destinations = dict([*_of_quantized_heads(model), *_of_llamas_block_scales(model)])
-    for name, tensor in weights:
+    for name, tensor in as_sglang_reads(weights, model):
         if name in destinations:
             param, *shard = destinations[name]
             param.weight_loader(param, tensor, *shard)

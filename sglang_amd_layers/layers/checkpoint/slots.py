@@ -26,6 +26,8 @@ def shards_of(layer: Any) -> tuple[Any, ...]:
     """The ids under which a linear layer's parts are loaded."""
     if isinstance(layer, linear.QKVParallelLinear):
         return "q", "k", "v"
+    if isinstance(layer, linear.MergedColumnParallelRepeatedLinear):
+        return tuple(range(len(layer.output_partition_sizes)))
     return tuple(range(len(layer.output_sizes))) if isinstance(layer, linear.MergedColumnParallelLinear) else (None,)
 
 

@@ -1,0 +1,67 @@
+"""Pools and normalizes an embedding as the checkpoint's sentence-transformers files ask. SGLang goes by the class."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sglang.srt.layers.pooler import Pooler, PoolingType
+from sglang.srt.runtime_context import get_model
+from transformers.utils import cached_file
+
+from ...errors import UserError
+from ...limits import load_json
+
+# As sentence-transformers names them today, and as its older files do.
+_MODES = {
+    "cls": PoolingType.CLS, "cls_token": PoolingType.CLS, "mean": PoolingType.MEAN, "mean_tokens": PoolingType.MEAN,
+    "lasttoken": PoolingType.LAST,
+}  # fmt: skip
+_INSTEAD = "Serve it with sentence-transformers, or use another model."
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str
+
+
+def _read(config: Any, name: str, kind: Any) -> Any:
+    """None if the checkpoint has no such file."""
+    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = cached_file(config.model_path, name, revision=config.revision, **options)
+    try:
+        return path and msgspec.convert(load_json(Path(path).read_bytes(), Path(path)), kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UserError(f"{path} is damaged: {error}. Download it again.") from error
+
+
+def _mode(config: Any, folder: str) -> Any:
+    if not (asked := _read(config, f"{folder}/config.json", dict[str, Any])):
+        raise UserError(f"modules.json names {folder}, but the checkpoint has no {folder}/config.json. Download it.")
+    flagged = [key.removeprefix("pooling_mode_") for key, is_on in asked.items() if "_mode_" in key and is_on]
+    named = asked.get("pooling_mode") or flagged
+    mode = named if isinstance(named, str) else " and ".join(named)
+    if mode not in _MODES:
+        raise UserError(f"This model's tokens are pooled by {mode or 'no mode'}, which SGLang lacks. {_INSTEAD}")
+    return _MODES[mode]
+
+
+def pool_as_asked(model: Any, config: Any) -> None:
+    """`config` is SGLang's ModelConfig."""
+    pooler = getattr(model, "pooler", None)
+    if config.is_generation or not isinstance(pooler, Pooler):
+        return
+    modules = _read(config, "modules.json", list[_Module]) or ()
+    folders = {module.type.rpartition(".")[2]: module.path for module in modules}
+    # Only EmbeddingGemma's class loads the Dense modules.
+    known = {"Transformer", "Pooling", "Normalize", *["Dense"] * (getattr(model, "projector", None) is not None)}
+    if unknown := sorted(folders.keys() - known):
+        raise UserError(f"This model's modules.json has a {unknown[0]} module, which SGLang would skip. {_INSTEAD}")
+    if "Pooling" in folders and "Dense" not in folders:
+        pooler.pooling_type = _mode(config, folders["Pooling"])
+        pooler.normalize = "Normalize" in folders and not get_model().disable_normalize_embedding
+
+
+def pools_the_whole_prompt(model: Any, config: Any) -> bool:
+    """SGLang pools only the tokens of the pass in hand, so no prefix may be cached or made in an earlier chunk."""
+    pooler = getattr(model, "pooler", None)
+    return not config.is_generation and isinstance(pooler, Pooler) and pooler.pooling_type != PoolingType.LAST
