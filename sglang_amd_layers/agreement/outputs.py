@@ -13,15 +13,18 @@ from torch import Tensor
 # Of the spread of the logits. It is one rounding to bfloat16, and a hundred times float32's own noise.
 BOUND = 2**-9
 
-Layers = dict[int, np.ndarray]
-"""layer -> the residual stream after it, (tokens, hidden)"""
+Inputs = dict[str, np.ndarray]
+"""A part of a layer, such as its attention or its MLP -> what it was given, (tokens, hidden). In the order of calls.
+
+Outputs would not do: SGLang's layers leave their last sum to the next one.
+"""
 
 
 @dataclass
 class Outputs:
     logits: np.ndarray
     """(positions, plain tokens): of the token after each. A row may be shifted, as log-probabilities are."""
-    layers: Layers = field(default_factory=dict)
+    inputs: Inputs = field(default_factory=dict)
 
 
 @dataclass
@@ -37,21 +40,20 @@ class Served:
 
 
 @contextmanager
-def layer_outputs(model: Any) -> Iterator[Layers]:
+def recording_inputs(model: Any) -> Iterator[Inputs]:
     """Of the first pass through the model."""
-    found: Layers = {}
+    found: Inputs = {}
 
-    def keep(layer: int, module: Any, inputs: Any, output: Any) -> None:
-        first, *rest = output if isinstance(output, tuple) else [output]
-        if isinstance(first, Tensor):
-            # Many of SGLang's layers leave their last sum to the next one's norm.
-            stream = first + sum(part for part in rest[:1] if isinstance(part, Tensor) and part.shape == first.shape)
-            found.setdefault(layer, stream.detach().flatten(0, -2).float().cpu().numpy())
+    def keep(part: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = (one for one in (kwargs.get("hidden_states"), *args) if isinstance(one, Tensor) and one.dim() > 1)
+        if (states := next((one for one in given if one.is_floating_point()), None)) is not None:
+            found.setdefault(part, states.detach().flatten(0, -2).float().cpu().numpy().copy())
 
     with ExitStack() as hooks:
         for path, module in model.named_modules():
-            if match := re.search(r"\.(?:layers|h|blocks)\.(\d+)$", path):
-                hooks.enter_context(module.register_forward_hook(partial(keep, int(match[1]))))
+            if match := re.search(r"\.(?:layers|h|blocks)\.(\d+)\.(\w*(?:attn|mixer|mlp|moe|feed_forward))$", path):
+                hook = partial(keep, f"layer {match[1]}'s {match[2]}")
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield found
 
 
@@ -64,13 +66,15 @@ def _centred(logits: np.ndarray) -> np.ndarray:
     return logits - logits.mean(-1, keepdims=True)
 
 
-def _layer(found: Layers, expected: Layers, position: int) -> int | None:
-    for layer, stream in sorted(found.items()):
-        if layer not in expected or position >= len(stream) or stream.shape[1] != expected[layer].shape[1]:
-            return None
-        if errors(stream[position], expected[layer][position]) > BOUND:
-            return layer
-    return None
+def _place(found: Inputs, expected: Inputs, position: int) -> str:
+    """Among the parts that both sides have."""
+    place = ""
+    for part, states in found.items():
+        if part in expected and position < len(states) and states.shape[1] == expected[part].shape[1]:
+            if errors(states[position], expected[part][position]) > BOUND:
+                return f", before {part}"
+            place = f", in or after {part}"
+    return place
 
 
 def judge(requests: list[Served], references: list[Outputs]) -> tuple[float, str | None]:
@@ -82,6 +86,5 @@ def judge(requests: list[Served], references: list[Outputs]) -> tuple[float, str
         if where is None and found.max() > BOUND:
             position = request.first_scored + int(np.argmax(found > BOUND))
             step = request.kind if position < request.prompt_length else f"decode after {request.kind}"
-            layer = _layer(request.outputs.layers, reference.layers, position)
-            where = f"from position {position} of {step}" + ("" if layer is None else f", first in layer {layer}")
+            where = f"from position {position} of {step}{_place(request.outputs.inputs, reference.inputs, position)}"
     return worst, where

@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from .corrections import correct
 from .miniature import PLAIN_TOKENS, Config, parsed
-from .outputs import Outputs, Served, layer_outputs
+from .outputs import Outputs, Served, recording_inputs
 
 _MAX_PARAMETERS = 2**28
 
@@ -109,7 +109,7 @@ def outputs(requests: list[Served]) -> list[Outputs]:
         if getattr(_model.config, "prefix_lm", False):
             # Its prompt's tokens all see each other.
             inputs["token_type_ids"] = (torch.arange(len(request.tokens)) < request.prompt_length).long()[None]
-        with layer_outputs(_model) as layers:
+        with recording_inputs(_model) as recorded:
             logits = _model(**inputs).logits[0]
-        found.append(Outputs(logits[:, PLAIN_TOKENS].float().numpy(), layers))
+        found.append(Outputs(logits[:, PLAIN_TOKENS].float().numpy(), recorded))
     return found

@@ -22,7 +22,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 from triton.runtime.autotuner import Autotuner
 
 from ..agreement.miniature import PLAIN_TOKENS
-from ..agreement.outputs import Outputs, Served, layer_outputs
+from ..agreement.outputs import Outputs, Served, recording_inputs
 from ..machine import Machine
 from ..ops.attention import DECODE, EXTEND
 from ..routing import Findings, adopt
@@ -114,9 +114,9 @@ def run(folder: Path, seed: int) -> list[Served]:
     def fresh(length: int) -> list[int]:
         return generator.choices(PLAIN_TOKENS, k=length)
 
-    with layer_outputs(scheduler.tp_worker.model_runner.model) as layers:
+    with recording_inputs(scheduler.tp_worker.model_runner.model) as inputs:
         (first,) = _serve(scheduler, "a prefill", (fresh(45), 0))
-    first.outputs.layers = layers
+    first.outputs.inputs = inputs
     (long,) = _serve(scheduler, "a prefill in chunks", (fresh(_CHUNK + 27), 0))
     # As a chat goes on, since a recurrent state is cached only where a request or a chunk ended.
     (cached,) = _serve(scheduler, "a prefill after a cached prefix", (long.tokens + fresh(9), len(long.tokens)))

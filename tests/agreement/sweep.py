@@ -63,7 +63,7 @@ def compare_cases(reference, architecture, names=None):
         result = compare_config(reference, config)
         found[name] = {
             "status": result.status,
-            "why": result.why,
+            "why": result.why.partition(",")[0] if result.status == DIFFERS else result.why,
             "error": result.error and float(f"{result.error:.1e}"),
         }
         if result.status in (AGREES, DIFFERS):

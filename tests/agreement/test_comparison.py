@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from sglang_amd_layers.agreement.coverage import SWEPT
 from sglang_amd_layers.agreement.result import AGREES, DIFFERS, NOT_COMPARED
 from tests.agreement import planted, sweep, table
-from tests.agreement.cases import DEFAULT, base, cases_of
+from tests.agreement.cases import DEFAULT, FULL, SLIDING, base, cases_of
 from tests.configs import MODELS
 from tests.servers import ON_THE_CPU
 
@@ -36,12 +36,12 @@ def test_a_published_config_agrees(compare, model):
 @pytest.mark.parametrize(
     "fault, architecture, where",
     [
-        (planted.window_one_too_long, "MistralForCausalLM", "from position 12 of a prefill, first in layer 0"),
-        (planted.dropped_bias, "Qwen2ForCausalLM", "from position 0 of a prefill, first in layer 1"),
-        (planted.gain_of_one_plus_the_weight, "LlamaForCausalLM", "from position 0 of a prefill, first in layer 1"),
-        (planted.another_epsilon, "LlamaForCausalLM", "from position 0 of a prefill, first in layer 0"),
-        (planted.rope_length_doubled, "GptOssForCausalLM", "from position 1 of a prefill, first in layer 0"),
-        (planted.no_routing_factor, "ExaoneMoeForCausalLM", "from position 0 of a prefill, first in layer 1"),
+        (planted.window_one_too_long, "MistralForCausalLM", "from position 12 of a prefill, before layer 0's mlp"),
+        (planted.dropped_bias, "Qwen2ForCausalLM", "from position 0 of a prefill, before layer 1's mlp"),
+        (planted.gain_of_one_plus_the_weight, "LlamaForCausalLM", "of a prefill, before layer 1's mlp"),
+        (planted.another_epsilon, "LlamaForCausalLM", "of a prefill, before layer 0's self_attn"),
+        (planted.rope_length_doubled, "GptOssForCausalLM", "from position 1 of a prefill, before layer 0's mlp"),
+        (planted.no_routing_factor, "ExaoneMoeForCausalLM", "from position 0 of a prefill, before layer 2's self_attn"),
         (planted.decode_one_position_late, "LlamaForCausalLM", "from position 45 of decode after a prefill"),
         (partial(planted.prefix_forgotten, 64), "LlamaForCausalLM", "from position 64 of a prefill in chunks"),
         (partial(planted.prefix_forgotten, 94), "LlamaForCausalLM", "of a prefill after a cached prefix"),
@@ -72,7 +72,7 @@ def test_sglang_still_leaves_these_windows_out(compare, family):
 
 def test_a_window_as_long_as_the_context_keeps_its_pool(compare):
     """As Ministral 8B's."""
-    layers = {"layer_types": 16 * ["full_attention", "sliding_attention"], "sliding_window": 32768}
+    layers = {"layer_types": 16 * [FULL, SLIDING], "sliding_window": 32768, "head_dim": 128}
     assert compare(MODELS["Mistral-7B-v0.1"] | layers).status == AGREES
 
 

@@ -44,7 +44,7 @@ def test_doctor_finds_a_mismatch_and_the_plan_keeps_it(tmp_path, monkeypatch):
     monkeypatch.setattr("sglang_amd_layers.cli.doctor.check_routes", lambda *args: [])
     result = in_process("doctor", "--model", model, "--json")
     (why,) = json.loads(result.stdout)["verdict"]["why"]
-    assert result.exit_code == 1 and "from position 1 of a prefill, first in layer 0" in why
+    assert result.exit_code == 1 and "from position 1 of a prefill, before layer 0's mlp" in why
     assert explain(model, None)["verdict"]["why"] == [why]
     monkeypatch.setattr(comparison, "COMMAND", ("false",))
     assert in_process("doctor", "--model", model).exit_code == 1 and not explain(model, None)["verdict"]["starts"]
@@ -86,5 +86,5 @@ def test_a_mismatch_stops_the_start_and_the_next_before_it_loads(tmp_path):
     for log in (tmp_path / "first.log", tmp_path / "second.log"):
         with pytest.raises(ServerFailed):
             log_of_a_start(model, log)
-        assert "from position 1 of a prefill, first in layer 0" in log.read_text()
+        assert "from position 1 of a prefill, before layer 0's mlp" in log.read_text()
         assert ("Load weight" in log.read_text()) == (log.name == "first.log")
