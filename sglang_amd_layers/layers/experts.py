@@ -196,7 +196,7 @@ def _site(placed: Placed, built: Built, misread: str | None) -> Site:
     if hasattr(getattr(placed.parent, placed.name), "base_layer"):
         why = "LoRA adapts them with SGLang's kernels"
     is_checked = why in (None, ON_AITER) and not unsupported(vars(layer.moe_runner_config))
-    if not is_checked or is_left_unloaded(layer, built) or not layer.top_k:
+    if not is_checked or is_left_unloaded(layer, built) or not (layer.top_k and layer.num_local_experts):
         return Site(_NAME, EXPERTS.name, stock=why or _UNREAD, refusal=_stock_refusal(placed, built))
     if misread:
         return Site(_NAME, EXPERTS.name, stock=_UNREAD, refusal=f"Experts cannot run here: {misread}")

@@ -34,7 +34,7 @@ from ..layers.override import Built
 from ..layers.overrides import sites_of
 from ..layout import dtype_name
 from ..machine import Machine
-from . import absent_gpu, arguments, hooks, sizing
+from . import absent_gpu, arguments, hooks, interpreting, sizing
 
 
 def _as_folder(model: str, scratch: Path) -> str:
@@ -105,6 +105,9 @@ def _prepare(request: Request) -> None:
     machine = request.machine
     if _is_absent(machine):
         absent_gpu.answer_for(machine)
+    if not torch.cuda.is_available():
+        # Without it, SGLang would drop Mamba and its kin from its list of architectures.
+        interpreting.before_the_models()
     absent_gpu.build_mxfp4_anywhere()
     if request.memory_gib and (_is_absent(machine) or not request.measures_memory):
         mib = request.memory_gib * 1024

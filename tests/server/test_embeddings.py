@@ -48,15 +48,19 @@ def pooled_otherwise(folder, source, *modules, **pooling):
     return str(folder)
 
 
+def a_decoder(folder):
+    source = checkpoints.seeded(folder.with_name("source"), "llama", torch.float32)
+    checkpoints.byte_tokenizer(pad_token="<eos>").save_pretrained(source)
+    return pooled_otherwise(folder, source, embedding_dimension=256, pooling_mode="mean")
+
+
 MODELS = {
     "mean": lambda folder: downloaded(MINILM),
     "mean, not normalized": lambda folder: downloaded("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
     "first token": lambda folder: pooled_otherwise(
         folder, downloaded(MINILM), "Normalize", embedding_dimension=384, pooling_mode="cls"
     ),
-    "a decoder's mean": lambda folder: pooled_otherwise(
-        folder, checkpoints.seeded(folder.with_name("source"), "llama"), embedding_dimension=256, pooling_mode="mean"
-    ),
+    "a decoder's mean": a_decoder,
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -39,9 +40,9 @@ def test_a_model_with_a_tower_is_judged_and_its_probes_cross_its_lengths(tmp_pat
     flags = "--dtype", "float32", "--max-new-tokens", 4, "--mm-attention-backend", "sdpa"
     code, report, verdicts = validate(model.save(), tmp_path / "out", *flags)
     assert code == 0 and verdicts["log-probability drift"] == "passed"
-    assert "transformers cannot" not in str(report) and "from transformers" in str(report["checks"])
-    # Its first chunk ends at 512, so only a probe past 2,048 has a fifth.
-    assert (tmp_path / "out" / "ours.log").read_text().count("#new-token: 512,") >= 4
+    assert "With a long prompt, passed. From transformers" in str(report["checks"])
+    chunks = re.findall(r"#new-token: (\d+)", (tmp_path / "out" / "ours.log").read_text())
+    assert "512 512 512 512 199" in " ".join(chunks)
 
 
 def test_smollm_passes(tmp_path):

@@ -18,6 +18,8 @@ from .names import MTP, section_of
 logger = logging.getLogger(__name__)
 
 _FORMATS = ("auto", "safetensors", "mistral", "fastsafetensors", "instanttensor")
+# Building CLIP replaces it with one that takes fewer arguments.
+_prepare_weights = DefaultModelLoader._prepare_weights
 
 
 def _read(path: Path) -> dict[str, Header]:
@@ -47,7 +49,7 @@ def _on_disk(model: str, revision: str | None, load_config: Any) -> dict[str, He
     """Of the very files that SGLang will load. It downloads them, if they are on the Hub."""
     try:
         loader = DefaultModelLoader(load_config)
-        _, files, is_safetensors = loader._prepare_weights(model, revision, True, verify_checksum=False)
+        _, files, is_safetensors = _prepare_weights(loader, model, revision, True, verify_checksum=False)
     except RuntimeError as error:
         if "shard file(s) missing" in str(error):
             raise UserError(f"{one_line(error)}. Download the missing files.") from error
