@@ -14,7 +14,7 @@ from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
 from tests.damage import Checkpoint
 from tests.packing import with_a_plain_tower
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
-from tests.servers import ON_THE_CPU, token_prompts
+from tests.servers import ON_THE_CPU, serve, token_prompts, unrepaired
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
 
 QUESTION = " What does this picture show, and why? "
@@ -78,6 +78,20 @@ def test_no_chunk_cuts_gemmas_image(tmp_path, chunk):
     model = seeded_with_a_tower(tmp_path / "model", "gemma3")
     flags = "--mm-attention-backend", "triton_attn", "--chunked-prefill-size", str(chunk)
     with on_the_cpu(model, tmp_path, *flags, env={}) as server:
+        assert_sees_the_image(server, model, "gemma3")
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_sglang_still_cuts_gemmas_image(tmp_path):
+    """When this fails, remove `plugin/whole_images.py`."""
+    model = seeded_with_a_tower(tmp_path / "model", "gemma3")
+    flags = "--dtype", "float16", "--mm-attention-backend", "triton_attn", "--chunked-prefill-size", "128"
+    command, env = unrepaired("add_one_req,add_chunked_req,_cuts_bidir_prompt", model, *flags, "--skip-server-warmup")
+    with (
+        serve(model, log=tmp_path / "log", command=command, env=env) as server,
+        pytest.raises(AssertionError, match="within"),
+    ):
         assert_sees_the_image(server, model, "gemma3")
 
 
