@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -67,11 +66,6 @@ def comparable_architectures() -> set[str]:
     return {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()}
 
 
-@cache
-def _swept() -> Swept:
-    return msgspec.json.decode(SWEPT.read_bytes(), type=Swept)
-
-
 def known_of(config: Config) -> Agreement:
     """Without running anything."""
     architecture = next(iter(config.get("architectures") or ()), "its architecture")
@@ -81,5 +75,6 @@ def known_of(config: Config) -> Agreement:
         alike = likeness(config)
     except Exception as error:  # transformers' classes raise what they please.
         return Agreement(NOT_COMPARED, f"no miniature can be made of it ({one_line(error)})")
-    found = _swept().found if _swept().versions == versions() else {}
+    swept = msgspec.json.decode(SWEPT.read_bytes(), type=Swept)
+    found = swept.found if swept.versions == versions() else {}
     return found.get(alike, Agreement(NOT_COMPARED, DUE))

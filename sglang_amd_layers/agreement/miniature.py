@@ -30,7 +30,7 @@ _WIDTHS = re.compile(
     r".*intermediate_size(_mlp)?|(expert_)?ffn_hidden_size|ffn_dim|n_inner|share_expert_dim|block_ff_dim"
 )
 _KV_HEADS = re.compile(r"(swa_)?num_(global_)?key_value_heads|kv_n_heads|num_attention_groups")
-_MORE_HEADS = re.compile(r"swa_num_attention_heads|num_sliding_attention_heads|num_attention_heads_per_layer")
+_MORE_HEADS = ("swa_num_attention_heads", "num_sliding_attention_heads", "num_attention_heads_per_layer")
 # These must keep their ratio to the hidden size.
 _WITH_HIDDEN = re.compile(
     r"mamba_(n|num)_heads|mamba_d_ssm|word_embed_proj_dim|ple_embed_dim|block_dim|conv_dim(_out)?"
@@ -197,12 +197,14 @@ def _shrink_widths(text: Config) -> None:
         # Sizes that differ still do, so that it shows if SGLang reads the wrong one.
         return size // hidden * narrow if size in (2 * hidden, 4 * hidden) else 96 + 64 * widths.index(size)
 
+    def in_proportion(size: int) -> int:
+        return max(2, size * narrow // hidden)
+
     _change(text, _KV_HEADS, kv_count)
-    _change(text, _MORE_HEADS, lambda count: few_heads if count == heads else 2 * few_heads)
-    _change(text, "|".join(HEADS), lambda count: few_heads if count == heads else 2 * few_heads)
+    _change(text, "|".join([*HEADS, *_MORE_HEADS]), lambda count: few_heads if count == heads else 2 * few_heads)
     _change(text, _WIDTHS, width)
-    _change(text, _WITH_HIDDEN, lambda size: max(2, size * narrow // hidden))
-    _change(text, "num_heads", lambda count: max(2, count * narrow // hidden))
+    _change(text, _WITH_HIDDEN, in_proportion)
+    _change(text, "num_heads", in_proportion)
     _change(text, "|".join(HIDDEN), lambda size: narrow)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -143,8 +142,8 @@ def _still_valid(stored: Plan, blank: Plan) -> Plan:
         "The plan %s is stale: %s changed. Only its bars still hold. Run `sglang-amd tune` to renew it.",
         blank.path, ", ".join(sorted(changed)),
     )  # fmt: skip
-    kept: dict[str, Any] = {"failures": stored.failures, "comparisons": stored.comparisons}
-    return replace(blank, versions=now, findings=Findings(barred=stored.findings.barred), **kept)
+    bars = Findings(barred=stored.findings.barred)
+    return replace(blank, versions=now, findings=bars, failures=stored.failures, comparisons=stored.comparisons)
 
 
 def _own(machine: Machine, shapes: Model | ModelShapes) -> Plan:

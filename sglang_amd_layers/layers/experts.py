@@ -65,11 +65,6 @@ def _integer_method(probes: dict[str, Any], prefix: str) -> IntExperts:
     return ActOrderExperts(probes) if any(packing.act_order for packing in packings) else IntExperts(probes)
 
 
-def _expert_layers(options: Mapping[str, Any]) -> dict[str, str]:
-    routed = options["num_experts"] - options["num_fused_shared_experts"]
-    return expert_layers(options["quant_config"], options["prefix"], routed, options["is_gated"])
-
-
 def _method_for(options: Mapping[str, Any]) -> Any:
     """None leaves the choice to the checkpoint's config."""
     config = options["quant_config"]
@@ -86,7 +81,8 @@ def _method_for(options: Mapping[str, Any]) -> Any:
     is_apart = options["with_bias"] or any(getattr(config, name, None) for name in _EXPERTS_APART)
     if is_apart or config.get_name() not in _STORED_AS_LINEAR_LAYERS:
         return None
-    paths = _expert_layers(options)
+    routed = options["num_experts"] - options["num_fused_shared_experts"]
+    paths = expert_layers(config, options["prefix"], routed, options["is_gated"])
     try:
         probes = _probes(options, paths)
     except (NotImplementedError, ValueError):  # A scheme that SGLang has for experts alone, or not at all.
