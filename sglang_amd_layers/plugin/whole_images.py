@@ -1,4 +1,4 @@
-"""Keeps a prefill chunk from ending inside an image whose tokens all see each other, as Gemma's do."""
+"""Keeps a prefill chunk or a cached prefix from ending inside an image whose tokens see each other, as Gemma's do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +62,17 @@ def _leaves_nothing(is_cut: bool, req: Any, cut: int) -> bool:
     return is_cut or (bool(_images(req)) and _last_sound_end(req, cut, get_schedule().page_size) <= req.prefix_len)
 
 
+def _match(stock: Callable[..., Any], req: Any, *args: Any, **kwargs: Any) -> Any:
+    """A match ends inside an image at the start of a page, or where the request asks for logprobs."""
+    result = stock(req, *args, **kwargs)
+    for image in sorted(_images(req), key=lambda image: -image.start):
+        if image.start < req.prefix_len + req.host_hit_length < image.stop:
+            result = stock(req, *args, **kwargs | {"max_prefix_len": image.start})
+    return result
+
+
 HOOKS = [
+    Hook("sglang.srt.mem_cache.common.match_kv_cache", AROUND, _match),
     Hook(f"{_ADDER}.add_one_req", AROUND, _admit),
     Hook(f"{_ADDER}.add_chunked_req", AROUND, _admit),
     Hook(f"{_ADDER}._cuts_bidir_prompt", AFTER, _leaves_nothing),

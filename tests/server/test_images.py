@@ -18,6 +18,8 @@ from tests.servers import ON_THE_CPU, serve, token_prompts, unrepaired
 from tests.vision_checkpoints import IMAGE, seeded_with_a_tower
 
 QUESTION = " What does this picture show, and why? "
+# The seeded Gemma's window is shorter than the prompt, whose first tokens would otherwise leave the cache.
+WHOLE_CACHE = "--mm-attention-backend", "triton_attn", "--disable-hybrid-swa-memory"
 
 
 def picture(seed):
@@ -43,15 +45,19 @@ class WithAnImage:
         return self.model(tokens, **self.inputs | kinds, **options)
 
 
-def assert_sees_the_image(server, model, family):
-    """Both ways: another picture must give other answers, or the agreement would prove nothing."""
+def assert_sees_the_image(server, model, family, earlier=0):
+    """Both ways: another picture must give other answers, or the agreement would prove nothing.
+
+    Logprobs are asked for from `earlier` tokens before the question, which is the most that the cache may then give.
+    """
     text, file = f"Look: {IMAGE[family]}{QUESTION}", io.BytesIO()
     picture(0).save(file, "PNG")
     references = [WithAnImage(model, text, picture(seed)) for seed in (0, 1)]
     unscored = references[0].prompt[: -len(QUESTION)]
-    options = parity._options(24) | {"logprob_start_len": len(unscored)}
+    options = parity._options(24) | {"logprob_start_len": len(unscored) - earlier}
     reply = server.post("/generate", text=text, image_data=base64.b64encode(file.getvalue()).decode(), **options)
-    traces = [parity._trace(reply.json()["meta_info"], unscored)]
+    meta = reply.json()["meta_info"]
+    traces = [parity._trace(meta | {"input_token_logprobs": meta["input_token_logprobs"][earlier:]}, unscored)]
     assert traces[0].tokens[: traces[0].prompt_length] == references[0].prompt
     same, other = (parity.drift(traces, parity.reference_traces(reference, traces)) for reference in references)
     print(f"{family}: drift {same}; from another picture {other}")
@@ -93,6 +99,27 @@ def test_sglang_still_cuts_gemmas_image(tmp_path):
         pytest.raises(AssertionError, match="within"),
     ):
         assert_sees_the_image(server, model, "gemma3")
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_no_cached_prefix_ends_inside_gemmas_image(tmp_path):
+    model = seeded_with_a_tower(tmp_path / "model", "gemma3")
+    with on_the_cpu(model, tmp_path, *WHOLE_CACHE, env={}) as server:
+        assert_sees_the_image(server, model, "gemma3")
+        assert_sees_the_image(server, model, "gemma3", earlier=200)
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_sglang_still_goes_on_from_inside_gemmas_image(tmp_path):
+    """When this fails, remove the hook on `match_kv_cache`."""
+    model = seeded_with_a_tower(tmp_path / "model", "gemma3")
+    command, env = unrepaired("match_kv_cache", model, "--dtype", "float16", "--skip-server-warmup", *WHOLE_CACHE)
+    with serve(model, log=tmp_path / "log", command=command, env=env) as server:
+        assert_sees_the_image(server, model, "gemma3")
+        with pytest.raises(AssertionError, match="within"):
+            assert_sees_the_image(server, model, "gemma3", earlier=200)
 
 
 @ON_THE_CPU
