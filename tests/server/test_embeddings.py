@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from tests import checkpoints
 from tests.server.test_quantized import STRICT
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, in_process, rehearsal, serve
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, in_process, rehearsal, serve
 from tests.support import ROOT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -100,3 +100,15 @@ def test_pooling_that_sglang_lacks_is_refused(tmp_path, modules, pooling, cause)
     model = pooled_otherwise(tmp_path / "model", checkpoints.seeded(tmp_path / "source", "llama"), *modules, **pooling)
     result = in_process("serve", model, "--dry-run", "--is-embedding")
     assert result.exit_code == 2 and cause in result.output
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_offline_a_model_whose_modules_were_never_downloaded_is_refused(tmp_path):
+    snapshot_download(MINILM, cache_dir=tmp_path, allow_patterns=["config.json", "tokenizer*", "vocab.txt"])
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    result = cli("serve", MINILM, "--dry-run", "--is-embedding", env=offline)
+    assert result.returncode == 2 and "modules.json" in result.stdout + result.stderr
+
+    snapshot_download(MINILM, cache_dir=tmp_path, allow_patterns="*.json")
+    assert cli("serve", MINILM, "--dry-run", "--is-embedding", env=offline).returncode == 0

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.runtime_context import get_model
-from transformers.utils import cached_file
 
 from ...errors import UserError
 from ...limits import load_json
@@ -24,12 +25,25 @@ class _Module(msgspec.Struct):
     path: str
 
 
+def _folder_with(config: Any, name: str) -> Path:
+    if Path(config.model_path).exists():
+        return Path(config.model_path)
+    try:
+        return Path(snapshot_download(config.model_path, revision=config.revision, allow_patterns=name))
+    except LocalEntryNotFoundError as error:
+        raise UserError(
+            f"{config.model_path}'s {name}, which says how to pool its tokens, is not in the cache, and the Hub is out "
+            f"of reach. Once online, run: hf download {config.model_path} --include '*.json'"
+        ) from error
+
+
 def _read(config: Any, name: str, kind: Any) -> Any:
     """None if the checkpoint has no such file."""
-    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    path = cached_file(config.model_path, name, revision=config.revision, **options)
+    path = _folder_with(config, name) / name
+    if not path.exists():
+        return None
     try:
-        return path and msgspec.convert(load_json(Path(path).read_bytes(), Path(path)), kind)
+        return msgspec.convert(load_json(path.read_bytes(), path), kind)
     except (ValueError, msgspec.ValidationError) as error:
         raise UserError(f"{path} is damaged: {error}. Download it again.") from error
 
