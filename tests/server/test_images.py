@@ -90,7 +90,7 @@ def test_no_chunk_cuts_gemmas_image(tmp_path, chunk):
 @ON_THE_CPU
 @pytest.mark.full
 def test_sglang_still_cuts_gemmas_image(tmp_path):
-    """When this fails, remove `plugin/whole_images.py`."""
+    """When this fails, remove the hooks on `PrefillAdder` from `plugin/whole_images.py`."""
     model = seeded_with_a_tower(tmp_path / "model", "gemma3")
     flags = "--dtype", "float16", "--mm-attention-backend", "triton_attn", "--chunked-prefill-size", "128"
     command, env = unrepaired("add_one_req,add_chunked_req,_cuts_bidir_prompt", model, *flags, "--skip-server-warmup")
