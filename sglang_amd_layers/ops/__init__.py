@@ -5,6 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from ..kernels.hashing import hash_kernels
 from ..routing import OPS, Op
 
 
@@ -12,4 +13,5 @@ from ..routing import OPS, Op
 def all_ops() -> dict[str, Op[Any]]:
     for module in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{module.name}")
+    hash_kernels()
     return OPS

@@ -14,6 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..checks import plan
 from ..errors import UserError
+from ..kernels.hashing import hash_kernels
 from ..layers.architectures import configs, lengths
 from ..layers.override import AFTER, AROUND, REPLACE, Hook
 from ..machine import Machine
@@ -139,4 +140,5 @@ def install_for_a_model() -> None:
     adopt(plan.handed_down())
     repairs.keep_norms_off_vllm()
     apply(list(_scheduler_hooks(Machine.detect())))
+    hash_kernels()
     loading.guard().remove()
