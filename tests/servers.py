@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
-from sglang_amd_layers.accuracy.server import launch_command, running
+from sglang_amd_layers.accuracy.server import ServerFailed, launch_command, running
 from sglang_amd_layers.cli.main import app
 from tests.support import DEVICE, ROOT, doubled
 
@@ -87,4 +87,7 @@ class Server:
 @contextmanager
 def serve(model, *flags, log, env=None, command=None):
     with running(command or launch_command(model, flags), log, env, startup_timeout=600) as url:
-        yield Server(url, log)
+        try:
+            yield Server(url, log)
+        except requests.ConnectionError as error:
+            raise ServerFailed("The server stopped answering", log) from error
