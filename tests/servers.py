@@ -15,8 +15,9 @@ from typer.testing import CliRunner
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
-from sglang_amd_layers.accuracy.server import ServerFailed, launch_command, running
+from sglang_amd_layers.accuracy.server import launch_command, running
 from sglang_amd_layers.cli.main import app
+from sglang_amd_layers.errors import UserError
 from tests.support import DEVICE, ROOT, doubled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,4 +91,4 @@ def serve(model, *flags, log, env=None, command=None):
         try:
             yield Server(url, log)
         except requests.ConnectionError as error:
-            raise ServerFailed("The server stopped answering", log) from error
+            raise UserError("The server stopped answering") from error
