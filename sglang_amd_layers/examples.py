@@ -94,8 +94,8 @@ class Examples:
     """Whether `tune` times its routes."""
     mutates: tuple[str, ...] = ()
     """The arguments that hold the result, for an op that works in place."""
-    exact: Callable[[Arguments], Tensor | list[Tensor]] | None = None
-    """The float64 results, already sampled, from code that no route shares. Without it the torch route stands in."""
+    exact: Callable[[Arguments], Tensor | list[Tensor]] = field(kw_only=True)
+    """The float64 results, already sampled, from code that no route shares."""
     sample: Callable[[Tensor], Tensor] = lambda result: result
     unbiased: bool = False
     """Whether a result that is rounded towards zero fails the check."""

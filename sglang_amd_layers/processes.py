@@ -1,6 +1,5 @@
 """Child processes: hearing them, and stopping them together with everything that they started."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -13,29 +12,14 @@ from typing import Any, TextIO
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None)
 _WATCH = (sys.executable, "-P", __file__)
 # By process id, since a fork inherits this.
 _watchers: dict[int, tuple[str, "subprocess.Popen[bytes]"]] = {}
 
 
-def die_with_parent() -> None:
-    """For `preexec_fn`. Covers what no `finally` can: the parent being killed outright."""
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def unwind_on_sigterm() -> None:
     """Makes SIGTERM an exception, so that children are stopped and finished work is saved on the way out."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-
-
-def kill_tree(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def _kill_session(leader: int) -> None:

@@ -12,8 +12,8 @@ from random import Random
 
 import torch
 
-from sglang_amd_layers.accuracy import reference
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints, damage
 from tests.loader import loading
 from tests.quantized_checkpoints import EXPERT_NAMES, MLA_NAMES, NAMES, pair
@@ -53,7 +53,7 @@ def dtype_for(name):
 
 
 def exact(model):
-    twin = reference.load(model)
+    twin = load_reference(model)
     with torch.no_grad():
         return torch.stack([twin(torch.tensor([prompt])).logits[0, -1].log_softmax(-1) for prompt in PROMPTS])
 

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.reference import reference_traces
 
 REPORT_CHOICES = "--enable-return-routed-experts"
 # SGLang pins the memory that holds the choices, which a host with no GPU cannot.
@@ -57,6 +58,6 @@ def traces_with_the_same_experts(server, reference, batches, prefix=()):
     experts = getattr(reference.config, "num_local_experts", None) or reference.config.num_experts
     with Following(experts, choices) as following:
         # The server never ran a last token, so it chose nothing for it.
-        exact = parity.reference_traces(reference, [replace(trace, tokens=trace.tokens[:-1]) for trace in traces])
+        exact = reference_traces(reference, [replace(trace, tokens=trace.tokens[:-1]) for trace in traces])
     assert not following.choices
     return traces, exact, sum(following.overruled) / len(following.overruled)

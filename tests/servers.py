@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json, rank_reports
+from sglang_amd_layers.accuracy.reference import reference_traces
 from sglang_amd_layers.accuracy.server import launch_command, running
 from sglang_amd_layers.cli.main import app
 from sglang_amd_layers.errors import UserError
@@ -80,7 +81,7 @@ class Server:
     def error(self, reference, prompts, new_tokens=12):
         """The drift of this server's log-probabilities from those of transformers."""
         traces = parity.collect(self.url, prompts, new_tokens)
-        drift = parity.drift(traces, parity.reference_traces(reference, traces))
+        drift = parity.drift(traces, reference_traces(reference, traces))
         print(f"{self.log.stem}: {drift}")
         return drift
 

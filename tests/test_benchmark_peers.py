@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmark.kernels.grids import GRIDS
-from sglang_amd_layers.checks.cases import Tensors
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
+from sglang_amd_layers.examples import Tensors
 from tests.support import DEVICE
 
 

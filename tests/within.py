@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
@@ -80,7 +80,7 @@ def assert_serves_within(folder, model, reference, flags, env, batches, *also_ex
 
     strict = {"CALL_LOG": str(logs["server"]), "SGLANG_AMD_LAYERS_STRICT": "1"}
     with serve(model, *flags, log=folder / "server.log", env=env | strict) as server:
-        twin = parity.load_reference(reference).to(DEVICE)
+        twin = load_reference(reference).to(DEVICE)
         errors = [server.error(twin, token_prompts(*lengths), 4) for lengths in batches]
         ranks = server.ranks()
 

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
-from benchmark.kernels import expert_peers, int_peers, peers
+from benchmark.kernels import expert_peers, int_peers, peers, sized
 from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
-from sglang_amd_layers.checks import cases
+from sglang_amd_layers.checks.cases import Case
 from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.examples import Tensors
 from sglang_amd_layers.layout import dtype_name
 from sglang_amd_layers.ops.attention_examples import decode_at, extend_at
 from sglang_amd_layers.ops.int_linear import example as int_arguments
 from sglang_amd_layers.sites import Site
 
 SHAPES = ModelShapes.load(str(QWEN3_8B))
-BF16 = cases.Tensors(torch.bfloat16, torch.bfloat16)
-FP16 = cases.Tensors(torch.float16, torch.float16)
+BF16 = Tensors(torch.bfloat16, torch.bfloat16)
+FP16 = Tensors(torch.float16, torch.float16)
 DECODE_LENGTHS = {
     "1 x 1024": [1024], "1 x 8192": [8192], "1 x 32768": [32768], "8 x 2048": [2048] * 8, "64 x 1024": [1024] * 64,
     "64 x 4096": [4096] * 64, "256 x 1024": [1024] * 256, "32768 + 31 x 512": [32768] + [512] * 31,
@@ -28,7 +29,7 @@ DECODE_LENGTHS = {
 
 @dataclass(frozen=True)
 class Row:
-    case: cases.Case
+    case: Case
     routes: tuple[str, ...]
     """Ours first."""
     bytes_moved: int | None = None
@@ -36,16 +37,16 @@ class Row:
 
 
 def _case(
-    name: str, function: Callable[..., Any], build: Callable[..., Any], tensors: cases.Tensors = BF16, **sizes: Any
-) -> cases.Case:
-    return cases.Case(name, "", function, partial(build, **sizes), tensors)
+    name: str, function: Callable[..., Any], build: Callable[..., Any], tensors: Tensors = BF16, **sizes: Any
+) -> Case:
+    return Case(name, "", function, partial(build, **sizes), tensors)
 
 
-def _decode(name: str, shapes: ModelShapes, lengths: str, tensors: cases.Tensors = BF16, **others: peers.Peer) -> Row:
+def _decode(name: str, shapes: ModelShapes, lengths: str, tensors: Tensors = BF16, **others: peers.Peer) -> Row:
     case = _case(
         f"{lengths}, {name}",
         decode_attention,
-        cases.decode_arguments,
+        sized.decode_arguments,
         tensors,
         shapes=shapes,
         lengths=DECODE_LENGTHS[lengths],
@@ -85,7 +86,7 @@ def extend() -> Iterator[Row]:
     for batch, new, prefix in ((1, 4096, 0), (8, 1024, 0), (1, 16384, 0), (8, 512, 4096), (64, 96, 704)):
         name = f"{batch} x {new}" + (f" + {prefix}" if prefix else "")
         case = _case(
-            name, extend_attention, cases.extend_arguments, shapes=SHAPES, new=[new] * batch, prefixes=[prefix] * batch
+            name, extend_attention, sized.extend_arguments, shapes=SHAPES, new=[new] * batch, prefixes=[prefix] * batch
         )
         yield Row(
             case,
@@ -115,12 +116,12 @@ def extend_wide() -> Iterator[Row]:
 
 def norm() -> Iterator[Row]:
     for tokens in (16, 2048, 16384):
-        case = _case(f"strided q, {tokens} tokens", rms_norm, cases.q_norm_arguments, shapes=SHAPES, tokens=tokens)
+        case = _case(f"strided q, {tokens} tokens", rms_norm, sized.q_norm_arguments, shapes=SHAPES, tokens=tokens)
         yield Row(
             case, ("triton", "aiter_copy", "torch"), 2 * tokens * 4096 * 2, {"copy then norm": peers.copy_then_norm}
         )
     for rows in (16, 2048, 16384):
-        case = _case(f"residual, {rows} x 4096", rms_norm, cases.norm_arguments, shape=(rows, 4096), residual=True)
+        case = _case(f"residual, {rows} x 4096", rms_norm, sized.norm_arguments, shape=(rows, 4096), residual=True)
         yield Row(case, ("triton", "aiter", "torch"), 4 * rows * 4096 * 2, {"flashinfer": peers.flashinfer_in_place})
 
 
@@ -128,7 +129,7 @@ def gemm() -> Iterator[Row]:
     for m in (1, 4, 16, 32):
         for name, (n, k) in (SHAPES.projections | {"lm_head": (SHAPES.vocab, SHAPES.hidden)}).items():
             yield Row(
-                _case(f"{name}, M = {m}", linear, cases.linear_arguments, m=m, n=n, k=k),
+                _case(f"{name}, M = {m}", linear, sized.linear_arguments, m=m, n=n, k=k),
                 ("triton", "torch", "aiter"),
                 2 * n * k,
             )
@@ -137,7 +138,7 @@ def gemm() -> Iterator[Row]:
 def gemm_fp8() -> Iterator[Row]:
     for m in (1, 4, 16, 128, 2048):
         for name, (n, k) in SHAPES.projections.items():
-            case = _case(f"{name}, M = {m}", fp8_linear, cases.fp8_arguments, m=m, n=n, k=k)
+            case = _case(f"{name}, M = {m}", fp8_linear, sized.fp8_arguments, m=m, n=n, k=k)
             yield Row(
                 case,
                 ("triton", "triton_dequantized"),
@@ -147,7 +148,7 @@ def gemm_fp8() -> Iterator[Row]:
 
 
 def _int_gemm(
-    rows: tuple[int, ...], tensors: cases.Tensors, bits: int, group: int, others: dict[str, peers.Peer]
+    rows: tuple[int, ...], tensors: Tensors, bits: int, group: int, others: dict[str, peers.Peer]
 ) -> Iterator[Row]:
     facts = {"bits": bits, "group": group, "zeros": True, "scale_dtype": dtype_name(tensors.dtype)}
     for m in rows:
@@ -176,8 +177,8 @@ def gemm_int8() -> Iterator[Row]:
     return _int_gemm((1, 16, 64, 2048), FP16, 8, 128, {})
 
 
-def _at_site(name: str, op: str, facts: dict[str, Any], tokens: int) -> cases.Case:
-    return cases.site_cases(Site(name, op, facts), (tokens, tokens))[0]
+def _at_site(name: str, op: str, facts: dict[str, Any], tokens: int) -> Case:
+    return sized.site_cases(Site(name, op, facts), (tokens, tokens))[0]
 
 
 def _experts(form: str, counts: tuple[int, ...], label: str = "", **others: peers.Peer) -> Iterator[Row]:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_amd_layers.checks.cases import Arguments
 from sglang_amd_layers.checks.contenders import Run
+from sglang_amd_layers.examples import Arguments
 from sglang_amd_layers.kernels.integers import unpack
 from sglang_amd_layers.kernels.reference import dequantize_integers
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from sglang_amd_layers import rms_norm
-from sglang_amd_layers.checks.cases import Arguments
 from sglang_amd_layers.checks.contenders import Run, whole_sequences
+from sglang_amd_layers.examples import Arguments
 from sglang_amd_layers.kernels.reference import dequantize
 from sglang_amd_layers.ops.fp8_linear import block_of
 

@@ -13,8 +13,6 @@ from .parity import TILT_BOUND, Drift, Trace, drift
 DRIFT = "log-probability drift"
 # A server may be this many times as far from the exact result as transformers is, when it rounds to the same dtype.
 CALIBRATION_FACTOR = 2
-# What a report without `due` must have run.
-_ALWAYS_DUE = ("rms_norm", "linear", "fp8_linear", "int_linear", "extend_attention")
 
 
 @dataclass
@@ -125,10 +123,7 @@ def routes_ran(ours: Arm) -> Check:
         return Check(name, Verdict.FAILED, "the plugin did not load: no scheduler reports its routes")
     for rank in ours.ranks:
         ran = {route["op"] for route in rank["routes"] if route["route"] != "stock" and route["calls"]}
-        # A report of an earlier release has no `due`.
-        due = set(
-            rank.get("due", (op for op, routes in rank["planned"].items() if op in _ALWAYS_DUE and routes != ["stock"]))
-        )
+        due = set(rank["due"])
         if due - ran or not ran:
             return Check(
                 name, Verdict.FAILED, f"rank {rank['tp_rank']} never ran our {', '.join(sorted(due - ran)) or 'routes'}"

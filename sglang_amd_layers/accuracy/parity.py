@@ -117,17 +117,3 @@ def drift(first: Sequence[Trace], second: Sequence[Trace]) -> Drift:
         for decode in (False, True)
     )
     return Drift(next(means), next(means), _tilt(pairs), len(pairs))
-
-
-def load_reference(model: str, trust_remote_code: bool = False) -> Any:
-    """The model in transformers, in float32 on the CPU."""
-    from . import reference
-
-    return reference.load(model, trust_remote_code)
-
-
-def reference_traces(reference: Any, traces: Sequence[Trace]) -> list[Trace]:
-    """What transformers gives for the same tokens."""
-    from .reference import traces_of
-
-    return traces_of(reference, traces)

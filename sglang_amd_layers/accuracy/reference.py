@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor
 from ..agreement.corrections import correct
 from ..errors import UserError
 from ..layers.checkpoint.names import TOWER, section_of
+from .parity import Trace
 from .quantized import dequantized
-
-if TYPE_CHECKING:
-    from .parity import Trace
 
 # Bounds the attention scores and the logits of a long prompt.
 _TOKENS_AT_ONCE = 512
@@ -32,7 +30,7 @@ def is_quantized(model: str, revision: str | None = None) -> bool:
     return bool(config.get("quantization_config"))
 
 
-def load(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+def load_reference(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """With eager attention, as the fused kind skips logit caps."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -93,10 +91,10 @@ def _rows(reference: Any, tokens: list[int]) -> Iterator[Tensor]:
         yield from output.logits[0].float().log_softmax(-1).cpu()
 
 
-def traces_of(reference: Any, traces: Sequence["Trace"]) -> list["Trace"]:
+def reference_traces(reference: Any, traces: Sequence[Trace]) -> list[Trace]:
     """What transformers gives for the same tokens."""
 
-    def logprobs(trace: "Trace") -> list[dict[int, float]]:
+    def logprobs(trace: Trace) -> list[dict[int, float]]:
         pairs = zip(trace.logprobs, _rows(reference, trace.tokens), strict=False)
         return [{token: row[token].item() for token in entry} for entry, row in pairs]
 

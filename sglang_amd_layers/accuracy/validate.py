@@ -103,7 +103,9 @@ class Validation:
         """The model in transformers, or why it cannot be had."""
         logger.info("Running the probes in transformers, in float32 on the CPU.")
         try:
-            return reference.load(self.model, "--trust-remote-code" in self.flags, read_flags(self.flags).revision)
+            return reference.load_reference(
+                self.model, "--trust-remote-code" in self.flags, read_flags(self.flags).revision
+            )
         except Exception as error:  # transformers raises its own errors, torch's and the Hub's.
             return one_line(error)
 
@@ -115,14 +117,14 @@ class Validation:
             return criteria.parity(stock, ours, bound, lambda arm: None)
         model, kv, dtype = self._reference, self.limits.fp8_kv, self.limits.dtype
         fp8_activations = probes.has_fp8_activations(self.arms.get("ours", ours).ranks)
-        exact = reference.traces_of(model, ours.traces)
+        exact = reference.reference_traces(model, ours.traces)
 
         def error_of(arm: Arm) -> parity.Drift:
-            return parity.drift(arm.traces, exact if arm is ours else reference.traces_of(model, arm.traces))
+            return parity.drift(arm.traces, exact if arm is ours else reference.reference_traces(model, arm.traces))
 
         def rounding_error_of(arm: Arm) -> parity.Drift:
             with reference.rounding(model, dtype, kv, fp8_activations):
-                return parity.drift(reference.traces_of(model, arm.traces), exact)
+                return parity.drift(reference.reference_traces(model, arm.traces), exact)
 
         return criteria.parity(stock, ours, bound, error_of, rounding_error_of)
 

@@ -14,15 +14,8 @@ from ..ops.fp8_linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
 from ..ops.gates import no_aiter
 from ..routing import Call, Decision, Op, call_of
 from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
-from .dense import as_model, kv_dtype_of
+from .dense import as_model
 from .model import Model, ModelShapes
-from .sized import decode_arguments, extend_arguments, fp8_arguments, linear_arguments, norm_arguments, q_norm_arguments
-
-__all__ = [
-    "EVERY_OPTION", "KNOWN_FAULT", "PREFILL_TOKENS", "Arguments", "Case", "Tensors", "all_cases", "decode_arguments",
-    "extend_arguments", "fault_cases", "fp8_arguments", "kv_dtype_of", "linear_arguments", "model_cases",
-    "norm_arguments", "option_sites", "q_norm_arguments", "routed_sites", "site_cases",
-]  # fmt: skip
 
 KNOWN_FAULT = "known fault"
 EVERY_OPTION = "every option"

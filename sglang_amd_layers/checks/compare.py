@@ -42,20 +42,10 @@ def input_checksums(function: Callable[..., Any], arguments: Arguments) -> dict[
     }
 
 
-def _widened(value: Any) -> Any:
-    """In float64 where it can be, and never the caller's tensor if an op may write to it."""
-    if not isinstance(value, Tensor):
-        return value
-    return value.double() if value.is_floating_point() and value.itemsize > 1 else value.clone()
-
-
 def expected_of(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
     """Call this first: some ops change their arguments."""
-    if exact := _examples(function).exact:
-        result = exact(arguments)
-        return result if isinstance(result, list) else [result]
-    wide = {name: _widened(value) for name, value in arguments.items()}
-    return outputs_of(function, function(**wide, route="torch"), wide)
+    result = _examples(function).exact(arguments)
+    return result if isinstance(result, list) else [result]
 
 
 def _floored(sizes: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from ..errors import UserError
 from ..settings import API_KEY
 
 if TYPE_CHECKING:
-    from ..checks.model import ModelShapes
     from ..describe.description import Description
     from ..machine import Machine
 
@@ -117,17 +116,3 @@ class SglangFlags:
         """A line for each flag that had an older spelling."""
         changed = ((shlex.join(typed), shlex.join(now)) for typed, now in spellings(self.flags) if typed != now)
         return [f"For SGLang 1.0, {old} {f'became {new}' if new else 'was left out'}." for old, new in changed]
-
-    def shapes(self) -> "ModelShapes":
-        from ..checks.model import ModelShapes
-
-        read = self.read
-        return ModelShapes.load(
-            self.model,
-            read.tp_size,
-            read.dtype,
-            read.kv_cache_dtype,
-            read.quantization,
-            read.revision,
-            read.json_model_override_args,
-        )

@@ -14,8 +14,6 @@ from ..routing import Call, Op, Route
 from .compiling import custom_op
 from .gates import goes_to_aiter, never, no_triton
 from .rope_examples import ROPE_EXAMPLES, ROPE_MUTATES, STORE_EXAMPLES
-from .rope_examples import rope_example as rope_example
-from .rope_examples import store_example as store_example
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,6 @@ import torch
 from ..checks.environment import GET_NINJA, find_hipcc, find_ninja
 from ..libraries import how_to_get
 from ..machine import Machine
-from . import gpus
-
-memory_capacity_mib = gpus.capacity_mib
 
 
 def no_jit(machine: Machine) -> str | None:

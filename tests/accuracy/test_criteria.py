@@ -108,7 +108,7 @@ def test_every_rank_must_have_run_our_routes():
     def rank(number, route):
         return {
             "tp_rank": number,
-            "planned": {"rms_norm": ["triton"]},
+            "due": ["rms_norm"],
             "routes": [{"op": "rms_norm", "route": route, "calls": 3}],
         }
 

@@ -8,6 +8,7 @@ import transformers
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.checks import plan
 from sglang_amd_layers.checks.model import FALLBACK_SHAPES
 from sglang_amd_layers.errors import UserError
@@ -41,7 +42,7 @@ def test_a_faulty_route_of_aiters_never_serves_and_stays_barred_for_another_mode
     model, other = checkpoints.seeded(tmp_path / "model"), checkpoints.seeded(tmp_path / "other", hidden_size=512)
     env = instinct(AITER_DOUBLE_FAULT="rmsnorm:wrong:256")
     with serve(model, log=tmp_path / "server.log", env=env) as server:
-        assert server.error(parity.load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
         routes = server.routes()
     assert (routes["rms_norm"], routes["linear"]) == ({"torch"}, {"aiter"})
 
@@ -137,5 +138,5 @@ def test_a_window_is_right_once_sglang_has_mended_it(tmp_path):
     with serve(
         model, log=tmp_path / "server.log", env=after_the_doubles(tmp_path, MENDED_WINDOW) | NO_INTERPRETER
     ) as server:
-        assert server.error(parity.load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
         assert "decode_attention" in server.routes()

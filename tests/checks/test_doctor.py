@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.settings import HOOKS
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
@@ -94,7 +95,7 @@ def test_a_time_out_during_a_build_is_not_judged(model):
 def test_the_server_then_serves_correctly(model, tmp_path, fault, op):
     doctor(model, fault)
     with serve(model, log=tmp_path / "server.log", env=instinct(fault)) as server:
-        assert server.error(parity.load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(5, 40)).within(parity.DRIFT_BOUNDS["float16"])
         routes = server.routes()
     assert {name: routes[name] for name in ("rms_norm", "linear")} == {
         "rms_norm": {"aiter"},

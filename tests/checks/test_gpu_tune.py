@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.settings import settings
 from tests import checkpoints
 from tests.released.stored import assert_keeps_the_format
@@ -38,7 +38,7 @@ def test_the_first_start_times_the_linear_layers_and_serves_the_winners(tmp_path
     model = checkpoints.seeded(tmp_path / "model", hidden_size=4096, intermediate_size=4096, num_hidden_layers=1)
     env = rehearsal("gfx1100", SGLANG_AMD_LAYERS_STRICT="1")
     with serve(model, log=tmp_path / "server.log", env=env) as server:
-        assert server.error(parity.load_reference(model).cuda(), token_prompts(3, 40)).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model).cuda(), token_prompts(3, 40)).within(DRIFT_BOUNDS["float16"])
         ran = server.routes()["linear"]
     (stored,) = (json.loads(path.read_text()) for path in settings().cache.glob("plans/*.json"))
     assert {"8192 x 4096, up to 4 rows", "8192 x 4096, up to 16 rows"} < set(stored["timed"]["linear"])

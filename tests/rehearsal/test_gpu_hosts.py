@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.client import get_json
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal import hosts
 from tests.servers import rehearsal, serve, token_prompts
@@ -30,7 +30,7 @@ def test_a_system_rocm_with_hipcc_and_no_ninja_decodes(tmp_path, listed):
     model = checkpoints.seeded(tmp_path / "model")
     env = rehearsal("gfx1100", **hosts.system_rocm(tmp_path / "rocm", **listed))
     with serve(model, log=tmp_path / "rocm.log", env=env) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(FP16)
+        assert server.error(load_reference(model), PROMPTS).within(FP16)
         assert 2 < pool_gib(server) < 8
     assert not (tmp_path / "rocm" / "bin" / "hipcc.ran").exists()
 
@@ -40,7 +40,7 @@ def test_strix_halos_pool_follows_the_gpus_memory(tmp_path, split):
     model = checkpoints.seeded(tmp_path / "model")
     env = rehearsal("gfx1151", **hosts.shared_memory(*split), REHEARSE_ENFORCE_MEMORY="1")
     with serve(model, log=tmp_path / "halo.log", env=env) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(FP16)
+        assert server.error(load_reference(model), PROMPTS).within(FP16)
         assert 2 < pool_gib(server) < 7.5
 
 
@@ -48,7 +48,7 @@ def test_gemma_in_an_image_that_holds_vllm(tmp_path):
     model, env = checkpoints.seeded(tmp_path / "model", "gemma2"), rehearsal("gfx1100")
     env["PYTHONPATH"] += f":{hosts.VLLM}"
     with serve(model, log=tmp_path / "vllm.log", env=env) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(FP16)
+        assert server.error(load_reference(model), PROMPTS).within(FP16)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_kv_scales_leave_a_16_bit_pool_alone(tmp_path, arch, flags, variables):
     env = rehearsal(arch, **variables)
     with serve(model, *flags, "--admin-api-key", "test", log=tmp_path / "scales.log", env=env) as server:
         assert "is not loaded" not in server.log.read_text()
-        reference = parity.load_reference(dequantized)
+        reference = load_reference(dequantized)
         assert server.error(reference, PROMPTS).within(FP16)
         admin = {"Authorization": "Bearer test"}
         assert server.post("/update_weights_from_disk", admin, model_path=model).json()["success"]
@@ -77,6 +77,6 @@ def test_kv_scales_leave_a_16_bit_pool_alone(tmp_path, arch, flags, variables):
 def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path, arch):
     model, dequantized = checkpoints.with_kv_scales(tmp_path)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=rehearsal(arch)) as server:
-        error = server.error(parity.load_reference(dequantized), PROMPTS)
+        error = server.error(load_reference(dequantized), PROMPTS)
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.
     assert error.prefill < FP16 and error.prefill < error.decode < 128 * error.prefill

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.test_production import assert_greedy, write_adapter
 from tests.servers import rehearsal, serve, token_prompts
@@ -31,7 +31,7 @@ def radeon(model, *flags, folder, running=4, graphs=(1, 2, 4), arch="gfx1100", a
 def test_one_wrong_graph_has_the_server_run_eagerly_and_say_so(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", "qwen3_5")
     with radeon(model, *EVERY_STEP, folder=tmp_path, PLANTED_FAULT="stale replay") as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
     log = server.log.read_text()
     assert EAGER in log and "graph for a batch of 4 replays other results" in log and CHECKED not in log
     assert "cuda graph: False" in log and "cuda graph: True" not in log
@@ -44,7 +44,7 @@ def test_a_wrong_graph_under_speculation(tmp_path):
         sampling = {"temperature": 0, "max_new_tokens": 16, "ignore_eos": True}
         replies = server.post("/generate", input_ids=PROMPTS, sampling_params=sampling).json()
     for prompt, reply in zip(PROMPTS, replies, strict=True):
-        assert_greedy(parity.load_reference(model), prompt + reply["output_ids"], 16)
+        assert_greedy(load_reference(model), prompt + reply["output_ids"], 16)
     assert EAGER in server.log.read_text() and "cuda graph: True" not in server.log.read_text()
 
 
@@ -60,7 +60,7 @@ def test_sound_graphs_are_kept_and_the_check_leaves_no_trace(tmp_path, family, f
         experts = 6 if family == "qwen3_5_moe" else 12
         checkpoints.change_config(tmp_path / "model", num_experts_per_tok=experts, topk_group=4)
     with radeon(model, *flags, *EVERY_STEP, folder=tmp_path) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
     log = server.log.read_text()
     # An idle SGLang counts its pools, and stops if a slot is missing.
     assert CHECKED in log and "cuda graph: True" in log and "memory leak" not in log
@@ -79,7 +79,7 @@ def test_no_false_alarm_on_dummy_weights(tmp_path):
 
 def test_no_false_alarm_with_lora(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
-    write_adapter(tmp_path / "adapter", parity.load_reference(model))
+    write_adapter(tmp_path / "adapter", load_reference(model))
     lora = "--lora-paths", f"tuned={tmp_path / 'adapter'}", "--max-lora-chunk-size", "128"
     assert_graphs_serve(model, *lora, folder=tmp_path)
 

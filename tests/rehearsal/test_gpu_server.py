@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.servers import PROBLEMS, cli, rehearsal, serve, token_prompts
 from tests.support import ROOT
@@ -57,7 +57,7 @@ def test_a_radeon_serves_with_nothing_but_the_flag(tmp_path, arch, family):
     # Rows of 2 KiB are padded on gfx1151. The long prompt is over a small card's prefill chunk of 2,048 tokens.
     model = checkpoints.seeded(tmp_path / "model", family, hidden_size=1024)
     with serve(model, log=tmp_path / f"{arch}-{family}.log", env=rehearsal(arch, **STRICT)) as server:
-        reference = parity.load_reference(model).cuda()
+        reference = load_reference(model).cuda()
         assert server.error(reference, PROMPTS).within(DRIFT_BOUNDS["float16"])
         assert server.error(reference, token_prompts(2300)).within(DRIFT_BOUNDS["float16"])
         assert_features_work(server)
@@ -76,7 +76,7 @@ def test_bfloat16_is_as_close_to_transformers_as_stock(tmp_path):
         "head_dim": 128,
     }
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, **sizes)
-    reference = parity.load_reference(model).cuda()
+    reference = load_reference(model).cuda()
 
     def error(name, **variables):
         with serve(model, log=tmp_path / f"{name}.log", env=rehearsal("gfx1100", **variables)) as server:
@@ -94,7 +94,7 @@ def test_bfloat16_is_as_close_to_transformers_as_stock(tmp_path):
 def test_instinct_keeps_aiter_inside_its_contract(tmp_path, arch, head, backend):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=head)
     with serve(model, log=tmp_path / f"{arch}-{head}.log", env=rehearsal(arch, "strict", **STRICT)) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+        assert server.error(load_reference(model), PROMPTS).within(BF16)
         assert server.ranks()[0]["attention_backend"] == backend
         routes = server.routes()
     assert routes["rms_norm"] == {"aiter" if arch == "gfx950" else "triton"}
@@ -108,7 +108,7 @@ def test_an_fp8_pool_gets_our_backend_on_an_instinct(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", head_dim=128)
     env = rehearsal("gfx950", "strict", **STRICT)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=env) as server:
-        error = server.error(parity.load_reference(model), PROMPTS)
+        error = server.error(load_reference(model), PROMPTS)
         assert server.routes()["decode_attention"] == {"triton"}
     # Decode carries e4m3's rounding, which is 128 times float16's.
     assert error.prefill < DRIFT_BOUNDS["float16"] and error.decode < 128 * error.prefill
@@ -121,7 +121,7 @@ def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fa
     found = {(row["op"], row["library"]): row["status"] for row in answer("doctor", model, env=env)["routes"]}
     assert found.pop(("fp8_linear", "aiter")) == status and set(found.values()) == {"passed"}
     with serve(model, log=tmp_path / "fp8.log", env=env) as server:
-        error = server.error(parity.load_reference(dequantized), PROMPTS)
+        error = server.error(load_reference(dequantized), PROMPTS)
         assert route in server.routes()["fp8_linear"] and ("stock" in server.routes()["fp8_linear"]) == (not fault)
     # SGLang's layer rounds its input to FP8, and ours does not.
     assert error.within(BF16) == bool(fault)
@@ -131,7 +131,7 @@ def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fa
 def test_ours_norms_and_turns_if_aiters_fused_kernel_fails(tmp_path, fault, is_ours):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=128)
     with serve(model, log=tmp_path / "qk.log", env=rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault)) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+        assert server.error(load_reference(model), PROMPTS).within(BF16)
     assert ("Not using qk_rope on aiter" in server.log.read_text()) == is_ours
 
 
@@ -145,7 +145,7 @@ def test_a1_a_pool_too_large_for_aiter_gets_our_backend(tmp_path):
         log=tmp_path / "pool.log",
         env=rehearsal("gfx942", "strict", REHEARSE_MEMORY_GIB="18"),
     ) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+        assert server.error(load_reference(model), PROMPTS).within(BF16)
         assert server.routes()["decode_attention"] == {"triton"}
     assert "past AITER's limit" in server.log.read_text()
 
@@ -158,7 +158,7 @@ def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
         subprocess.Popen([ROOT / "scripts/validate_qwen3_8b.sh", *short], env=os.environ | env) as validation,
         serve(model, log=tmp_path / "launch.log", env=env, command=[ROOT / "scripts/launch_qwen3_8b.sh"]) as server,
     ):
-        assert server.error(parity.load_reference(model), PROMPTS).within(BF16)
+        assert server.error(load_reference(model), PROMPTS).within(BF16)
     print((tmp_path / "out" / "report.md").read_text())
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert {check["name"]: check["verdict"] for check in report["checks"]} == {

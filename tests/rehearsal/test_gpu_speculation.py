@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from sglang_amd_layers.accuracy import parity
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.chances import chance_of, truncated
 from tests.rehearsal.test_gpu_replay import CHECKED, REHEARSED, radeon
@@ -100,7 +100,7 @@ def exact_pairs(reference, **sampling):
 )
 def test_tokens_come_with_the_targets_probabilities(tmp_path, algorithm):
     model, flags = algorithm(tmp_path)
-    reference = parity.load_reference(model).cuda()
+    reference = load_reference(model).cuda()
     flags = ["--speculative-algorithm", *flags, "--skip-tokenizer-init", "--random-seed", "0"]
     with radeon(model, *flags, folder=tmp_path, running=32, graphs=(1, 32)) as server:
         for sampling in ({"temperature": 1.5}, {"temperature": 2.0, "top_k": 12, "top_p": 0.98}):

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints
 from tests.servers import rehearsal, serve, token_prompts
 from tests.within import compiled_files
@@ -43,14 +44,14 @@ def assert_greedy(reference, tokens, generated):
 def test_fp8_weights(tmp_path, scheme):
     model, dequantized = checkpoints.seeded_fp8(tmp_path, scheme)
     with radeon(model, log=tmp_path / f"fp8-{scheme}.log", SGLANG_AMD_LAYERS_STRICT="1") as server:
-        assert server.error(parity.load_reference(dequantized), PROMPTS).within(FP16)
+        assert server.error(load_reference(dequantized), PROMPTS).within(FP16)
         assert server.routes()["fp8_linear"] == {"triton", "triton_dequantized"}
 
 
 def test_fp8_kv_cache(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
     with radeon(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log") as server:
-        error = server.error(parity.load_reference(model), PROMPTS)
+        error = server.error(load_reference(model), PROMPTS)
         assert server.routes()["decode_attention"] == {"triton"}
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.
     assert error.prefill < FP16 and error.prefill < error.decode < 128 * error.prefill
@@ -74,7 +75,7 @@ def test_speculative_decoding(tmp_path, algorithm):
         sampling = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
         replies = [server.post("/generate", input_ids=PROMPTS[1], sampling_params=sampling).json() for _ in range(2)]
         assert "triton" in server.routes()["extend_attention"]
-    assert_greedy(parity.load_reference(model), PROMPTS[1] + replies[1]["output_ids"], 32)
+    assert_greedy(load_reference(model), PROMPTS[1] + replies[1]["output_ids"], 32)
     assert replies[1]["meta_info"]["spec_verify_ct"] < 24
 
 
@@ -97,7 +98,7 @@ def test_torch_compile(tmp_path):
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
     with radeon(model, *flags, log=tmp_path / "compile.log", **env) as server:
-        assert server.error(parity.load_reference(model), PROMPTS).within(FP16)
+        assert server.error(load_reference(model), PROMPTS).within(FP16)
         assert "triton" in server.routes()["linear"]
     # A compiled graph rounds otherwise than the eager step that it is checked against.
     assert "the decode graphs replay as they run eagerly" in server.log.read_text()
@@ -122,7 +123,7 @@ def write_adapter(folder, reference):
 
 def test_lora(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
-    merged = parity.load_reference(model)
+    merged = load_reference(model)
     write_adapter(tmp_path / "adapter", merged)
     with radeon(model, "--lora-paths", f"tuned={tmp_path / 'adapter'}", log=tmp_path / "lora.log") as server:
         sampling = {"temperature": 0, "max_new_tokens": 16, "ignore_eos": True}
@@ -144,7 +145,7 @@ def test_weights_updated_in_place(tmp_path):
     with radeon(first, "--admin-api-key", "test", log=tmp_path / "update.log") as server:
         admin = {"Authorization": "Bearer test"}
         assert server.post("/update_weights_from_disk", admin, model_path=second).json()["success"]
-        assert server.error(parity.load_reference(expected), PROMPTS).within(FP16)
+        assert server.error(load_reference(expected), PROMPTS).within(FP16)
 
 
 def one_request(url, draw):

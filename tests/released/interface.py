@@ -1,6 +1,5 @@
 """Reads the package's interface in the form that format1/interface.json holds it."""
 
-import dataclasses
 import inspect
 
 import typer
@@ -9,13 +8,7 @@ from sglang_amd_layers.cli.main import app
 
 
 def parameters(value):
-    """Such as ["x", "eps=1e-06", "*route=None"], where * marks a keyword-only one. None for what is not called."""
-    if not (inspect.isroutine(value) or dataclasses.is_dataclass(value) or inspect.isclass(value)):
-        return None
-    if inspect.isclass(value) and not (dataclasses.is_dataclass(value) or {"__init__", "_fields"} & {*vars(value)}):
-        return None
-    if not callable(value):
-        return None
+    """Such as ["x", "eps=1e-06", "*route=None"], where * marks a keyword-only one."""
 
     def shown(parameter):
         default, plain = parameter.default, (str, int, float, type(None))

@@ -1,4 +1,4 @@
-"""Programs written against commit 4b65cd5 keep working. Never regenerate the files in format1."""
+"""Programs that follow the manual keep working. Never regenerate the files in format1."""
 
 import json
 import pkgutil
@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 
 from sglang_amd_layers import settings
-from sglang_amd_layers.routing import OPS
+from sglang_amd_layers.ops import all_ops
 from tests.released import interface
 from tests.released.stored import FORMAT1
 
@@ -44,11 +44,11 @@ def test_the_comparison_of_signatures(new, compatible):
     assert takes_the_old_calls(["x", "eps=1", "*route=None"], new) == compatible
 
 
-def test_functions_classes_and_constants():
+def test_functions():
     changed = {}
     for name, old in RELEASED["names"].items():
         new = interface.parameters(pkgutil.resolve_name(name))
-        if old is not None and not takes_the_old_calls(old, new):
+        if not takes_the_old_calls(old, new):
             changed[name] = old, new
     assert not changed
 
@@ -60,7 +60,4 @@ def test_flags_and_their_defaults():
 def test_variables_hooks_and_routes():
     assert {name: getattr(settings, name) for name in RELEASED["variables"]} == RELEASED["variables"]
     assert set(settings.HOOKS) >= set(RELEASED["hooks"])
-    for name in RELEASED["names"]:
-        if name.startswith("sglang_amd_layers.ops."):
-            pkgutil.resolve_name(name)
-    assert all(set(OPS[op].routes) >= set(routes) for op, routes in RELEASED["routes"].items())
+    assert all(set(all_ops()[op].routes) >= set(routes) for op, routes in RELEASED["routes"].items())

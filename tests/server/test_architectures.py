@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy import reference
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from tests import checkpoints, configs, packing
 from tests.agreement.cases import base
 from tests.damage import Checkpoint
@@ -50,7 +50,7 @@ def stored(folder, family, form):
 def test_it_serves_as_transformers_does(tmp_path, family, serving, form):
     model = stored(tmp_path, family, form)
     with serving(model, tmp_path, "--max-total-tokens", "4096", "--max-running-requests", "4") as server:
-        assert server.error(reference.load(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), PROMPTS).within(DRIFT_BOUNDS["float16"])
         assert family != "nemotron_h" or server.routes()["experts"] == {"triton"}
 
 
@@ -62,7 +62,7 @@ def test_it_serves_as_transformers_does(tmp_path, family, serving, form):
 def test_starcoder2_keeps_to_its_window(tmp_path, serving):
     model = checkpoints.seeded(tmp_path / "model", "starcoder2", sliding_window=16)
     with serving(model, tmp_path, "--max-total-tokens", "4096", "--max-running-requests", "4") as server:
-        assert server.error(reference.load(model), PROMPTS, new_tokens=20).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), PROMPTS, new_tokens=20).within(DRIFT_BOUNDS["float16"])
 
 
 @ON_THE_CPU
@@ -80,7 +80,7 @@ class TestThroughTheLoader:
 
     def test_qwen2_moe_needs_no_interpreter(self, tmp_path, load):
         model = checkpoints.seeded(tmp_path, "qwen2_moe")
-        self.assert_agrees(load(model, "--dtype", "float32", prompts=PROMPTS), reference.load(model), PROMPTS)
+        self.assert_agrees(load(model, "--dtype", "float32", prompts=PROMPTS), load_reference(model), PROMPTS)
 
     @pytest.mark.parametrize(
         "flags, lengths",
@@ -90,7 +90,7 @@ class TestThroughTheLoader:
         factors = {"short_factor": [1.5] * 32, "long_factor": [1.0 + index for index in range(32)]}
         rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64} | factors
         model, prompts = checkpoints.seeded(tmp_path, "llama", rope_parameters=rope), token_prompts(*lengths)
-        self.assert_agrees(load(model, "--dtype", "float32", *flags, prompts=prompts), reference.load(model), prompts)
+        self.assert_agrees(load(model, "--dtype", "float32", *flags, prompts=prompts), load_reference(model), prompts)
 
 
 @pytest.mark.usefixtures("forked_describer")

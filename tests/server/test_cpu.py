@@ -11,6 +11,7 @@ import torch
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.accuracy.server import ServerFailed
 from tests import checkpoints, configs
 from tests.released.stored import assert_keeps_the_format
@@ -51,7 +52,7 @@ class TestSmolLM:
             "def fibonacci(n):",
             "The capital of France is Paris, and that of Peru is",
         ]
-        assert_greedy_tokens_match(server, parity.load_reference(SMOLLM), prompts, 24)
+        assert_greedy_tokens_match(server, load_reference(SMOLLM), prompts, 24)
 
     def test_all_three_subclasses_ran_in_the_scheduler(self, server):
         result = cli("routes", "--port", server.url.rpartition(":")[2], "--json")
@@ -117,7 +118,7 @@ class TestSmolLM:
 def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
     """Through `sglang serve`, from a config saved on Windows, with a chunked prompt and one whose prefix is cached."""
     model = checkpoints.seeded(tmp_path / "model")
-    reference, config = parity.load_reference(model), Path(model, "config.json")
+    reference, config = load_reference(model), Path(model, "config.json")
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
     command = [
         str(Path(sys.executable).with_name("sglang")),
@@ -142,7 +143,7 @@ def test_our_triton_kernels_serve_a_seeded_qwen3(tmp_path):
 def test_a5_sliding_windows_keep_their_oldest_key(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", "gemma2")
     with serve(model, "--chunked-prefill-size", "16", log=tmp_path / "gemma2.log", env=STRICT) as server:
-        assert server.error(parity.load_reference(model), token_prompts(3, 40)).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(3, 40)).within(DRIFT_BOUNDS["float16"])
         assert server.routes()["decode_attention"] == {"triton"}
 
 
@@ -150,7 +151,7 @@ def test_a5_sliding_windows_keep_their_oldest_key(tmp_path):
 def test_pages_of_16_tokens(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
     with serve(model, "--page-size", "16", log=tmp_path / "pages.log", env=STRICT) as server:
-        reference, prompts = parity.load_reference(model), token_prompts(13, 45)
+        reference, prompts = load_reference(model), token_prompts(13, 45)
         assert_greedy_tokens_match(server, reference, prompts, 6)
         # This one finds two of its pages cached.
         assert_greedy_tokens_match(server, reference, [prompts[1][:40] + prompts[0]], 2)
@@ -164,7 +165,7 @@ def test_our_triton_kernels_on_real_weights(tmp_path):
     env = {"SGLANG_AMD_LAYERS_PREFER": "linear=torch", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     with serve(smollm_folder(), *flags, log=tmp_path / "smollm.log", env=env) as server:
         prompt = "Question: Tom has 3 boxes of 4 pens and gives 5 away. How many are left?\nAnswer:"
-        assert server.error(parity.load_reference(SMOLLM), [prompt], 8).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(SMOLLM), [prompt], 8).within(DRIFT_BOUNDS["float16"])
         assert all(server.routes()[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention"))
 
 
@@ -174,7 +175,7 @@ def test_tensor_parallel_2(tmp_path):
     with serve(
         model, "--tp-size", "2", log=tmp_path / "tp2.log", env=STRICT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     ) as server:
-        assert server.error(parity.load_reference(model), token_prompts(5, 30), 6).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(5, 30), 6).within(DRIFT_BOUNDS["float16"])
         assert [rank["tp_rank"] for rank in server.ranks()] == [0, 1]
         assert all(server.routes(rank)["decode_attention"] == {"triton"} for rank in (0, 1))
 
@@ -184,14 +185,14 @@ def test_tensor_parallel_2(tmp_path):
 def test_fp8_checkpoints_match_their_dequantized_weights(tmp_path, scheme):
     model, dequantized = checkpoints.seeded_fp8(tmp_path, scheme)
     with serve(model, log=tmp_path / f"fp8-{scheme}.log", env=STRICT) as server:
-        assert server.error(parity.load_reference(dequantized), token_prompts(5, 20), 4).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(dequantized), token_prompts(5, 20), 4).within(DRIFT_BOUNDS["float16"])
         assert "triton" in server.routes()["fp8_linear"]
 
 
 @pytest.mark.full
 def test_kv_scales_leave_a_16_bit_pool_alone_and_so_does_a_weight_update(tmp_path):
     model, dequantized = checkpoints.with_kv_scales(tmp_path)
-    reference, prompts = parity.load_reference(dequantized), token_prompts(5, 40)
+    reference, prompts = load_reference(dequantized), token_prompts(5, 40)
     flags = "--chunked-prefill-size", "16", "--admin-api-key", "test"
     with serve(model, *flags, log=tmp_path / "scales.log", env=NO_INTERPRETER) as server:
         assert "is not loaded" not in server.log.read_text()
@@ -205,7 +206,7 @@ def test_kv_scales_leave_a_16_bit_pool_alone_and_so_does_a_weight_update(tmp_pat
 def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
     model, dequantized = checkpoints.with_kv_scales(tmp_path)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=NO_INTERPRETER) as server:
-        error = server.error(parity.load_reference(dequantized), token_prompts(5, 40))
+        error = server.error(load_reference(dequantized), token_prompts(5, 40))
     # A first prefill reads no cache. Decode carries e4m3's rounding, which is 128 times float16's.
     assert error.prefill < DRIFT_BOUNDS["float16"] and error.prefill < error.decode < 128 * error.prefill
 

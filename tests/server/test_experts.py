@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.accuracy.server import ServerFailed
 from tests import checkpoints
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
@@ -45,7 +46,7 @@ def dtype_of(name):
 
 
 def assert_agrees(server, model, name, batches=(PROMPTS,)):
-    traces, exact, overruled = traces_with_the_same_experts(server, parity.load_reference(model), batches)
+    traces, exact, overruled = traces_with_the_same_experts(server, load_reference(model), batches)
     drift, bound = parity.drift(traces, exact), DRIFT_BOUNDS[dtype_of(name)]
     print(f"{name}: drift {drift}, {overruled:.2%} of choices differ")
     # Rounding moves a router's logits about as far as it moves the head's, and few gaps are that narrow.

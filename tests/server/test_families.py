@@ -5,6 +5,7 @@ import torch
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference, reference_traces
 from tests import checkpoints
 from tests.configs import FORMATS
 from tests.damage import Checkpoint
@@ -44,7 +45,7 @@ def traces_and_exact(server, reference, prompts, prefix, has_experts):
     traces = parity.collect_together(
         server.url, [prefix + one for one in prompts], [len(prefix)] * len(prompts), 24, 600
     )
-    return traces, parity.reference_traces(reference, traces), 0
+    return traces, reference_traces(reference, traces), 0
 
 
 def serve_and_compare(folder, name, dtype, *flags, env):
@@ -52,7 +53,7 @@ def serve_and_compare(folder, name, dtype, *flags, env):
     model, has_experts, bound = checkpoint(folder, name), name not in NO_CHOICES, DRIFT_BOUNDS[dtype]
     flags = "--dtype", dtype, *flags, *[REPORT_CHOICES] * has_experts
     with serve(model, *flags, log=folder / "server.log", env=env | STRICT) as server:
-        reference = parity.load_reference(model)
+        reference = load_reference(model)
         for prompts, prefix in ((PROMPTS, []), (token_prompts(30, 70), PREFIX)):
             traces, exact, overruled = traces_and_exact(server, reference, prompts, prefix, has_experts)
             drift, cached = parity.drift(traces, exact), [trace.cached_tokens for trace in traces]
@@ -79,7 +80,7 @@ def test_qwen3_5_in_gptq_with_its_gates_and_decays_in_16_bits(tmp_path):
     model = checkpoint.quantize("_proj|in_proj_qkv|in_proj_z|lm_head", checkpoints.as_gptq).save()
     flags = "--dtype", "float16", "--skip-server-warmup", "--max-running-requests", "2", "--disable-radix-cache"
     with serve(model, *flags, log=tmp_path / "server.log", env=doubled(INTERPRET_HYBRIDS="1")) as server:
-        assert server.error(parity.load_reference(model), token_prompts(20), 4).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(model), token_prompts(20), 4).within(DRIFT_BOUNDS["float16"])
 
 
 @pytest.mark.gpu
@@ -108,4 +109,4 @@ def test_mtp_in_16_bits_beside_a_target_and_a_head_in_gptq(tmp_path):
     with serve(
         checkpoint.save(), "--dtype", "float16", *flags, log=tmp_path / "server.log", env=rehearsal("gfx1100")
     ) as server:
-        assert server.error(parity.load_reference(str(checkpoint.folder)), PROMPTS).within(DRIFT_BOUNDS["float16"])
+        assert server.error(load_reference(str(checkpoint.folder)), PROMPTS).within(DRIFT_BOUNDS["float16"])

@@ -11,6 +11,7 @@ from PIL import Image
 
 from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import reference_traces
 from tests.damage import Checkpoint
 from tests.packing import with_a_plain_tower
 from tests.server.test_quantized import on_a_radeon, on_the_cpu
@@ -59,7 +60,7 @@ def assert_sees_the_image(server, model, family, earlier=0):
     meta = reply.json()["meta_info"]
     traces = [parity._trace(meta | {"input_token_logprobs": meta["input_token_logprobs"][earlier:]}, unscored)]
     assert traces[0].tokens[: traces[0].prompt_length] == references[0].prompt
-    same, other = (parity.drift(traces, parity.reference_traces(reference, traces)) for reference in references)
+    same, other = (parity.drift(traces, reference_traces(reference, traces)) for reference in references)
     print(f"{family}: drift {same}; from another picture {other}")
     assert same.within(DRIFT_BOUNDS["float16"]) and other.worst > 5 * DRIFT_BOUNDS["float16"]
 

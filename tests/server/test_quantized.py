@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sglang_amd_layers.accuracy import parity
 from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.reference import load_reference
 from sglang_amd_layers.accuracy.server import ServerFailed
 from tests.damage import Checkpoint
 from tests.quantized_checkpoints import pair
@@ -83,14 +83,14 @@ class TestOnTheCpu:
     def test_a_checkpoint_agrees_with_its_twin(self, tmp_path, name, dtype):
         model, twin = pair(name)
         with on_the_cpu(model, tmp_path, dtype=dtype) as server:
-            assert server.error(parity.load_reference(twin), SHORT).within(DRIFT_BOUNDS[dtype])
+            assert server.error(load_reference(twin), SHORT).within(DRIFT_BOUNDS[dtype])
             assert quantized_routes(server) == {op: {"torch"} for op in WITH_FP8.get(name, ["int_linear"])}
 
     @pytest.mark.full
     def test_our_triton_kernels_agree_too(self, tmp_path):
         model, twin = pair("compressed")
         with on_the_cpu(model, tmp_path, env={}) as server:
-            assert server.error(parity.load_reference(twin), SHORT, 4).within(FP16)
+            assert server.error(load_reference(twin), SHORT, 4).within(FP16)
             assert "triton" in server.routes()["int_linear"]
 
     @pytest.mark.full
@@ -101,7 +101,7 @@ class TestOnTheCpu:
         weights["model.layers.1.mlp.up_proj.qzeros"] ^= 0x11111111
         save_file(weights, path, {"format": "pt"})
         with on_the_cpu(str(path.parent), tmp_path) as server:
-            error = server.error(parity.load_reference(twin), SHORT)
+            error = server.error(load_reference(twin), SHORT)
         assert min(error.prefill, error.decode) > max(DRIFT_BOUNDS.values())
 
     @pytest.mark.full
@@ -121,7 +121,7 @@ class TestOnTheCpu:
         model, twin = pair("gptq")
         env = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
         with on_the_cpu(model, tmp_path, "--pp-size", "2", env=env) as server:
-            assert server.error(parity.load_reference(twin), SHORT).within(FP16)
+            assert server.error(load_reference(twin), SHORT).within(FP16)
 
     @pytest.mark.full
     @pytest.mark.parametrize("name", ["awq", "gptq", "compressed", "quark", "w8a8"])
@@ -129,7 +129,7 @@ class TestOnTheCpu:
         model, twin = pair(name)
         env = NO_INTERPRETER | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
         with on_the_cpu(model, tmp_path, "--tp-size", "2", env=env) as server:
-            assert server.error(parity.load_reference(twin), SHORT).within(FP16)
+            assert server.error(load_reference(twin), SHORT).within(FP16)
             assert all(quantized_routes(server, rank) == {"int_linear": {"torch"}} for rank in (0, 1))
 
 
@@ -150,7 +150,7 @@ class TestOnARehearsedRadeon:
     )
     def test_a_checkpoint_agrees_with_its_twin(self, tmp_path, name, dtype):
         model, twin = pair(name)
-        reference = parity.load_reference(twin)
+        reference = load_reference(twin)
         with on_a_radeon(model, tmp_path, dtype=dtype) as server:
             # One request alone decodes with the kernel for a single row.
             for prompts in (LONG, LONG[1:2]):
@@ -161,7 +161,7 @@ class TestOnARehearsedRadeon:
 
     def test_lora(self, tmp_path):
         model, twin = pair("awq")
-        write_adapter(tmp_path / "adapter", merged := parity.load_reference(twin))
+        write_adapter(tmp_path / "adapter", merged := load_reference(twin))
         with on_a_radeon(model, tmp_path, "--lora-paths", f"tuned={tmp_path / 'adapter'}") as server:
             assert_the_adapter_applies(server, merged)
             assert "triton" in server.routes()["int_linear"]
@@ -171,5 +171,5 @@ class TestOnARehearsedRadeon:
         flags = "--enable-torch-compile", "--cuda-graph-bs-decode", "4"
         env = {"SGLANG_TORCH_COMPILE_MODE": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         with on_a_radeon(model, tmp_path, *flags, **env) as server:
-            assert server.error(parity.load_reference(twin), LONG).within(FP16)
+            assert server.error(load_reference(twin), LONG).within(FP16)
             assert "triton" in server.routes()["int_linear"]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..examples import Arguments, Tensors
-from ..ops import attention_examples, fp8_linear, linear, norm
-from .model import ModelShapes
+from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.examples import Arguments, Tensors
+from sglang_amd_layers.ops import attention_examples, fp8_linear, linear, norm
 
 
 def norm_arguments(make: Tensors, shape: tuple[int, ...], residual: bool = False) -> Arguments:
