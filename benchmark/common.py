@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.checks.environment import versions
-from sglang_amd_layers.libraries import installed_version
+from sglang_amd_layers.hardware.environment import versions
+from sglang_amd_layers.hardware.libraries import installed_version
 
 QWEN3_8B = Path(__file__).parent / "qwen3-8b"
 QWEN3_MOE, GPT_OSS = QWEN3_8B.with_name("qwen3-30b-a3b"), QWEN3_8B.with_name("gpt-oss-20b")

@@ -8,7 +8,7 @@ from pathlib import Path
 import requests
 import torch
 
-from sglang_amd_layers.accuracy.server import ServerFailed, launch_command, running
+from sglang_amd_layers.server.launch import ServerFailed, launch_command, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"

@@ -7,11 +7,11 @@ stamp=$(cat pyproject.toml setup.py scripts/constraints.txt scripts/setup.sh | s
 [[ -f .venv/.set-up && $(<.venv/.set-up) == "$stamp" ]] && exit 0
 
 python=${PYTHON:-python3}
-"$python" -m sglang_amd_layers.prerequisites python
+"$python" -m sglang_amd_layers.hardware.prerequisites python
 is_rocm='import sys, torch; sys.exit(not torch.version.hip)'
 for host in .venv/bin/python "$python"; do
     if "$host" -c "$is_rocm" 2>/dev/null; then
-        "$host" -m sglang_amd_layers.prerequisites torch
+        "$host" -m sglang_amd_layers.hardware.prerequisites torch
         break
     fi
 done

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .machine import Machine
-    from .ops.attention import decode_attention, extend_attention
-    from .ops.experts import experts, pack_mxfp4_weight
-    from .ops.fp8_linear import fp8_linear
-    from .ops.int_linear import int_linear, pack_int_weight
-    from .ops.linear import linear
+    from .hardware.machine import Machine
+    from .ops.attention.attention import decode_attention, extend_attention
+    from .ops.gemm.linear import linear
+    from .ops.moe.experts import experts, pack_mxfp4_weight
+    from .ops.moe.router import choose_experts
     from .ops.norm import rms_norm
-    from .ops.router import choose_experts
-    from .routing import Decision, explain
+    from .ops.quantization.fp8_linear import fp8_linear
+    from .ops.quantization.int_linear import int_linear, pack_int_weight
+    from .routing.op import Decision, explain
 
 __all__ = [
     "Decision",
@@ -32,18 +32,18 @@ __all__ = [
 
 # Resolved on first use: every SGLang process and `sglang-amd --help` import this package, and torch takes seconds.
 _HOMES = {
-    "Decision": "routing",
-    "Machine": "machine",
-    "choose_experts": "ops.router",
-    "decode_attention": "ops.attention",
-    "experts": "ops.experts",
-    "explain": "routing",
-    "extend_attention": "ops.attention",
-    "fp8_linear": "ops.fp8_linear",
-    "int_linear": "ops.int_linear",
-    "linear": "ops.linear",
-    "pack_int_weight": "ops.int_linear",
-    "pack_mxfp4_weight": "ops.experts",
+    "Decision": "routing.op",
+    "Machine": "hardware.machine",
+    "choose_experts": "ops.moe.router",
+    "decode_attention": "ops.attention.attention",
+    "experts": "ops.moe.experts",
+    "explain": "routing.op",
+    "extend_attention": "ops.attention.attention",
+    "fp8_linear": "ops.quantization.fp8_linear",
+    "int_linear": "ops.quantization.int_linear",
+    "linear": "ops.gemm.linear",
+    "pack_int_weight": "ops.quantization.int_linear",
+    "pack_mxfp4_weight": "ops.moe.experts",
     "rms_norm": "ops.norm",
 }
 

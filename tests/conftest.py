@@ -19,10 +19,11 @@ os.environ.update(doubled(COLLECT_RARELY="1"))
 # Each server has a fresh cache, and would compare its config anew. tests/agreement turns that on again.
 os.environ["SGLANG_AMD_LAYERS_SKIP_COMPARISON"] = "1"
 
-from sglang_amd_layers import libraries, machine, routing
 from sglang_amd_layers import settings as package_settings
-from sglang_amd_layers.describe import ask
-from sglang_amd_layers.targets import target_named
+from sglang_amd_layers.hardware import libraries, machine
+from sglang_amd_layers.hardware.targets import target_named
+from sglang_amd_layers.preflight import ask
+from sglang_amd_layers.routing import op as routing
 from tests.describer import Describers
 
 settings.register_profile(
@@ -37,7 +38,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("kernels", "mutation", "server"))
+    items.sort(key=lambda item: item.path.parent.name not in ("kernels", "mutation", "serving"))
 
 
 def pytest_runtest_setup(item):

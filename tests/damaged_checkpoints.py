@@ -12,8 +12,8 @@ from random import Random
 
 import torch
 
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints, damage
 from tests.loader import loading
 from tests.quantized_checkpoints import EXPERT_NAMES, MLA_NAMES, NAMES, pair

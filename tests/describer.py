@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from sglang_amd_layers.describe import ask
-from sglang_amd_layers.plugin import describer
-from sglang_amd_layers.processes import private_stdout
+from sglang_amd_layers.plugin.dry_run import describer
+from sglang_amd_layers.preflight import ask
 from sglang_amd_layers.settings import CACHE, settings
+from sglang_amd_layers.utils.processes import private_stdout
 
 _READ_AT_IMPORT = ("SGLANG_", "REHEARSE_", "PYTHONPATH", "CUDA_", "PLANTED_")
 _run_unforked = ask._run_child
@@ -53,14 +53,14 @@ def serve():
         request, os.environ[CACHE], folder = pickle.load(sys.stdin.buffer)
         if not is_loaded:
             describer.load_sglang(request)
-            import sglang_amd_layers.plugin.dry_launch  # noqa: F401
+            import sglang_amd_layers.plugin.dry_run.dry_launch  # noqa: F401
 
             is_loaded = True
         if os.fork() == 0:
             try:
                 os.chdir(folder)
                 settings.cache_clear()
-                sys.modules["sglang_amd_layers.machine"].assume(request.machine)
+                sys.modules["sglang_amd_layers.hardware.machine"].assume(request.machine)
                 print(describer.answer(request), file=replies)
             except BaseException:
                 traceback.print_exc()

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.reference import reference_traces
+from sglang_amd_layers.accuracy.validation import parity
+from sglang_amd_layers.accuracy.validation.reference import reference_traces
 
 REPORT_CHOICES = "--enable-return-routed-experts"
 # SGLang pins the memory that holds the choices, which a host with no GPU cannot.

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 
 from sglang_amd_layers.errors import UserError
-from sglang_amd_layers.processes import private_stdout
 from sglang_amd_layers.settings import DESCRIBING, ENABLE, SKIP_AUDIT
+from sglang_amd_layers.utils.processes import private_stdout
 from tests.support import ROOT
 
 # No launcher runs, so nothing describes the model first. Triton's interpreter would take most of the time.
@@ -40,7 +40,7 @@ def _runner(model, flags, is_only_loaded):
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
-    from sglang_amd_layers.machine import Machine
+    from sglang_amd_layers.hardware.machine import Machine
     from sglang_amd_layers.plugin import arguments
 
     args = prepare_server_args(["--model-path", model, *_FLAGS, *flags])

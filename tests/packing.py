@@ -5,7 +5,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from sglang_amd_layers.accuracy.quantized import dequantized
+from sglang_amd_layers.accuracy.validation.quantized import dequantized
 from tests import checkpoints
 from tests.configs import FORMATS
 from tests.damage import Checkpoint

@@ -13,12 +13,12 @@ import torch
 from huggingface_hub import snapshot_download
 from typer.testing import CliRunner
 
-from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.client import get_json, rank_reports
-from sglang_amd_layers.accuracy.reference import reference_traces
-from sglang_amd_layers.accuracy.server import launch_command, running
+from sglang_amd_layers.accuracy.validation import parity
+from sglang_amd_layers.accuracy.validation.reference import reference_traces
 from sglang_amd_layers.cli.main import app
 from sglang_amd_layers.errors import UserError
+from sglang_amd_layers.server.client import get_json, rank_reports
+from sglang_amd_layers.server.launch import launch_command, running
 from tests.support import DEVICE, ROOT, doubled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -35,7 +35,7 @@ def doubled(aiter=None, **variables):
 
 def launched_kernels():
     """The names of the Triton kernels that the package launches, read from its source."""
-    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").glob("*.py"))
+    shipped = "".join(path.read_text() for path in (ROOT / "sglang_amd_layers" / "kernels").rglob("*.py"))
     return set(re.findall(r"^ +(_\w+)\[", shipped, re.MULTILINE))
 
 

@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts

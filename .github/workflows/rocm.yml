@@ -28,7 +28,7 @@ jobs:
       - name: Fail if a default route is barred
         run: .venv/bin/sglang-amd doctor --strict --model "$MODEL"
       - name: Test the ops, and hold the AITER double to the real one
-        run: .venv/bin/pytest tests/ops tests/test_routing.py
+        run: .venv/bin/pytest tests/ops tests/routing/test_routing.py
       - if: env.MODEL == 'Qwen/Qwen3-8B'
         run: scripts/validate_qwen3_8b.sh --output amd-validation
       - if: env.MODEL != 'Qwen/Qwen3-8B'

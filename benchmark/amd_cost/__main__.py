@@ -9,7 +9,7 @@ import triton
 
 from benchmark.common import FORMAT
 from benchmark.report import table
-from sglang_amd_layers.files import write_atomically
+from sglang_amd_layers.utils.files import write_atomically
 
 from .cards import CARDS
 from .survey import HEADROOM, Rating, shortfalls, survey

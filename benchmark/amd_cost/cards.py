@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sglang_amd_layers.targets import AMD_TARGETS, Target
+from sglang_amd_layers.hardware.targets import AMD_TARGETS, Target
 
 from .assembly import Counts
 

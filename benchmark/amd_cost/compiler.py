@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import Case
-from sglang_amd_layers.routing import Findings, adopt
+from sglang_amd_layers.routing.op import Findings, adopt
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def compiling_for(machine: Machine) -> Iterator[list[Launch]]:
     with (
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(triton.JITFunction, "run", compile_only),
-        patch("sglang_amd_layers.machine._detect", lambda device: machine),
+        patch("sglang_amd_layers.hardware.machine._detect", lambda device: machine),
     ):
         yield launches
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from benchmark.common import EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import Case, site_cases
-from sglang_amd_layers.checks.dense import dense_sites
-from sglang_amd_layers.checks.model import ModelShapes
-from sglang_amd_layers.examples import PREFILL_TOKENS
-from sglang_amd_layers.sites import Site
+from sglang_amd_layers.models.dense import dense_sites
+from sglang_amd_layers.models.model import ModelShapes
+from sglang_amd_layers.models.sites import Site
+from sglang_amd_layers.routing.examples import PREFILL_TOKENS
 
 from .assembly import Counts
 from .cards import Card

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from sglang_amd_layers.kernels.heads import Head
+from sglang_amd_layers.kernels.attention.heads import Head
 
 from .assembly import Counts, Loop, one_turn, parse
 from .compiler import Launch

@@ -12,14 +12,14 @@ import torch
 from benchmark.common import save
 from benchmark.kernels.grids import GRIDS, Row
 from sglang_amd_layers import Machine
+from sglang_amd_layers.checks.candidates import eligible, prepare
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
-from sglang_amd_layers.checks.contenders import eligible, prepare
 from sglang_amd_layers.checks.timing import memory_bandwidth, rotating_arguments, time_replays
-from sglang_amd_layers.layout import layout_key
-from sglang_amd_layers.ops.attention import DECODE
-from sglang_amd_layers.ops.linear import LINEAR
+from sglang_amd_layers.ops.attention.attention import DECODE
+from sglang_amd_layers.ops.gemm.linear import LINEAR
 from sglang_amd_layers.ops.norm import RMS_NORM
 from sglang_amd_layers.settings import ENABLE
+from sglang_amd_layers.utils.layout import layout_key
 
 
 def measure(row: Row) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from sglang_amd_layers.examples import Arguments
-from sglang_amd_layers.kernels.integers import unpack
-from sglang_amd_layers.layers.stock_kernels import set_up_sglang
+from sglang_amd_layers.kernels.quantization.integers import unpack
+from sglang_amd_layers.layers.baselines.kernels import set_up_sglang
+from sglang_amd_layers.routing.examples import Arguments
 
 # The calls of one timing share their weights, and so their repacked copies.
 _repacked: dict[str, tuple[Tensor, tuple[Tensor, Tensor, Tensor]]] = {}

@@ -11,12 +11,12 @@ from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEA
 from benchmark.kernels import expert_peers, int_peers, peers, sized
 from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
 from sglang_amd_layers.checks.cases import Case
-from sglang_amd_layers.checks.model import ModelShapes
-from sglang_amd_layers.examples import Tensors
-from sglang_amd_layers.layout import dtype_name
-from sglang_amd_layers.ops.attention_examples import decode_at, extend_at
-from sglang_amd_layers.ops.int_linear import example as int_arguments
-from sglang_amd_layers.sites import Site
+from sglang_amd_layers.models.model import ModelShapes
+from sglang_amd_layers.models.sites import Site
+from sglang_amd_layers.ops.attention.examples import decode_at, extend_at
+from sglang_amd_layers.ops.quantization.int_linear import example as int_arguments
+from sglang_amd_layers.routing.examples import Tensors
+from sglang_amd_layers.utils.layout import dtype_name
 
 SHAPES = ModelShapes.load(str(QWEN3_8B))
 BF16 = Tensors(torch.bfloat16, torch.bfloat16)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_amd_layers.checks.contenders import Run
-from sglang_amd_layers.examples import Arguments
-from sglang_amd_layers.kernels.integers import unpack
+from sglang_amd_layers.checks.candidates import Run
+from sglang_amd_layers.kernels.quantization.integers import unpack
 from sglang_amd_layers.kernels.reference import dequantize_integers
+from sglang_amd_layers.routing.examples import Arguments
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from sglang_amd_layers import rms_norm
-from sglang_amd_layers.checks.contenders import Run, whole_sequences
-from sglang_amd_layers.examples import Arguments
+from sglang_amd_layers.checks.candidates import Run, whole_sequences
 from sglang_amd_layers.kernels.reference import dequantize
-from sglang_amd_layers.ops.fp8_linear import block_of
+from sglang_amd_layers.ops.quantization.fp8_linear import block_of
+from sglang_amd_layers.routing.examples import Arguments
 
 Peer = Callable[[Arguments], Run]
 

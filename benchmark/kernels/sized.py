@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sglang_amd_layers.checks.model import ModelShapes
-from sglang_amd_layers.examples import Arguments, Tensors
-from sglang_amd_layers.ops import attention_examples, fp8_linear, linear, norm
+from sglang_amd_layers.models.model import ModelShapes
+from sglang_amd_layers.ops import norm
+from sglang_amd_layers.ops.attention import examples
+from sglang_amd_layers.ops.gemm import linear
+from sglang_amd_layers.ops.quantization import fp8_linear
+from sglang_amd_layers.routing.examples import Arguments, Tensors
 
 
 def norm_arguments(make: Tensors, shape: tuple[int, ...], residual: bool = False) -> Arguments:
@@ -31,8 +34,8 @@ def _attention_facts(shapes: ModelShapes) -> dict[str, Any]:
 
 
 def decode_arguments(make: Tensors, shapes: ModelShapes, lengths: Sequence[int]) -> Arguments:
-    return attention_examples.decode_at(make, lengths, **_attention_facts(shapes))
+    return examples.decode_at(make, lengths, **_attention_facts(shapes))
 
 
 def extend_arguments(make: Tensors, shapes: ModelShapes, new: Sequence[int], prefixes: Sequence[int]) -> Arguments:
-    return attention_examples.extend_at(make, new, prefixes, **_attention_facts(shapes))
+    return examples.extend_at(make, new, prefixes, **_attention_facts(shapes))

@@ -15,11 +15,11 @@ from typing import Any
 
 from benchmark.common import GPT_OSS, OTHER_FAMILIES, QWEN3_8B, QWEN3_MOE, save
 from benchmark.serving.workload import write_conversations, write_dummy_model
-from sglang_amd_layers.accuracy.client import get_json, post_json, rank_reports
-from sglang_amd_layers.accuracy.server import launch_command, running
-from sglang_amd_layers.keys import from_variable
-from sglang_amd_layers.processes import tethered, unwind_on_sigterm
+from sglang_amd_layers.server.client import get_json, post_json, rank_reports
+from sglang_amd_layers.server.keys import from_variable
+from sglang_amd_layers.server.launch import launch_command, running
 from sglang_amd_layers.settings import API_KEY, CACHE, PREFER, STOCK
+from sglang_amd_layers.utils.processes import tethered, unwind_on_sigterm
 
 WITH_EXPERTS = {"Qwen3-30B-A3B": QWEN3_MOE, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS}
 ARMS = {

@@ -1,15 +1,1 @@
 """GSM8K, log-probability parity, and the verdict on a model served through the plugin."""
-
-from enum import IntEnum
-
-
-class Verdict(IntEnum):
-    """Each value is the exit code."""
-
-    PASSED = 0
-    FAILED = 1
-    NOT_JUDGED = 2
-
-    @property
-    def label(self) -> str:
-        return self.name.lower().replace("_", " ")

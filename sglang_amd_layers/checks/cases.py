@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ..examples import PREFILL_TOKENS, Arguments, Build, Tensors
-from ..machine import Machine
+from ..hardware.machine import Machine
+from ..models.dense import as_model
+from ..models.model import Model, ModelShapes
+from ..models.sites import DECODE_PHASE, PREFILL_PHASE, Site
 from ..ops import all_ops
-from ..ops.fp8_linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
 from ..ops.gates import no_aiter
-from ..routing import Call, Decision, Op, call_of
-from ..sites import DECODE_PHASE, PREFILL_PHASE, Site
-from .dense import as_model
-from .model import Model, ModelShapes
+from ..ops.quantization.fp8_linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
+from ..routing.examples import PREFILL_TOKENS, Arguments, Build, Tensors
+from ..routing.op import Call, Decision, Op, call_of
 
 KNOWN_FAULT = "known fault"
 EVERY_OPTION = "every option"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..examples import Arguments, Examples
 from ..ops import all_ops
+from ..routing.examples import Arguments, Examples
 
 # In units of one rounding. Each rounding adds 0.42 of RMS error in quadrature; in bfloat16 a 1% error is 2.6.
 _RMS_LIMIT = 1.5

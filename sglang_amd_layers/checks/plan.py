@@ -13,15 +13,15 @@ from filelock import FileLock, Timeout
 
 from ..agreement.result import Agreement
 from ..errors import one_line
-from ..files import write_atomically
-from ..machine import Machine
-from ..routing import Findings
+from ..hardware.environment import versions
+from ..hardware.machine import Machine
+from ..models.dense import as_model
+from ..models.model import Model, ModelShapes
+from ..models.sites import Site
+from ..routing.op import Findings
 from ..settings import CACHE, settings
-from ..sites import Site
+from ..utils.files import write_atomically
 from .cases import sites_of_op
-from .dense import as_model
-from .environment import versions
-from .model import Model, ModelShapes
 from .runner import Outcome, Patience, Task, each_outcome, record
 from .worker import FAILED, NOT_JUDGED, PASSED
 
@@ -75,7 +75,7 @@ class Plan:
     @classmethod
     def blank(cls, machine: Machine, shapes: Model | ModelShapes) -> "Plan":
         # An install from git changes the kernels without changing the package's version.
-        sources = sorted((Path(__file__).parents[1] / "kernels").glob("*.py"))
+        sources = sorted((Path(__file__).parents[1] / "kernels").rglob("*.py"))
         kernels = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
         found = {name: version for name, version in versions(machine).items() if name not in ("python", "transformers")}
         return cls(

@@ -17,13 +17,13 @@ import msgspec
 import psutil
 
 from ..errors import UserError
-from ..machine import Machine
-from ..processes import tethered
-from ..routing import Findings, library_of
+from ..hardware.machine import Machine
+from ..models.dense import as_model
+from ..models.model import Model, ModelShapes
+from ..routing.op import Findings, library_of
+from ..utils.processes import tethered
+from .candidates import eligible
 from .cases import all_cases
-from .contenders import eligible
-from .dense import as_model
-from .model import Model, ModelShapes
 from .worker import FAILED, NOT_JUDGED, PASSED, Job
 
 STILL_COMPILING = "still compiling"

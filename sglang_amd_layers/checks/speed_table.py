@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ..machine import Machine
-from .model import Model
+from ..hardware.machine import Machine
+from ..models.model import Model
 from .runner import Patience, Task, run_checks
 from .speeds import speed_cases
 from .tune import contenders_for

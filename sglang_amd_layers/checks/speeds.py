@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..examples import PREFILL_TOKENS, Arguments
-from ..machine import Machine
-from ..sites import Site
+from ..hardware.machine import Machine
+from ..models.dense import dense_sites
+from ..models.model import Model, ModelShapes
+from ..models.sites import Site
+from ..routing.examples import PREFILL_TOKENS, Arguments
+from .candidates import prepare
 from .cases import Case, model_cases
 from .compare import expected_of
-from .contenders import prepare
-from .dense import dense_sites
-from .model import Model, ModelShapes
 from .timing import rotating_arguments
 from .tune import as_timed, time_contender
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..examples import Arguments
+from ..routing.examples import Arguments
 from .cases import Case
 
 # Several times the largest last-level cache that a supported GPU has.

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..examples import PREFILL_TOKENS, Arguments
-from ..machine import Machine
-from ..routing import Findings, adopt, library_of
+from ..hardware.machine import Machine
+from ..models.dense import as_model
+from ..models.model import Model, ModelShapes
+from ..routing.examples import PREFILL_TOKENS, Arguments
+from ..routing.op import Findings, adopt, library_of
+from .candidates import backend_kernels, eligible, prepare
 from .cases import Case, model_cases
 from .compare import expected_of, mismatch, outputs_of
-from .contenders import backend_kernels, eligible, prepare
-from .dense import as_model
-from .model import Model, ModelShapes
 from .timing import Timing, rotating_arguments, time_replays
 
 # On AMD one row has a GEMM kernel of its own, but shares its timing key with four.

@@ -15,13 +15,13 @@ import msgspec
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..machine import Machine, default_device
-from ..processes import private_stdout
+from ..hardware.machine import Machine, default_device
+from ..models.model import Model
 from ..settings import ENABLE
+from ..utils.processes import private_stdout
+from .candidates import every_form, least_unit
 from .cases import Case, all_cases
 from .compare import expected_of, input_checksums, mismatch, outputs_of
-from .contenders import every_form, least_unit
-from .model import Model
 from .speeds import measure, speed_cases
 from .tune import groups_for, race
 

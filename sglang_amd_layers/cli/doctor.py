@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import UserError
-from ..redaction import anonymous, without_homes
 from ..settings import ENABLE, SKIP_COMPARISON, STOCK, switch
+from ..utils.redaction import anonymous, without_homes
 from . import options
 from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from ..checks.model import Model
     from ..checks.runner import Outcome, Patience
-    from ..describe.description import Description
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..models.model import Model
+    from ..preflight.description import Description
 
 HangTimeout = Annotated[float, typer.Option(min=1, help="Seconds after which a silent route counts as hung.")]
 BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a route's first compilation.")]
@@ -25,9 +25,9 @@ BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a 
 
 def check_routes(model: "Model", machine: "Machine", patience: "Patience", losses: list[str]) -> list[dict[str, Any]]:
     """A row for each op and library. What is found goes into the model's plan, or else `losses` says why not."""
-    from ..checks import bars, plan
+    from ..checks import plan, retry
     from ..checks.runner import tasks_for, verdicts
-    from ..describe.outlook import default_libraries
+    from ..preflight.route_table import default_libraries
 
     # AITER goes last, so that its first builds, which take minutes, hold up nothing else.
     tasks = sorted(tasks_for(model, machine), key=lambda task: task.subject[1] == "aiter")
@@ -36,10 +36,10 @@ def check_routes(model: "Model", machine: "Machine", patience: "Patience", losse
         outcomes = plan.check_and_keep(machine, model, tasks, patience, advance, losses.append)
     found = verdicts(outcomes)
     unsound = {subject for subject, outcome in found.items() if outcome.status != "passed"}
-    bars.retry(machine, model, unsound, replace(patience, total=deadline - time.monotonic()), losses.append)
+    retry.retry(machine, model, unsound, replace(patience, total=deadline - time.monotonic()), losses.append)
     rows = {subject: _route_row(outcome, subject in defaults) for subject, outcome in found.items()}
     for stored in plan.of_this_gpu(machine):
-        for op, library, why in bars.bars_of(stored):
+        for op, library, why in retry.bars_of(stored):
             if (op, library) in rows and rows[op, library]["status"] != "barred":
                 detail = f"it has yet to pass the calls that it failed before ({why}), which are kept in {stored.path}"
                 rows[op, library] |= {"status": "barred", "detail": without_homes(detail)}
@@ -48,7 +48,7 @@ def check_routes(model: "Model", machine: "Machine", patience: "Patience", losse
 
 def compared(description: "Description", machine: "Machine", seconds: float) -> "Description":
     """With transformers, now, whatever is known already."""
-    from ..describe.comparison import comparing, with_agreement
+    from ..preflight.comparison import comparing, with_agreement
 
     if not description.config or switch(SKIP_COMPARISON):
         return description
@@ -83,7 +83,7 @@ def _is_outdated(description: "Description", routes: list[dict[str, Any]]) -> bo
 
 
 def _environment(machine: "Machine", clean: Callable[[str], str]) -> list[dict[str, str]]:
-    from ..checks.environment import survey
+    from ..hardware.environment import survey
 
     return [vars(item) | {"value": clean(item.value), "fix": clean(item.fix)} for item in survey(machine)]
 
@@ -102,7 +102,7 @@ def findings_of(
     environment: list[dict[str, str]] | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """What `doctor --json` prints. It is meant to be shared, so `clean` gets each text that may quote a path."""
-    from ..checks.environment import versions
+    from ..hardware.environment import versions
 
     found = {
         "format": 1,
@@ -137,10 +137,10 @@ def doctor(
     Exits 0 if it can serve, and can serve --model; 1 if not; and 2 if the checks could not be finished or kept.
     """
     from ..checks import plan
-    from ..checks.dense import as_model
-    from ..checks.model import FALLBACK_SHAPES
     from ..checks.runner import Patience
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..models.dense import as_model
+    from ..models.model import FALLBACK_SHAPES
 
     machine = Machine.detect()
 
@@ -192,7 +192,7 @@ def tune(
     from ..checks import plan
     from ..checks import tune as tuning
     from ..checks.runner import Patience
-    from ..machine import Machine
+    from ..hardware.machine import Machine
 
     machine = Machine.detect()
     flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)

@@ -6,10 +6,10 @@ from . import options
 from .output import print_json, print_line, print_table
 
 if TYPE_CHECKING:
-    from ..checks.model import Model, ModelShapes
-    from ..describe.description import Description
-    from ..describe.outlook import Layer
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..models.model import Model, ModelShapes
+    from ..preflight.description import Description
+    from ..preflight.route_table import Layer
 
 _SPLIT_FROM = (
     "split from: a batch of this many tokens is multiplied in parts, since larger calls have gone wrong on AMD.\n"
@@ -22,8 +22,8 @@ def layers_of(
 ) -> list["Layer"]:
     """For a machine that is really here, its stored plan counts."""
     from ..checks import plan
-    from ..describe.outlook import outlook
-    from ..routing import adopt
+    from ..preflight.route_table import outlook
+    from ..routing.op import adopt
 
     if machine.device_name:
         adopt(plan.load(machine, shapes).findings)
@@ -37,7 +37,7 @@ def describe(machine: "Machine") -> str:
 
 
 def print_verdict(description: "Description") -> None:
-    from ..describe.memory import as_flags
+    from ..preflight.memory import as_flags
 
     verdict, memory = description.verdict, description.memory_gib
     if not verdict.starts:

@@ -20,9 +20,9 @@ def gsm8k(
     api_key: options.ApiKey = None,
 ) -> None:  # fmt: skip
     """Score a running server on GSM8K. Exits 0 if passed, 1 if under --min-accuracy, 2 if it could not be judged."""
-    from ..accuracy.client import base_url, get_json, using_key
-    from ..accuracy.dataset import load_problems
-    from ..accuracy.gsm8k import Protocol, run
+    from ..accuracy.gsm8k.dataset import load_problems
+    from ..accuracy.gsm8k.run import Protocol, run
+    from ..server.client import base_url, get_json, using_key
 
     url = base_url(host, port)
     problems = load_problems(data_path)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UserError, one_line
-from ..prerequisites import GET_TORCH, python_problem
+from ..hardware.prerequisites import GET_TORCH, python_problem
 from .doctor import doctor, tune
 from .explain import explain
 from .gsm8k import gsm8k

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ..config_file import check_limits, read_config
-from ..describe.flags import read_flags
-from ..describe.spellings import spellings
 from ..errors import UserError
+from ..models.config_file import check_limits, read_config
+from ..server.flags import read_flags
+from ..server.spellings import spellings
 from ..settings import API_KEY
 
 if TYPE_CHECKING:
-    from ..describe.description import Description
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..preflight.description import Description
 
 MODEL_HELP = "A model's folder, its config.json, or its name on the Hugging Face Hub."
 Model = Annotated[str, Option(help=MODEL_HELP)]
@@ -45,9 +45,9 @@ MinAccuracy = Annotated[float | None, Option(min=0, max=1, help="The floor for t
 
 
 def machine_for(arch: str | None, aiter: bool) -> "Machine":
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..hardware.targets import target_typed
     from ..settings import USE_AITER, switch
-    from ..targets import target_typed
 
     if arch is None:
         return Machine.detect()
@@ -62,9 +62,9 @@ def machine_for(arch: str | None, aiter: bool) -> "Machine":
 def description_of(
     model: str, flags: list[str], machine: "Machine", arch: str | None = None, memory_gib: float | None = None
 ) -> "Description":
-    from ..describe.ask import describe
-    from ..describe.description import Request
-    from ..targets import card_memory_gib
+    from ..hardware.targets import card_memory_gib
+    from ..preflight.ask import describe
+    from ..preflight.description import Request
 
     if memory_gib is not None and not 0 < memory_gib < math.inf:
         raise UserError(f"--memory-gib is {memory_gib:g}. Give one GPU's memory in GiB, such as 24.")
@@ -75,8 +75,8 @@ def model_flags(
     model: str, tp_size: int, dtype: str, kv_cache_dtype: str, quantization: str | None, trust_remote_code: bool
 ) -> list[str]:
     """As SGLang takes them. Mistakes that need no SGLang to see are refused at once."""
-    from ..checks.model import check_dtypes
-    from ..describe.ask import gguf_files
+    from ..models.model import check_dtypes
+    from ..preflight.ask import gguf_files
 
     check_dtypes(dtype, kv_cache_dtype)
     if gguf_files(model) is None:
@@ -107,7 +107,7 @@ class SglangFlags:
     @property
     def spelled_out(self) -> list[str]:
         """The flags as the server gets them."""
-        from ..accuracy.server import current_spellings
+        from ..server.launch import current_spellings
 
         return current_spellings(self.flags)
 

@@ -20,9 +20,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from ..errors import UserError, one_line, printable
-from ..keys import hide_from_ps
-from ..processes import unwind_on_sigterm
-from ..redaction import hide, secrets_in
+from ..server.keys import hide_from_ps
+from ..utils.processes import unwind_on_sigterm
+from ..utils.redaction import hide, secrets_in
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 

@@ -6,16 +6,16 @@ import msgspec
 import typer
 
 from ..errors import one_line
-from ..files import write_atomically
-from ..markdown import as_text, table
-from ..redaction import anonymous
+from ..utils.files import write_atomically
+from ..utils.markdown import as_text, table
+from ..utils.redaction import anonymous
 from . import options
 from .doctor import check_routes, compared, conclusion, findings_of
 from .output import new_folder, print_json, progress_bar
 
 if TYPE_CHECKING:
-    from ..checks.model import Model
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..models.model import Model
 
 # The rest is kept for the timings.
 _SHARE_FOR_CHECKS = 0.7
@@ -40,7 +40,7 @@ def _timings(model: "Model", machine: "Machine", routes: list[dict[str, Any]], s
 
 
 def _timing_lines(report: dict[str, Any]) -> list[str]:
-    from ..routing import library_of
+    from ..routing.op import library_of
 
     if not (bandwidth := report["bytes_per_second"]):
         return ["Nothing was timed, since that takes a GPU that works."]
@@ -93,12 +93,12 @@ def report(
 ) -> None:  # fmt: skip
     """Check and time every route on this GPU, and write a report to share. Exits 0 whatever it finds."""
     started = time.monotonic()
-    from ..checks.dense import as_model
-    from ..checks.model import FALLBACK_SHAPES
     from ..checks.runner import OUT_OF_TIME, Patience
     from ..checks.speeds import sampler
     from ..checks.timing import memory_bandwidth
-    from ..machine import Machine
+    from ..hardware.machine import Machine
+    from ..models.dense import as_model
+    from ..models.model import FALLBACK_SHAPES
 
     def seconds_left() -> float:
         return started + time_limit - time.monotonic()

@@ -11,7 +11,7 @@ def routes(
     api_key: options.ApiKey = None,
 ) -> None:  # fmt: skip
     """Show the routes that a running server has really used, per rank."""
-    from ..accuracy.client import base_url, get_json, rank_reports, using_key
+    from ..server.client import base_url, get_json, rank_reports, using_key
 
     url = base_url(host, port)
     with using_key(api_key):

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from ..errors import UserError
-from ..keys import from_variable, split_off
-from ..redaction import hide, secrets_in, without_secrets
+from ..server.keys import from_variable, split_off
 from ..settings import API_KEY, USE_AITER
+from ..utils.redaction import hide, secrets_in, without_secrets
 from . import options
 from .explain import describe, layers_of, print_layers, print_verdict
 from .output import print_line
@@ -17,7 +17,7 @@ from .output import print_line
 def _use_gpu(index: int) -> None:
     import torch
 
-    from ..machine import missing_gpu
+    from ..hardware.machine import missing_gpu
 
     if index and torch.cuda.is_available():
         if why := missing_gpu(index):
@@ -40,10 +40,10 @@ def serve(
         raise UserError(
             f"{'--arch' if arch else '--memory-gib'} describes a GPU that may not be here, so it needs --dry-run."
         )
-    from ..accuracy.server import launch_command
-    from ..checks import defaults
-    from ..checks.environment import sglang_problem, shut_out_problem
-    from ..describe.description import FlagError, refused
+    from ..hardware.environment import sglang_problem, shut_out_problem
+    from ..preflight.description import FlagError, refused
+    from ..server import defaults
+    from ..server.launch import launch_command
 
     if problem := shut_out_problem() or (None if dry_run else sglang_problem()):
         raise UserError(problem)

@@ -27,12 +27,12 @@ def validate(
     SGLANG_API_KEY or --api-key locks its servers. Exits 0 if passed, 1 if failed, 2 if it could not be judged.
     """
     asked = options.SglangFlags(context.args)
-    from ..accuracy import report
-    from ..accuracy.dataset import load_problems
-    from ..accuracy.gsm8k import Protocol, check_enough
-    from ..accuracy.validate import KNOWN_FLOORS, Validation
-    from ..checks.environment import sglang_problem, shut_out_problem, versions
-    from ..machine import Machine
+    from ..accuracy.gsm8k.dataset import load_problems
+    from ..accuracy.gsm8k.run import Protocol, check_enough
+    from ..accuracy.validation import report
+    from ..accuracy.validation.validate import KNOWN_FLOORS, Validation
+    from ..hardware.environment import sglang_problem, shut_out_problem, versions
+    from ..hardware.machine import Machine
 
     if problem := shut_out_problem() or sglang_problem():
         raise UserError(problem)

@@ -14,7 +14,7 @@ from .. import kernels
 
 def hash_kernels() -> None:
     """Call it before any launch: Triton keeps the key that it works out first. Takes about 30 ms, once."""
-    for module in pkgutil.iter_modules(kernels.__path__):
-        for function in vars(import_module(f"{kernels.__name__}.{module.name}")).values():
+    for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+        for function in vars(import_module(module.name)).values():
             if isinstance(function, triton.JITFunction):
                 _ = function.cache_key

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..layout import row_groups
-from .tiles import RowTiles
+from ..utils.layout import row_groups
+from .attention.configs import RowTiles
 
 
 class NormForm(NamedTuple):

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from .integers import unpack
+from .attention.softmax import Scoring
 from .norm import PLAIN, NormForm
-from .softmax import Scoring
+from .quantization.integers import unpack
 
 # Bounds the score matrix of a long prompt.
 _QUERIES_AT_ONCE = 256

@@ -11,14 +11,14 @@ from sglang.srt.layers.quantization import unquant
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
-from ..layout import Layout, dtype_name
-from ..machine import Machine
-from ..ops import chunking
-from ..ops.linear import LINEAR, LM_HEAD, linear_into, routed_linear
-from ..routing import Op
-from ..sites import DECODE_PHASE, Site
-from .int_weights import int_scheme
-from .override import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
+from ..hardware.machine import Machine
+from ..models.sites import DECODE_PHASE, Site
+from ..ops.gemm import chunking
+from ..ops.gemm.linear import LINEAR, LM_HEAD, linear_into, routed_linear
+from ..routing.op import Op
+from ..utils.layout import Layout, dtype_name
+from .base import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
+from .quantization.int_weights import int_scheme
 
 
 def _stock_reason(layer: Any) -> str | None:

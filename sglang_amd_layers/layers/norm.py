@@ -10,12 +10,12 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from torch import Tensor
 
 from ..kernels.norm import PLAIN
-from ..layout import dtype_name
+from ..models.sites import Site
 from ..ops.norm import RMS_NORM, Normed, routed_norm
-from ..sites import Site
+from ..utils.layout import dtype_name
+from .attention.qk_rope import fuses_its_norms
+from .base import LAYERS, REPLACE, Built, Hook, Override, Placed, child_of
 from .norm_forms import eps_of, form_of, stock_option
-from .override import LAYERS, REPLACE, Built, Hook, Override, Placed, child_of
-from .qk_rope import fuses_its_norms
 
 
 class _Routed:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..libraries import how_to_get
+from ..hardware.libraries import how_to_get
+from .base import Built
 from .checkpoint.choice import expert_layers, format_of, formats_in
-from .override import Built
 
 INSTEAD_FOR_EXPERTS = "Use a 16-bit or FP8 checkpoint of the model."
 Rule = Callable[[Any, Built], str | None]

@@ -9,13 +9,13 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 
+from ..models.sites import Site
 from ..ops.activation import ACT_AND_MUL, KINDS
+from ..ops.attention.rope import QK_ROPE
 from ..ops.gates import no_stand_ins
-from ..ops.rope import QK_ROPE
-from ..sites import Site
-from .attention_block import rotates_in_torch
-from .override import Built, Override, child_of
-from .qk_rope import fuses_its_norms, head_facts
+from .attention.block import rotates_in_torch
+from .attention.qk_rope import fuses_its_norms, head_facts
+from .base import Built, Override, child_of
 
 
 def _gated_width(mlp: Any) -> int | None:

@@ -11,11 +11,11 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, Standar
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 
-from ..machine import Machine
-from ..ops import chunking
-from .fp8 import fp8_method
-from .int_weights import int_scheme
+from ..hardware.machine import Machine
+from ..ops.gemm import chunking
 from .linear import is_unquantized, rows_per_call
+from .quantization.fp8 import fp8_method
+from .quantization.int_weights import int_scheme
 
 
 def is_stock_quantized(layer: Any) -> bool:

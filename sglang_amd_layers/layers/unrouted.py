@@ -5,17 +5,16 @@ from typing import Any
 
 from sglang.srt.layers.radix_attention import RadixAttention
 
-from ..layout import dtype_name
+from ..models.sites import Site
 from ..ops.gates import no_aiter
 from ..settings import USE_AITER, switch
-from ..sites import Site
+from ..utils.layout import dtype_name
+from .attention.mla import JOINED, loaders_of, reads_fp8_back
+from .base import Built
 from .checkpoint.choice import INSTEAD
-from .fp8 import fp8_method, is_our_fp8
-from .int_formats import QuarkW4A16Int4
-from .int_weights import int_scheme
-from .mla import loaders_of, reads_fp8_back
-from .mla_scales import JOINED
-from .override import Built
+from .quantization.fp8 import fp8_method, is_our_fp8
+from .quantization.int_formats import QuarkW4A16Int4
+from .quantization.int_weights import int_scheme
 from .schemes import INSTEAD_FOR_EXPERTS, scheme_refusal
 from .stock_gemms import is_stock_quantized, size_refusal
 

@@ -6,12 +6,12 @@ from importlib import import_module
 from typing import Any
 
 from ..kernels.hashing import hash_kernels
-from ..routing import OPS, Op
+from ..routing.op import OPS, Op
 
 
 @cache
 def all_ops() -> dict[str, Op[Any]]:
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        import_module(module.name)
     hash_kernels()
     return OPS

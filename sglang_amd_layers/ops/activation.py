@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..examples import Arguments, Examples, Tensors
+from ..hardware.machine import Machine
 from ..kernels import reference
 from ..kernels.activation import launch_act_and_mul
-from ..layout import Layout, layout_key
-from ..machine import Machine
-from ..routing import Call, Op, Route
+from ..routing.examples import Arguments, Examples, Tensors
+from ..routing.op import Call, Op, Route
+from ..utils.layout import Layout, layout_key
 from .compiling import custom_op
 from .gates import never, no_triton
 

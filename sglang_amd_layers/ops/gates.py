@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ..layout import HALF_DTYPES, Layout, dtype_name
-from ..machine import Machine
-from ..routing import findings
+from ..hardware.machine import Machine
+from ..routing.op import findings
 from ..settings import USE_AITER
+from ..utils.layout import HALF_DTYPES, Layout, dtype_name
 
 
 def never(call: Any, machine: Machine) -> None:

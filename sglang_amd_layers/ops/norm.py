@@ -8,13 +8,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ..examples import EPS, Arguments, Build, Examples, Tensors
+from ..hardware.machine import Machine
 from ..kernels import reference
+from ..kernels.attention.configs import RowTiles, norm_tiles
 from ..kernels.norm import PLAIN, NormForm, launch_rms_norm
-from ..kernels.tiles import RowTiles, norm_tiles
-from ..layout import Layout, dense_rows, layout_key, row_groups
-from ..machine import Machine
-from ..routing import Call, Op, Route
+from ..routing.examples import EPS, Arguments, Build, Examples, Tensors
+from ..routing.op import Call, Op, Route
+from ..utils.layout import Layout, dense_rows, layout_key, row_groups
 from .compiling import custom_op
 from .gates import never, no_aiter, no_triton, not_one_half_dtype
 

@@ -1,24 +1,12 @@
-"""SGLang's two entry points. It logs a plugin's exception and serves on without it, so these exit instead."""
+"""SGLang's two entry points."""
 
 import os
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..errors import UserError
-from ..keys import hide_from_ps
+from ..server.keys import hide_from_ps
 from ..settings import DESCRIBING, ENABLE, FLAG, switch
-
-
-@contextmanager
-def stop_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, UserError):
-            traceback.print_exc()
-        raise SystemExit(f"{FLAG}: {error}") from None
+from .stopping import stop_on_failure
 
 
 def is_requested() -> bool:
@@ -31,7 +19,7 @@ def is_requested() -> bool:
 def stop_if_shut_out() -> None:
     with stop_on_failure():
         if is_requested():
-            from ..checks.environment import shut_out_problem
+            from ..hardware.environment import shut_out_problem
 
             if problem := shut_out_problem():
                 raise UserError(problem)
@@ -57,7 +45,8 @@ def register() -> None:
 
         flag.add()
         if is_requested():
-            from . import batching, early, hooks, locking, orphans
+            from ..fixes.requests import batching
+            from . import early, hooks, locking, orphans
 
             early.prepare_process()
             hooks.install()

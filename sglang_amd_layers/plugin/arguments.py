@@ -12,8 +12,9 @@ import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from ..checks import defaults, plan, quick
-from ..checks.environment import (
+from ..checks import before_serving, plan
+from ..errors import UserError
+from ..hardware.environment import (
     GET_NINJA,
     NO_DEVICE,
     find_ninja,
@@ -21,19 +22,21 @@ from ..checks.environment import (
     triton_refusal,
     untested_sglang,
 )
-from ..checks.model import Model
-from ..config_file import read_config
-from ..describe.ask import GGUF, describe
-from ..describe.description import Description, Request, refused
-from ..describe.memory import as_flags
-from ..errors import UserError
-from ..libraries import how_to_get
-from ..machine import GPU_IN_USE, Machine
-from ..ops.fp8_linear import MLA_READS_WEIGHTS
+from ..hardware.libraries import how_to_get
+from ..hardware.machine import GPU_IN_USE, Machine
+from ..models.config_file import read_config
+from ..models.model import Model
 from ..ops.gates import goes_to_aiter, only_aiter_refusal
-from ..routing import Findings, adopt
+from ..ops.quantization.fp8_linear import MLA_READS_WEIGHTS
+from ..preflight.ask import GGUF, describe
+from ..preflight.description import Description, Request, refused
+from ..preflight.memory import as_flags
+from ..routing.op import Findings, adopt
+from ..server import defaults
 from ..settings import HOOKS, STOCK, settings
-from . import comparing, cpu, early, gpus, stop_on_failure
+from ..stand_ins import cpu
+from . import comparing, early, gpus
+from .stopping import stop_on_failure
 
 logger = logging.getLogger(__name__)
 
@@ -187,13 +190,13 @@ def _keep_rccl_from_hanging(args: Any, machine: Machine) -> None:
 
 
 def _checked_findings(args: Any, machine: Machine, model: Model | None) -> Findings:
-    os.environ.pop(quick.UNDESCRIBED, None)
+    os.environ.pop(before_serving.UNDESCRIBED, None)
     if not (machine.target.is_gpu and settings().hooks):
         return Findings()
     if model is None:
-        os.environ[quick.UNDESCRIBED] = "1"
-        return quick.findings_without_a_model(machine, args.base_gpu_id)
-    return quick.findings_for_serving(machine, model, args.base_gpu_id, defaults.asked_backends(args))
+        os.environ[before_serving.UNDESCRIBED] = "1"
+        return before_serving.findings_without_a_model(machine, args.base_gpu_id)
+    return before_serving.findings_for_serving(machine, model, args.base_gpu_id, defaults.asked_backends(args))
 
 
 def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:

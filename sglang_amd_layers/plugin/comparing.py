@@ -11,9 +11,9 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.utils import kill_process_tree
 
 from ..agreement.result import AGREES, DIFFERS, DUE, NOT_COMPARED, Agreement
-from ..describe.comparison import comparing
-from ..describe.description import Description
-from ..machine import Machine
+from ..hardware.machine import Machine
+from ..preflight.comparison import comparing
+from ..preflight.description import Description
 from ..settings import FLAG, SKIP_COMPARISON, switch
 
 logger = logging.getLogger(__name__)

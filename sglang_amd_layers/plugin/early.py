@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from ..checks.defaults import use_aiter
-from ..checks.environment import find_ninja, sglang_problem
 from ..errors import UserError
-from ..libraries import probe
-from ..machine import Machine, detect_anew
+from ..hardware.environment import find_ninja, sglang_problem
+from ..hardware.libraries import probe
+from ..hardware.machine import Machine, detect_anew
+from ..server.defaults import use_aiter
 from ..settings import USE_AITER, settings, switch
-from . import gpus, stand_ins
+from ..stand_ins import modules as stand_ins
+from . import gpus
 
 # SGLang's default is AITER's all-reduce wherever it imports, even with AITER off.
 _AITER_SWITCHES = (USE_AITER, "SGLANG_USE_AITER_AR")
@@ -43,8 +44,8 @@ def prepare_process() -> str | None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
     if not torch.cuda.is_available():
         if Machine.detect().hardware.is_gpu:
-            return f"{__package__}.absent_gpu:AbsentGpuPlatform"
-        return None if switch("SGLANG_USE_CPU_ENGINE") else f"{__package__}.cpu:CpuPlatform"
+            return "sglang_amd_layers.plugin.dry_run.absent_gpu:AbsentGpuPlatform"
+        return None if switch("SGLANG_USE_CPU_ENGINE") else "sglang_amd_layers.stand_ins.cpu:CpuPlatform"
     gpus.enter_first()
     if torch.version.hip:
         decide_on_aiter()

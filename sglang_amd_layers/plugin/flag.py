@@ -8,8 +8,8 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ..errors import suggest
-from ..redaction import hide, secrets_in
 from ..settings import ENABLE, FLAG, switch
+from ..utils.redaction import hide, secrets_in
 
 _SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from ..machine import GPU_IN_USE, Machine, missing_gpu
+from ..hardware.machine import GPU_IN_USE, Machine, missing_gpu
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 

@@ -14,29 +14,33 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..checks import plan
 from ..errors import UserError
+from ..fixes import models, quantization_methods
+from ..fixes.architectures import configs, lengths
+from ..fixes.requests import admission
+from ..hardware.machine import Machine
 from ..kernels.hashing import hash_kernels
-from ..layers.architectures import configs, lengths
-from ..layers.override import AFTER, AROUND, REPLACE, Hook
-from ..machine import Machine
-from ..routing import adopt
+from ..layers.base import AFTER, AROUND, REPLACE, Hook
+from ..routing.op import adopt
 from ..settings import DESCRIBING, settings
-from . import admission, arguments, cpu, gpus, loading, methods, metrics, repairs, toolchain
+from ..stand_ins import cpu, toolchain
+from . import arguments, gpus, metrics
+from .guard import guard
 
 _TREE = "sglang.kernels.ops.speculative.tree"
 
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
-    from ..layers import stock_tiles
+    from ..fixes import kernel_configs
     from ..layers.checkpoint import choice
-    from ..layers.overrides import OVERRIDES
+    from ..layers.registry import OVERRIDES
 
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
     yield from choice.hooks(machine)
-    yield from stock_tiles.hooks(machine)
-    methods.admit(machine)
+    yield from kernel_configs.hooks(machine)
+    quantization_methods.admit(machine)
     if not machine.hardware.is_gpu:
         yield cpu.ANY_SCHEME
     if machine.is_rocm and toolchain.no_jit(machine):
@@ -45,17 +49,18 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
 
 def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
-    from ..layers.architectures import modules
+    from ..fixes import whole_images
+    from ..fixes.architectures import modules
+    from ..fixes.mla_scales import keep_both_scales
+    from ..layers.attention.mla import absorb_rightly
     from ..layers.checkpoint import loading as checkpoint
     from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
-    from ..layers.expert_scaling import scale_once
-    from ..layers.fp8 import is_our_fp8
-    from ..layers.int_weights import int_scheme
-    from ..layers.mla import absorb_rightly
-    from ..layers.mla_scales import keep_both_scales
-    from ..layers.overrides import OVERRIDES
+    from ..layers.moe.scaling import scale_once
+    from ..layers.quantization.fp8 import is_our_fp8
+    from ..layers.quantization.int_weights import int_scheme
+    from ..layers.registry import OVERRIDES
     from ..layers.stock_gemms import split_at_the_limit
-    from . import report, whole_images
+    from . import report
 
     modules.mend(model, model_config)
     whole_images.note(model)
@@ -72,13 +77,13 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
-    from ..layers import kv_cache
+    from ..fixes import kv_cache, speculation, whole_images
     from ..layers.checkpoint import loading as checkpoint
-    from . import replay, report, speculation, whole_images
+    from . import replay, report
 
     yield from model_hooks(machine)
-    yield from repairs.HOOKS
-    yield from repairs.ROCM_HOOKS if machine.is_rocm else ()
+    yield from models.HOOKS
+    yield from models.ROCM_HOOKS if machine.is_rocm else ()
     yield from speculation.hooks(machine)
     yield from replay.hooks(machine)
     yield from whole_images.HOOKS
@@ -125,7 +130,7 @@ def install() -> None:
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
         hooks += admission.hooks(machine)
     if machine.target.family != "NVIDIA":
-        hooks.append(methods.HOOK)
+        hooks.append(quantization_methods.HOOK)
     if machine.target.is_amd:
         hooks.append(Hook("sglang.srt.utils.device.get_amdgpu_memory_capacity", REPLACE, gpus.capacity_mib))
         hooks.append(Hook("sglang.srt.utils.device.get_available_gpu_memory", AROUND, gpus.available_gib))
@@ -138,7 +143,7 @@ def install() -> None:
 @cache
 def install_for_a_model() -> None:
     adopt(plan.handed_down())
-    repairs.keep_norms_off_vllm()
+    models.keep_norms_off_vllm()
     apply(list(_scheduler_hooks(Machine.detect())))
     hash_kernels()
-    loading.guard().remove()
+    guard().remove()

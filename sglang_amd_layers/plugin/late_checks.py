@@ -8,19 +8,20 @@ import os
 import torch
 from sglang.srt.runtime_context import get_memory, get_schedule
 
-from ..checks import quick
-from ..checks.defaults import ENCODER_BATCH_TOKENS
-from ..checks.model import FALLBACK_SHAPES, Model
-from ..layers import fp8, linear_attention
-from ..layers.attention import is_encoder
-from ..layers.override import Built
-from ..machine import Machine
-from ..ops.aiter_attention import IS_CAUSAL
-from ..ops.delta_rule import DELTA_RULE
-from ..ops.fp8_linear import MLA_READS_WEIGHTS
-from ..routing import adopt, findings
+from ..checks import before_serving
+from ..hardware.machine import Machine
+from ..layers.attention import linear_attention
+from ..layers.attention.backend import is_encoder
+from ..layers.base import Built
+from ..layers.quantization import fp8
+from ..models.model import FALLBACK_SHAPES, Model
+from ..models.sites import PHASES, Site, merged, under_hook
+from ..ops.attention.aiter_attention import IS_CAUSAL
+from ..ops.attention.delta_rule import DELTA_RULE
+from ..ops.quantization.fp8_linear import MLA_READS_WEIGHTS
+from ..routing.op import adopt, findings
+from ..server.defaults import ENCODER_BATCH_TOKENS
 from ..settings import HOOKS, STOCK, settings
-from ..sites import PHASES, Site, merged, under_hook
 
 
 def _gpu(machine: Machine) -> int:
@@ -29,9 +30,9 @@ def _gpu(machine: Machine) -> int:
 
 def check_our_kernels(machine: Machine, sites: list[Site]) -> None:
     """Bars those that fail on the calls of a model that the launcher could not describe."""
-    if os.environ.get(quick.UNDESCRIBED):
+    if os.environ.get(before_serving.UNDESCRIBED):
         found = findings()
-        for op, libraries in quick.findings_without_a_model(machine, _gpu(machine), sites).barred.items():
+        for op, libraries in before_serving.findings_without_a_model(machine, _gpu(machine), sites).barred.items():
             found.barred[op] = found.barred.get(op, {}) | libraries
         adopt(found)
 
@@ -43,7 +44,7 @@ def check_the_delta_net(built: Built) -> None:
         return
     sites = merged(under_hook("linear_attention", linear_attention.sites(built)))
     if any(not site.stock for site in sites):
-        checked = quick.findings_for_serving(machine, Model(FALLBACK_SHAPES, sites), _gpu(machine))
+        checked = before_serving.findings_for_serving(machine, Model(FALLBACK_SHAPES, sites), _gpu(machine))
         found.barred[op] = checked.barred.get(op, {})
         adopt(found)
 

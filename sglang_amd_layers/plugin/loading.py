@@ -6,34 +6,16 @@ middle of SGLang's imports, when nothing can be hooked yet. So the hooks go in a
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins import load_plugins
-from torch.nn import Module
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ..settings import ENABLE, FLAG
-from . import stop_on_failure
-
-# Every model has one of these. Some of SGLang's other layers are built as it is imported.
-_LAYERS = {f"sglang.srt.layers.{name}" for name in ("linear", "layernorm", "vocab_parallel_embedding")}
-
-
-def _stop_at_a_stock_layer(module: Module, name: str, parameter: Any) -> None:
-    if any(kind.__module__ in _LAYERS for kind in type(module).__mro__):
-        raise SystemExit(
-            f"{FLAG}: this process builds SGLang's {type(module).__name__} without the plugin's hooks, so it would run "
-            f"stock layers. Use `sglang.Engine` or the server, or unset {ENABLE} to run stock SGLang."
-        )
-
-
-@cache
-def guard() -> Any:
-    """Stops the process if it builds a layer. `guard().remove()` ends that for good."""
-    return register_module_parameter_registration_hook(_stop_at_a_stock_layer)
+from ..settings import FLAG
+from .guard import guard
+from .stopping import stop_on_failure
 
 
 def _before_resolving(server_args: Any, previous: Callable[[Any], None]) -> None:

@@ -9,8 +9,8 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from .. import keys
-from . import stop_on_failure
+from ..server import keys
+from .stopping import stop_on_failure
 
 
 def _bypass_proxies(host: str) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from ..ops import all_ops
-from ..routing import findings
+from ..routing.op import findings
 
 _SECONDS_APART = 2
 

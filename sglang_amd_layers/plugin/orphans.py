@@ -7,8 +7,8 @@ from collections.abc import Callable
 from multiprocessing import resource_tracker
 from typing import Any
 
-from ..layers.override import AROUND, Hook
-from ..processes import adopting
+from ..layers.base import AROUND, Hook
+from ..utils.processes import adopting
 
 
 def _start_watched(stock: Callable[..., None], self: Any) -> None:

@@ -15,8 +15,8 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from ..layers.override import AFTER, Hook
-from ..machine import Machine
+from ..hardware.machine import Machine
+from ..layers.base import AFTER, Hook
 from ..ops import all_ops
 from ..settings import SKIP_CHECK, settings
 

@@ -10,14 +10,18 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..checks.cases import site_cases
 from ..errors import UserError, printable
-from ..layers import experts, fp8, int_linear, linear_attention, router, unrouted
-from ..layers.override import Built
-from ..layers.overrides import OVERRIDES, sites_of
-from ..machine import Machine
+from ..hardware.machine import Machine
+from ..layers import unrouted
+from ..layers.attention import linear_attention
+from ..layers.base import Built
+from ..layers.moe import experts, router
+from ..layers.quantization import fp8, int_linear
+from ..layers.registry import OVERRIDES, sites_of
+from ..models.sites import PREFILL_PHASE, TURNED_OFF, Site
 from ..ops import all_ops
 from ..settings import HOOKS, settings
-from ..sites import PREFILL_PHASE, TURNED_OFF, Site
-from . import late_checks, stand_ins
+from ..stand_ins import modules as stand_ins
+from . import late_checks
 
 logger = logging.getLogger(__name__)
 

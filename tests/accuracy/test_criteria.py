@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 from markdown_it import MarkdownIt
 
-from sglang_amd_layers.accuracy import Verdict, criteria
-from sglang_amd_layers.accuracy.criteria import Arm
-from sglang_amd_layers.accuracy.parity import Trace, drift
-from sglang_amd_layers.accuracy.report import as_markdown
-from sglang_amd_layers.accuracy.validate import Validation
+from sglang_amd_layers.accuracy.validation import criteria
+from sglang_amd_layers.accuracy.validation.criteria import Arm
+from sglang_amd_layers.accuracy.validation.parity import Trace, drift
+from sglang_amd_layers.accuracy.validation.report import as_markdown
+from sglang_amd_layers.accuracy.validation.validate import Validation
+from sglang_amd_layers.accuracy.verdict import Verdict
 from tests.released.stored import released
 
 

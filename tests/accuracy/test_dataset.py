@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from sglang_amd_layers.accuracy import dataset
+from sglang_amd_layers.accuracy.gsm8k import dataset
 from sglang_amd_layers.errors import UserError
 from tests.servers import PROBLEMS
 

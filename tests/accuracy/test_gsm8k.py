@@ -16,8 +16,8 @@ import psutil
 import pytest
 from aiohttp import web
 
-from sglang_amd_layers.accuracy import client
-from sglang_amd_layers.accuracy.server import free_port
+from sglang_amd_layers.server import client
+from sglang_amd_layers.server.launch import free_port
 from tests.released.stored import FORMAT1, assert_keeps_the_format, released
 from tests.servers import PROBLEMS, cli, in_process
 from tests.support import ROOT

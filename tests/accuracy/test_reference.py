@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sglang_amd_layers.accuracy import parity, reference
-from sglang_amd_layers.accuracy.parity import Trace
-from sglang_amd_layers.accuracy.reference import load_reference, reference_traces
+from sglang_amd_layers.accuracy.validation import parity, reference
+from sglang_amd_layers.accuracy.validation.parity import Trace
+from sglang_amd_layers.accuracy.validation.reference import load_reference, reference_traces
 from sglang_amd_layers.errors import UserError
 from tests import checkpoints, quantized_checkpoints
 from tests.servers import token_prompts

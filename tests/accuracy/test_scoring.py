@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sglang_amd_layers.accuracy.intervals import paired_difference, wilson
-from sglang_amd_layers.accuracy.scoring import classic_answer, strict_answer
+from sglang_amd_layers.accuracy.gsm8k.intervals import paired_difference, wilson
+from sglang_amd_layers.accuracy.gsm8k.scoring import classic_answer, strict_answer
 
 
 @pytest.mark.parametrize(

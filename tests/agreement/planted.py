@@ -46,7 +46,7 @@ def rope_length_doubled():
 
 
 def no_routing_factor():
-    from sglang_amd_layers.layers.architectures import configs
+    from sglang_amd_layers.fixes.architectures import configs
 
     configs.MISREAD["exaone_moe"] = {"routed_scaling_factor": 1.0}
 

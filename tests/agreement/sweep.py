@@ -17,10 +17,10 @@ from queue import Empty, SimpleQueue
 
 from sglang_amd_layers.agreement.coverage import comparable_architectures, likeness
 from sglang_amd_layers.agreement.result import AGREES, DIFFERS
-from sglang_amd_layers.describe.comparison import environment
-from sglang_amd_layers.plugin import comparer
-from sglang_amd_layers.processes import private_stdout
+from sglang_amd_layers.plugin.dry_run import comparer
+from sglang_amd_layers.preflight.comparison import environment
 from sglang_amd_layers.settings import DESCRIBING, ENABLE, SKIP_CHECK
+from sglang_amd_layers.utils.processes import private_stdout
 from tests.agreement import cases, table
 from tests.support import ROOT
 
@@ -29,12 +29,13 @@ DEVICE = "gpu" if os.environ.get("REHEARSE_ARCH") else "cpu"
 
 
 def without_the_repairs():
-    from sglang_amd_layers.layers.architectures import configs, modules, tensors
+    from sglang_amd_layers.fixes.architectures import configs, modules
+    from sglang_amd_layers.layers.checkpoint import new_layouts
 
     configs.mend = lambda config: None
     configs.KNOW_ONLY_OLDER_ROPE_KEYS.clear()
     modules._REPAIRS.clear()
-    tensors._REPAIRS.clear()
+    new_layouts._REPAIRS.clear()
 
 
 def shared_architectures(reference):

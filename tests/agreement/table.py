@@ -7,7 +7,7 @@ from textwrap import shorten
 
 from sglang_amd_layers.agreement.coverage import SWEPT, versions
 from sglang_amd_layers.agreement.result import AGREES, DIFFERS, NEEDS_A_GPU, NOT_COMPARED, REFUSED
-from sglang_amd_layers.markdown import table
+from sglang_amd_layers.utils.markdown import table
 from tests.agreement.cases import DEFAULT
 from tests.support import ROOT
 

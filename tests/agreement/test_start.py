@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from sglang_amd_layers.accuracy.server import ServerFailed
-from sglang_amd_layers.describe import comparison
+from sglang_amd_layers.preflight import comparison
+from sglang_amd_layers.server.launch import ServerFailed
 from sglang_amd_layers.settings import SKIP_COMPARISON
 from tests import checkpoints, configs
-from tests.describe.test_verdict import explain
+from tests.preflight.test_verdict import explain
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, in_process, serve
 
 pytestmark = [ON_THE_CPU, pytest.mark.usefixtures("forked_describer")]

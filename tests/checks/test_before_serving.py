@@ -7,11 +7,11 @@ import pytest
 import transformers
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation import parity
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from sglang_amd_layers.checks import plan
-from sglang_amd_layers.checks.model import FALLBACK_SHAPES
 from sglang_amd_layers.errors import UserError
+from sglang_amd_layers.models.model import FALLBACK_SHAPES
 from sglang_amd_layers.settings import HOOKS, SKIP_CHECK, STOCK
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
@@ -100,7 +100,9 @@ def spoil(module):
     module.RMS_NORM.routes["triton"] = __import__("dataclasses").replace(triton, run=off_at_one_width(triton.run))
 
 hooks.patches["sglang_amd_layers.ops.norm"] = spoil
-hooks.patches["sglang_amd_layers.checks.quick"] = lambda quick: setattr(quick, "_PATIENCE", quick.Patience(1200))
+hooks.patches["sglang_amd_layers.checks.before_serving"] = lambda module: vars(module).update(
+    _PATIENCE=module.Patience(1200)
+)
 """
 
 

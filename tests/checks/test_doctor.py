@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation import parity
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from sglang_amd_layers.settings import HOOKS
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from sglang_amd_layers.settings import settings
 from tests import checkpoints
 from tests.released.stored import assert_keeps_the_format

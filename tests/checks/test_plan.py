@@ -11,13 +11,14 @@ import torch
 from filelock import FileLock
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.checks import defaults, plan, quick
-from sglang_amd_layers.checks.dense import dense_sites
-from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model, ModelShapes
+from sglang_amd_layers.checks import before_serving, plan
 from sglang_amd_layers.checks.runner import Outcome, Patience, Task, tasks_for
 from sglang_amd_layers.checks.timing import Timing, time_replays
 from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
-from sglang_amd_layers.routing import Findings, adopt
+from sglang_amd_layers.models.dense import dense_sites
+from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model, ModelShapes
+from sglang_amd_layers.routing.op import Findings, adopt
+from sglang_amd_layers.server import defaults
 from sglang_amd_layers.settings import CACHE, settings
 from tests.servers import ON_THE_CPU
 from tests.support import doubled
@@ -28,7 +29,7 @@ TINY = ModelShapes(hidden=64, intermediate=64, q_heads=2, kv_heads=1, head=32, v
 @pytest.fixture(autouse=True)
 def no_deadline(monkeypatch):
     """A busy machine must not fail a test."""
-    monkeypatch.setattr(quick, "_PATIENCE", Patience(task=1200))
+    monkeypatch.setattr(before_serving, "_PATIENCE", Patience(task=1200))
     monkeypatch.setattr(plan, "LOCK_SECONDS", 1200)
 
 
@@ -113,8 +114,10 @@ def test_ctrl_c_keeps_what_was_found(monkeypatch):
 
 
 def findings_with_every_check_passing(monkeypatch):
-    monkeypatch.setattr(quick, "run_checks", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks])
-    return quick.findings_for_serving(Machine.detect(), TINY)
+    monkeypatch.setattr(
+        before_serving, "run_checks", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks]
+    )
+    return before_serving.findings_for_serving(Machine.detect(), TINY)
 
 
 def test_a_server_says_which_lock_it_waits_for_and_goes_on_without_it(stored, monkeypatch, caplog):
@@ -154,11 +157,11 @@ def test_the_quick_check_bars_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
         monkeypatch.setenv(name, value)
     machine = Machine.detect()
     model = Model(TINY, [site for site in dense_sites(TINY, machine) if site.op in ("rms_norm", "linear")])
-    found = quick.findings_for_serving(machine, model)
+    found = before_serving.findings_for_serving(machine, model)
     assert [op for op, barred in found.barred.items() if barred] == ["rms_norm"]
     assert found.passed["linear"] == ["triton"]
-    monkeypatch.setattr(quick, "run_checks", None)
-    assert quick.findings_for_serving(machine, model) == found
+    monkeypatch.setattr(before_serving, "run_checks", None)
+    assert before_serving.findings_for_serving(machine, model) == found
 
 
 @ON_THE_CPU
@@ -168,15 +171,18 @@ def test_a_site_that_the_plan_has_not_seen_is_checked_though_its_op_passed():
         Model(TINY, [site for site in dense_sites(TINY, machine, names) if site.op == "linear"])
         for names in ((), {"o_proj"})
     )
-    quick.findings_for_serving(machine, plain)
+    before_serving.findings_for_serving(machine, plain)
     before = plan.load(machine, TINY).checked
-    quick.findings_for_serving(machine, biased)
+    before_serving.findings_for_serving(machine, biased)
     assert {*plan.load(machine, TINY).checked} - {*before} == {biased.sites[1].digest}
 
 
 def test_a_kernel_left_unchecked_does_not_serve_and_is_not_stored(monkeypatch):
-    monkeypatch.setattr(quick, "_PATIENCE", Patience(total=0))
-    assert "not checked yet" in quick.findings_for_serving(Machine.detect(), TINY).barred["decode_attention"]["triton"]
+    monkeypatch.setattr(before_serving, "_PATIENCE", Patience(total=0))
+    assert (
+        "not checked yet"
+        in before_serving.findings_for_serving(Machine.detect(), TINY).barred["decode_attention"]["triton"]
+    )
     assert plan.load(Machine.detect(), TINY).findings == Findings()
 
 

@@ -9,7 +9,7 @@ import torch
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import all_cases
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
-from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.models.model import ModelShapes
 from tests.support import DEVICE, ROOT
 
 TINY = ModelShapes(hidden=256, intermediate=256, q_heads=2, kv_heads=1, head=64, vocab=64, qk_norm=True)

@@ -6,8 +6,8 @@ import pytest
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import site_cases
-from sglang_amd_layers.examples import PREFILL_TOKENS
-from sglang_amd_layers.targets import COMPILED_TARGETS, H100
+from sglang_amd_layers.hardware.targets import COMPILED_TARGETS, H100
+from sglang_amd_layers.routing.examples import PREFILL_TOKENS
 from tests.kernels.amd_compiler import our_route, sites_on
 
 ROWS = (*range(1, 11), *(size + more for size in (12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for more in (0, 1)))

@@ -176,6 +176,6 @@ def test_nulls_in_a_quantization_config_get_an_answer(tmp_path, groups):
 
 
 def test_a_fault_of_our_own_does_not_exit_as_a_failed_check(monkeypatch):
-    monkeypatch.setattr("sglang_amd_layers.accuracy.dataset.load_problems", None)
+    monkeypatch.setattr("sglang_amd_layers.accuracy.gsm8k.dataset.load_problems", None)
     result = run("gsm8k")
     assert result.exit_code == 2 and "TypeError" in result.stderr

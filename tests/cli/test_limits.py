@@ -7,10 +7,10 @@ import re
 import pytest
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.config_file import check_limits
-from sglang_amd_layers.describe import ask
-from sglang_amd_layers.describe.description import Request
-from sglang_amd_layers.markdown import as_text
+from sglang_amd_layers.models.config_file import check_limits
+from sglang_amd_layers.preflight import ask
+from sglang_amd_layers.preflight.description import Request
+from sglang_amd_layers.utils.markdown import as_text
 from tests import configs
 from tests.cli.test_cli import QWEN3_8B, variant
 from tests.servers import PROBLEMS

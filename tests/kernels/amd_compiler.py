@@ -17,10 +17,10 @@ import torch
 from benchmark.amd_cost.compiler import compiling_for, our_route
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import site_cases
-from sglang_amd_layers.describe.ask import describe
-from sglang_amd_layers.describe.description import Request
-from sglang_amd_layers.routing import call_of
-from sglang_amd_layers.sites import Site
+from sglang_amd_layers.models.sites import Site
+from sglang_amd_layers.preflight.ask import describe
+from sglang_amd_layers.preflight.description import Request
+from sglang_amd_layers.routing.op import call_of
 from tests import configs
 
 # (model, format, changes to its config, flags). Every site of theirs that our ops run is compiled.

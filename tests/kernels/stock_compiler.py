@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import get_context
 
 from benchmark.amd_cost.compiler import compiling_for
 from sglang_amd_layers import Machine
-from sglang_amd_layers.examples import Tensors
+from sglang_amd_layers.routing.examples import Tensors
 from tests.kernels.amd_compiler import facts_of
 
 HALVES = ("bfloat16", "float16")
@@ -39,7 +39,7 @@ def indptr(*bounds):
 def attention(kind, dtype, kv_dtype, head, value_head):
     from sglang.kernels.ops.attention import extend_attention
 
-    from sglang_amd_layers.layers.stock_kernels import prepare_decode
+    from sglang_amd_layers.layers.baselines.kernels import prepare_decode
 
     kv_heads = 1 if head == 576 else 4
     q, out = ones(32, 16, head, dtype=dtype), ones(32, 16, value_head, dtype=dtype)
@@ -101,8 +101,8 @@ def delta_rule(dtype, rows):
     from sglang.kernels.ops.attention.fla import utils
     from sglang.kernels.ops.mamba.causal_conv1d_triton import CausalConv1dOp
 
-    from sglang_amd_layers.layers.stock_delta_rule import prepare
-    from sglang_amd_layers.ops.delta_rule import example
+    from sglang_amd_layers.layers.baselines.delta_rule import prepare
+    from sglang_amd_layers.ops.attention.delta_rule import example
 
     make = Tensors(getattr(torch, dtype), getattr(torch, dtype), torch.device("cpu"))
     with (
@@ -113,7 +113,7 @@ def delta_rule(dtype, rows):
 
 
 def experts(dtype, tokens):
-    from sglang_amd_layers.layers.stock_kernels import prepare_experts
+    from sglang_amd_layers.layers.baselines.kernels import prepare_experts
 
     weights = ones(8, 1536, 2048, dtype=dtype), ones(8, 2048, 768, dtype=dtype)
     prepare_experts(ones(tokens, 2048, dtype=dtype), torch.ones(tokens, 2), ones(tokens, 2, dtype="int32"), *weights)()
@@ -122,7 +122,7 @@ def experts(dtype, tokens):
 def sampling():
     from sglang.kernels.ops.sampling import renorm_triton, softmax_triton
 
-    from sglang_amd_layers.plugin.speculation import sample_tree
+    from sglang_amd_layers.fixes.speculation import sample_tree
 
     probs, links = torch.ones(8, 151936), ones(2, 4, dtype="int64")
     with patch.object(torch.Tensor, "is_cuda", True):

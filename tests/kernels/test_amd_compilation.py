@@ -8,8 +8,8 @@ import sys
 import msgspec
 import pytest
 
-from sglang_amd_layers.kernels.tiles import decode_tiles, extend_tiles
-from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
+from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS
+from sglang_amd_layers.kernels.attention.configs import decode_tiles, extend_tiles
 from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, bfloat16_scales_on, odd_heads_on, sites_on
 from tests.support import ROOT, launched_kernels, slow
 

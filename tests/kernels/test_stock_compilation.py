@@ -8,7 +8,7 @@ import sys
 import pytest
 import triton
 
-from sglang_amd_layers.targets import AMD_TARGETS, COMPILED_TARGETS
+from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS
 from tests.servers import ON_THE_CPU, rehearsal
 from tests.support import ROOT, slow
 

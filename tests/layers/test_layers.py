@@ -5,8 +5,8 @@ import types
 import pytest
 import torch
 
-from sglang_amd_layers.ops import chunking
-from sglang_amd_layers.ops.linear import LINEAR, LM_HEAD
+from sglang_amd_layers.ops.gemm import chunking
+from sglang_amd_layers.ops.gemm.linear import LINEAR, LM_HEAD
 from sglang_amd_layers.ops.norm import RMS_NORM
 from tests.servers import ON_THE_CPU
 from tests.support import assert_close, linear_oracle, randn
@@ -29,7 +29,8 @@ NORM_OPTIONS = [
 
 @pytest.fixture(scope="module")
 def layers():
-    from sglang_amd_layers.layers import linear, norm, sgl_kernel
+    from sglang_amd_layers.layers import linear, norm
+    from sglang_amd_layers.stand_ins import sgl_kernel
 
     return types.SimpleNamespace(linear=linear, norm=norm, sgl_kernel=sgl_kernel)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.ops import chunking
-from tests.layers.test_int_layers import as_rank
+from sglang_amd_layers.ops.gemm import chunking
+from tests.layers.quantization.test_int_layers import as_rank
 from tests.servers import ON_THE_CPU
 
 pytestmark = ON_THE_CPU

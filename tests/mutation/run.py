@@ -42,13 +42,13 @@ def caught(case, route):
 def checks_of(op, dtype, due_before_serving):
     """(case, route) for what is run of this op whatever the model: by `doctor`, or also before serving."""
     from sglang_amd_layers import Machine
-    from sglang_amd_layers.checks import cases, plan, quick, runner
-    from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model
+    from sglang_amd_layers.checks import before_serving, cases, plan, runner
+    from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
 
     machine, model = Machine.detect(), Model(FALLBACK_SHAPES, cases.option_sites(op.name, dtype)[:1])
     every, tasks = cases.all_cases(model, machine), runner.tasks_for(model, machine)
     if due_before_serving:
-        needed, optional = quick.due_tasks(model, machine, plan.Plan.blank(machine, model))
+        needed, optional = before_serving.due_tasks(model, machine, plan.Plan.blank(machine, model))
         tasks = [task for task in tasks if task in needed + optional]
     return [(every[task.index], task.route) for task in tasks if every[task.index].phase == cases.EVERY_OPTION]
 
@@ -84,7 +84,9 @@ def mutate_arguments(op):
 
 
 def caught_on(hardware, case, route):
-    from sglang_amd_layers import Machine, machine, routing
+    from sglang_amd_layers import Machine
+    from sglang_amd_layers.hardware import machine
+    from sglang_amd_layers.routing import op as routing
 
     machine.assume(Machine(machine.CPU, hardware, interpreted=True))
     routing.adopt(routing.Findings())
@@ -92,7 +94,7 @@ def caught_on(hardware, case, route):
 
 
 def mutate_branches(ops, names):
-    from sglang_amd_layers.targets import AMD_TARGETS, CPU, H100
+    from sglang_amd_layers.hardware.targets import AMD_TARGETS, CPU, H100
 
     checks = [check for op in ops for check in checks_of(op, "float16", due_before_serving=True)]
     reaching = {(name, way): [] for name in names for way in (True, False)}

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from sglang_amd_layers import Machine, decode_attention, rms_norm
-from sglang_amd_layers.checks import defaults
-from sglang_amd_layers.checks.model import FALLBACK_SHAPES
+from sglang_amd_layers.models.model import FALLBACK_SHAPES
+from sglang_amd_layers.server import defaults
 from tests.support import ROOT, Pool, attention_oracle, doubled, norm_oracle, randn
 
 

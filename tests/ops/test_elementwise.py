@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from sglang_amd_layers.ops.activation import act_and_mul
-from sglang_amd_layers.ops.rope import qk_rope, store_kv
+from sglang_amd_layers.ops.attention.rope import qk_rope, store_kv
 from tests.support import DEVICE, HALF, assert_close, norm_oracle, randn
 
 pytestmark = [pytest.mark.parametrize("route", ["triton", "torch"]), pytest.mark.parametrize("dtype", HALF, ids=str)]

@@ -18,11 +18,11 @@ from sglang_amd_layers import (
     linear,
     rms_norm,
 )
-from sglang_amd_layers.examples import Tensors
-from sglang_amd_layers.ops import delta_rule
 from sglang_amd_layers.ops.activation import act_and_mul
-from sglang_amd_layers.ops.rope import qk_rope, store_kv
-from sglang_amd_layers.routing import Findings, adopt, call_of
+from sglang_amd_layers.ops.attention import delta_rule
+from sglang_amd_layers.ops.attention.rope import qk_rope, store_kv
+from sglang_amd_layers.routing.examples import Tensors
+from sglang_amd_layers.routing.op import Findings, adopt, call_of
 from tests.support import ROOT, meta
 
 INSTINCT = Machine.for_arch("gfx950", {"aiter": "0.1.20", "flashinfer": "0.6"})
@@ -193,7 +193,7 @@ def test_a_refusal_begins_at_its_boundary(route, inside, outside, why):
 
 def reasons_in_the_source():
     """The words of each reason that a route's gate can give, around the values that it quotes."""
-    for path in (ROOT / "sglang_amd_layers" / "ops").glob("*.py"):
+    for path in (ROOT / "sglang_amd_layers" / "ops").rglob("*.py"):
         for gate in ast.walk(ast.parse(path.read_text())):
             # Those left out are asked about a model, and by no route.
             if isinstance(gate, ast.FunctionDef) and re.fullmatch(

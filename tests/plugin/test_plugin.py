@@ -28,7 +28,7 @@ from sglang.srt.plugins import HookRegistry, load_plugins
 load_plugins()
 assert not current_platform.is_out_of_tree()
 assert all(".ServerArgs." in target for target in HookRegistry._hooks)
-assert "sglang_amd_layers.machine" not in sys.modules
+assert "sglang_amd_layers.hardware.machine" not in sys.modules
 from sglang.srt.server_args import prepare_server_args
 prepare_server_args(["--model-path", "dummy", "--amd-lay"])
 """)

@@ -94,9 +94,9 @@ def block_fp8():
     """What `doctor` says of SGLang's own block-FP8 layer, and whose that layer then is."""
     from sglang_amd_layers import Machine
     from sglang_amd_layers.checks import cases, runner, worker
-    from sglang_amd_layers.checks.model import FALLBACK_SHAPES
-    from sglang_amd_layers.ops.fp8_linear import stock_fp8_reason
-    from sglang_amd_layers.routing import Findings, adopt
+    from sglang_amd_layers.models.model import FALLBACK_SHAPES
+    from sglang_amd_layers.ops.quantization.fp8_linear import stock_fp8_reason
+    from sglang_amd_layers.routing.op import Findings, adopt
 
     machine, shapes = Machine.detect(), replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True)
     task = next(task for task in runner.tasks_for(shapes, machine) if task.subject == ("fp8_linear", "aiter"))
@@ -111,8 +111,8 @@ def calls_to_aiter():
     """What a check says of each call that SGLang makes to AITER for the sites in REHEARSE_SITES, by op."""
     from sglang_amd_layers import Machine
     from sglang_amd_layers.checks import cases, runner, worker
-    from sglang_amd_layers.checks.model import FALLBACK_SHAPES, Model
-    from sglang_amd_layers.sites import Site
+    from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
+    from sglang_amd_layers.models.sites import Site
 
     worker.default_device, found = lambda: "cpu", {}
     for name, (op, facts) in json.loads(os.environ["REHEARSE_SITES"]).items():
@@ -128,8 +128,8 @@ def build_once_barred():
     from sglang.srt.server_args import prepare_server_args
 
     from sglang_amd_layers import Machine
-    from sglang_amd_layers.layers.meta import build
-    from sglang_amd_layers.routing import Findings, adopt
+    from sglang_amd_layers.plugin.dry_run.meta import build
+    from sglang_amd_layers.routing.op import Findings, adopt
 
     args = prepare_server_args(sys.argv[1:])
     args.resolve_once()

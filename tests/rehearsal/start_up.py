@@ -61,7 +61,7 @@ def start(scenario, describing):
     from sglang.srt.plugins import load_plugins
 
     sys.path.append(str(ROOT))
-    from sglang_amd_layers.describe import ask
+    from sglang_amd_layers.preflight import ask
     from tests.describer import exchange
 
     ask._run_child = partial(exchange, describing)

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from sglang_amd_layers.routing import NOT_CHECKED
+from sglang_amd_layers.routing.op import NOT_CHECKED
 from tests.servers import ON_THE_CPU
 
 pytestmark = ON_THE_CPU

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy.client import get_json
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
+from sglang_amd_layers.server.client import get_json
 from tests import checkpoints
 from tests.rehearsal import hosts
 from tests.servers import rehearsal, serve, token_prompts

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy.client import get_json
+from sglang_amd_layers.server.client import get_json
 from tests import checkpoints, configs
 from tests.servers import rehearsal, serve, token_prompts
 from tests.within import answer

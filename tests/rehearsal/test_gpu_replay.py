@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.test_production import assert_greedy, write_adapter
 from tests.servers import rehearsal, serve, token_prompts

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.servers import PROBLEMS, cli, rehearsal, serve, token_prompts
 from tests.support import ROOT

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
 from tests.servers import rehearsal
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 

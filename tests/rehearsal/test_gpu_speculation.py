@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.chances import chance_of, truncated
 from tests.rehearsal.test_gpu_replay import CHECKED, REHEARSED, radeon

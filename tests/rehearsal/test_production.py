@@ -13,9 +13,9 @@ import requests
 import torch
 from safetensors.torch import save_file
 
-from sglang_amd_layers.accuracy import parity
-from sglang_amd_layers.accuracy.parity import DRIFT_BOUNDS
-from sglang_amd_layers.accuracy.reference import load_reference
+from sglang_amd_layers.accuracy.validation import parity
+from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
+from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.servers import rehearsal, serve, token_prompts
 from tests.within import compiled_files

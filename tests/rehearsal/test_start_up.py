@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_amd_layers.accuracy.server import launch_command
+from sglang_amd_layers.server.launch import launch_command
 from sglang_amd_layers.settings import HOOKS
 from tests import configs
 from tests.rehearsal.hosts import QWEN3_8B

@@ -21,7 +21,8 @@ from sglang.srt.sampling.sampling_batch_info import TOP_K_ALL, SamplingBatchInfo
 from sglang.srt.speculative import dflash_utils, eagle_utils
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
-from sglang_amd_layers.plugin import cpu, speculation
+from sglang_amd_layers.fixes import speculation
+from sglang_amd_layers.stand_ins import cpu
 from tests.support import DEVICE
 
 load_plugins()

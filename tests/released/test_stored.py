@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from sglang_amd_layers import Machine
-from sglang_amd_layers.accuracy import records, report
+from sglang_amd_layers.accuracy.gsm8k import records
+from sglang_amd_layers.accuracy.validation import report
 from sglang_amd_layers.checks import plan
-from sglang_amd_layers.checks.model import ModelShapes
+from sglang_amd_layers.models.model import ModelShapes
 from sglang_amd_layers.settings import CACHE
 from tests.released.stored import FORMAT1, assert_keeps_the_format, released
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli

@@ -126,8 +126,10 @@ UNHOOKED = {
 
 
 def _hooked():
-    from sglang_amd_layers import Machine, machine
-    from sglang_amd_layers.plugin import batching, hooks
+    from sglang_amd_layers import Machine
+    from sglang_amd_layers.fixes.requests import batching
+    from sglang_amd_layers.hardware import machine
+    from sglang_amd_layers.plugin import hooks
 
     hosts = [("cpu", ()), ("gfx1100", ()), ("gfx1201", ()), ("sm90", ())]
     hosts += [(arch, libraries) for arch in ("gfx942", "gfx950") for libraries in ((), ("aiter",))]
@@ -142,7 +144,7 @@ def _hooked():
 
 
 def _subclassed():
-    for package in (import_module(f"sglang_amd_layers.{name}") for name in ("layers", "plugin")):
+    for package in (import_module(f"sglang_amd_layers.{name}") for name in ("layers", "fixes", "stand_ins", "plugin")):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             ours = (one for one in vars(import_module(module.name)).values() if isinstance(one, type))
             bases = (base for one in ours if one.__module__ == module.name for base in one.__bases__)
@@ -150,7 +152,7 @@ def _subclassed():
 
 
 def _print_places():
-    from sglang_amd_layers.processes import private_stdout
+    from sglang_amd_layers.utils.processes import private_stdout
 
     replies, listed = private_stdout(), (f"sglang.{name}" for names in UNHOOKED.values() for name in names)
     names = {name for name in (*_subclassed(), *_hooked(), *listed) if name.startswith(_OUTSIDE)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_amd_layers.errors import UserError
-from sglang_amd_layers.ops.attention import DECODE
+from sglang_amd_layers.ops.attention.attention import DECODE
 from tests.servers import ON_THE_CPU
 from tests.support import Pool, assert_close, attention_oracle, randn
 
@@ -18,7 +18,7 @@ def backend_over(change):
     """Ours, as over a release whose decode kernel has other parameters. Also gives the calls that reach that kernel."""
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
 
-    from sglang_amd_layers.layers import attention
+    from sglang_amd_layers.layers.attention import backend as attention
 
     names, calls = change(list(inspect.signature(decode_attention_fwd).parameters)), []
     kernel = functools.wraps(decode_attention_fwd)(lambda **given: calls.append(given))

@@ -31,7 +31,7 @@ def as_a_rank(rank=0, ranks=1):
     """Of tensor parallelism, so the only stage of its pipeline. Building layers sends nothing to the others."""
     from sglang.srt.runtime_context import get_context, get_parallel
 
-    from sglang_amd_layers.layers.meta import _Group
+    from sglang_amd_layers.plugin.dry_run.meta import _Group
 
     place = dict.fromkeys(("tp_rank", "attn_tp_rank", "moe_tp_rank"), rank) | {"moe_ep_rank": 0, "pp_rank": 0}
     stage = SimpleNamespace(world_size=1, rank=rank, rank_in_group=0, is_first_rank=True, is_last_rank=True)
@@ -44,7 +44,7 @@ def short_windows(window_length=WINDOW - 1):
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    from sglang_amd_layers.layers import decode_windows
+    from sglang_amd_layers.layers.attention import decode_windows
 
     backend = object.__new__(TritonAttnBackend)
     vars(backend).update(window_lengths={"window": window_length}, token_to_kv_pool=None)
@@ -125,17 +125,17 @@ class TestTheExpertsFactor:
     """layers/expert_scaling.py"""
 
     def test_the_block_applies_it_and_also_gives_it_to_its_experts(self, name):
-        from sglang_amd_layers.layers import expert_scaling
+        from sglang_amd_layers.layers.moe import scaling
 
         with as_a_rank():
             block = expert_block(name)
-            assert expert_scaling.own_factor(block) == block.experts.moe_runner_config.routed_scaling_factor == FACTOR
-            expert_scaling.scale_once(block, Machine.detect())
+            assert scaling.own_factor(block) == block.experts.moe_runner_config.routed_scaling_factor == FACTOR
+            scaling.scale_once(block, Machine.detect())
         assert block.experts.moe_runner_config.routed_scaling_factor is None
-        assert set(expert_scaling.SCALING_THEMSELVES) == set(EXPERT_BLOCKS)
+        assert set(scaling.SCALING_THEMSELVES) == set(EXPERT_BLOCKS)
 
     def test_the_experts_keep_it_once_the_block_does_as_on_nvidia(self, name, monkeypatch):
-        from sglang_amd_layers.layers.expert_scaling import scale_once
+        from sglang_amd_layers.layers.moe.scaling import scale_once
 
         with as_a_rank():
             block = expert_block(name)

@@ -9,10 +9,10 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.runtime_context import get_spec
 
 from ...errors import UserError, one_line
-from ...machine import Machine
+from ...hardware.machine import Machine
 from ...settings import settings
-from ..int_weights import int_scheme
-from ..override import AROUND, LAYERS, Hook
+from ..base import AROUND, LAYERS, Hook
+from ..quantization.int_weights import int_scheme
 from . import names
 from .files import headers_of
 from .formats import Formats, formats_for

@@ -12,8 +12,8 @@ from sglang.srt.layers.linear import LinearBase, ReplicatedLinear
 from torch import Tensor
 
 from ...errors import UserError
-from ..fp8 import CHECKPOINT_FORMAT, fp8_method
-from ..int_weights import int_scheme
+from ..quantization.fp8 import CHECKPOINT_FORMAT, fp8_method
+from ..quantization.int_weights import int_scheme
 from .choice import format_of, formats_in, headers_in, stored_layers
 from .harmless import is_for_activations
 from .headers import is_quantized

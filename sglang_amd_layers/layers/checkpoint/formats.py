@@ -13,8 +13,8 @@ from sglang.srt.layers.quantization import awq, fp8, gptq
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from sglang.srt.layers.quantization.quark import quark
 
-from ...ops.int_linear import BITS, K_MULTIPLE
-from .. import int_formats
+from ...ops.quantization.int_linear import BITS, K_MULTIPLE
+from ..quantization import int_formats
 from .headers import Tensors
 from .rules import Rules, bare
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import UserError
 from ...settings import SKIP_AUDIT, switch
-from ..override import AROUND, Hook
+from ..base import AROUND, Hook
 from .audit import Audit
 from .dequantize import Weights, dequantizing
 from .repairs import loading_what_models_miss

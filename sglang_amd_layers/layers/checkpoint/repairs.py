@@ -6,8 +6,8 @@ from typing import Any
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
-from ..architectures.tensors import as_sglang_reads
 from .dequantize import Weights
+from .new_layouts import as_sglang_reads
 from .slots import shards_of
 
 Destination = tuple[Any, ...]

@@ -9,7 +9,7 @@ from sglang.srt.layers.parameter import BlockQuantScaleParameter
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
-from ..fp8 import fp8_method
+from ..quantization.fp8 import fp8_method
 from .ledger import Load
 from .names import TOWER, section_of
 from .slots import Slot

@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from ..int_weights import IntScheme, int_scheme
+from ..quantization.int_weights import IntScheme, int_scheme
 from . import names
 from .ledger import Load
 

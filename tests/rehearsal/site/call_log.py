@@ -84,4 +84,4 @@ def log_launches(jit):
     jit.KernelInterface.__getitem__ = logged
 
 
-PATCHES = {"sglang_amd_layers.routing": log_calls, "triton.runtime.jit": log_launches}
+PATCHES = {"sglang_amd_layers.routing.op": log_calls, "triton.runtime.jit": log_launches}

@@ -37,7 +37,7 @@ def no_refusal(linear_attention):
 
 PATCHES = {
     "torch": nothing_to_pin,
-    "sglang_amd_layers.layers.linear_attention": no_refusal,
+    "sglang_amd_layers.layers.attention.linear_attention": no_refusal,
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,

@@ -101,16 +101,16 @@ def kill_the_worker(*args):
 FAULTS = {
     "worker killed at once": {"sglang_amd_layers": kill_the_worker},
     "worker killed in a check": {
-        "sglang_amd_layers.ops.rope": lambda module: wrap_routes(module.STORE_KV, lambda run: kill_the_worker)
+        "sglang_amd_layers.ops.attention.rope": lambda module: wrap_routes(module.STORE_KV, lambda run: kill_the_worker)
     },
-    "prefix": {"sglang_amd_layers.ops.attention": extend_forgets_the_prefix},
-    "no description": {"sglang_amd_layers.plugin.dry_launch": describer_crashes},
+    "prefix": {"sglang_amd_layers.ops.attention.attention": extend_forgets_the_prefix},
+    "no description": {"sglang_amd_layers.plugin.dry_run.dry_launch": describer_crashes},
     "norm": {"sglang_amd_layers.ops.norm": norm_one_percent_off},
-    "attention": {"sglang_amd_layers.ops.attention": attention_drops_a_key},
-    "qk_rope": {"sglang_amd_layers.ops.rope": rope_one_position_late},
+    "attention": {"sglang_amd_layers.ops.attention.attention": attention_drops_a_key},
+    "qk_rope": {"sglang_amd_layers.ops.attention.rope": rope_one_position_late},
     "delta rule": {"sglang.kernels.ops.attention.linear.fused_gdn_gating": delta_rule_forgets_too_fast},
     "stale replay": {"sglang.srt.model_executor.runner_backend.full_cuda_graph_backend": one_graph_reads_stale_tokens},
-    "unplanned head": {"sglang_amd_layers.ops.linear": head_left_out_of_the_table},
+    "unplanned head": {"sglang_amd_layers.ops.gemm.linear": head_left_out_of_the_table},
     "a talkative error": {"sglang_amd_layers.ops.norm": norm_quotes_private_things},
     "not loaded": {"sglang_amd_layers.plugin.hooks": hooks_never_installed},
 }

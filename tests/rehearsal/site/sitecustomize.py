@@ -40,7 +40,7 @@ if os.environ.get("REHEARSE_ARCH"):
 if os.environ.get("REHEARSE_ROUTES_ONLY"):
     import rocm_identity
 
-    hooks.patches["sglang_amd_layers.machine"] = rocm_identity.give_the_cpu_a_target
+    hooks.patches["sglang_amd_layers.hardware.machine"] = rocm_identity.give_the_cpu_a_target
 if os.environ.get("CALL_LOG"):
     import call_log
 

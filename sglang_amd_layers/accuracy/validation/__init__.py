@@ -1,0 +1,1 @@
+"""Judges a model served through the plugin against stock SGLang and transformers."""

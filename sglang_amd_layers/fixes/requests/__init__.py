@@ -1,0 +1,1 @@
+"""Keeps a request, or a batch of them, from ending the server."""

@@ -1,0 +1,1 @@
+"""x @ weight.T for a weight in any format."""

@@ -1,0 +1,1 @@
+"""SGLang's attention backends and the steps around them."""

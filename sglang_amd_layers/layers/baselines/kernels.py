@@ -1,0 +1,112 @@
+"""SGLang's own Triton kernels for attention and experts, set up as on ROCm, to be timed beside ours."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from ...kernels.attention.softmax import Scoring
+from ...kernels.bfloat16 import multiply_in_float32
+
+# What SGLang sets triton_attention_num_kv_splits to on ROCm.
+_MAX_SPLITS = 16
+
+
+def prepare_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    lean: bool = False,
+    scoring: Scoring | None = None,
+) -> Callable[[], Tensor]:
+    from sglang.kernels.ops.attention import decode_attention as stock
+    from sglang.kernels.ops.attention.metadata import get_num_kv_splits_triton
+
+    (batch, q_heads, head), kv_heads = q.shape, k_cache.shape[1]
+    scoring = scoring or Scoring(head**-0.5)
+    if lean and not (stock._is_hip and stock._lean_head_dim_ok(head, head)):
+        raise ValueError("SGLang's lean kernel runs on ROCm only, at head sizes up to 128")
+    value_head = v_cache.shape[2]
+    out, splits, uneven = q.new_empty(batch, q_heads, value_head), indptr.new_empty(batch), indptr.new_zeros(1)
+    units = torch.cuda.get_device_properties(q.device).multi_processor_count
+    get_num_kv_splits_triton[(1,)](
+        splits, indptr.diff(), batch, 1, q_heads, kv_heads, _MAX_SPLITS, units,
+        MAX_NUM_SEQ=max(256, 1 << (batch - 1).bit_length()), uneven_batch_ptr=uneven,
+    )  # fmt: skip
+    programs, _, _ = stock._lean_decode_launch_params(kv_heads, q_heads // kv_heads)
+
+    def scratch(*shape: int) -> Tensor:
+        return q.new_zeros(shape, dtype=torch.float32)
+
+    partials = scratch(batch, q_heads, _MAX_SPLITS, value_head), scratch(batch, q_heads, _MAX_SPLITS)
+    is_latent = k_cache.data_ptr() == v_cache.data_ptr()
+    rows = stock._LEAN_BLOCK_M
+    lean_buffers = {
+        "lean_Mp": scratch(programs, rows), "lean_Lp": scratch(programs, rows),
+        "lean_Op": scratch(programs, rows, 1 << (head - 1).bit_length()), "lean_locks": indptr.new_zeros(programs),
+    }  # fmt: skip
+
+    def run() -> Tensor:
+        stock.decode_attention_fwd(
+            q, k_cache, v_cache, out, indptr, indices, *partials, splits, _MAX_SPLITS, scoring.scale, scoring.k_scale,
+            scoring.v_scale, enable_lean=lean, uneven_batch=uneven, has_mla=is_latent, **lean_buffers,
+        )  # fmt: skip
+        return out
+
+    return run
+
+
+prepare_lean_decode = partial(prepare_decode, lean=True)
+
+
+def prepare_extend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    indices: Tensor,
+    scoring: Scoring | None = None,
+) -> Callable[[], Tensor]:
+    from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
+
+    out, lengths = q.new_empty(*q.shape[:2], v.shape[2]), qo_indptr.diff().tolist()
+    scoring = scoring or Scoring(q.shape[-1] ** -0.5)
+
+    def run() -> Tensor:
+        extend_attention_fwd(
+            q, k, v, out, k_cache, v_cache, qo_indptr, kv_indptr, indices, None, scoring.causal, None, max(lengths),
+            scoring.k_scale, scoring.v_scale, scoring.scale, extend_seq_lens_cpu=lengths,
+        )  # fmt: skip
+        return out
+
+    return run
+
+
+@cache
+def set_up_sglang() -> None:
+    """Its layers read a server's arguments. On the first use of its platform, the plugin settles AITER."""
+    from sglang.srt.platforms import current_platform  # noqa: F401
+    from sglang.srt.runtime_context import get_context
+
+    get_context().override_server_args().install()
+    multiply_in_float32()
+
+
+def prepare_experts(
+    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None, activation: str = "silu", alpha: float = 0, limit: float = 0,
+    interleaved: bool = False,
+) -> Callable[[], Tensor]:  # fmt: skip
+    """For 16-bit weights only. It writes over its input, so each call is charged a copy of x."""
+    set_up_sglang()
+    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
+
+    clamped = {"gemm1_alpha": alpha, "gemm1_limit": limit, "gate_up_interleaved": interleaved}
+    gating = clamped if activation == "clamped" else {"activation": activation}
+    return lambda: fused_experts_impl(x.clone(), gate_up, down, shares, ids, gate_up_bias, down_bias, True, **gating)

@@ -1,0 +1,1 @@
+"""SGLang's router and expert layers."""

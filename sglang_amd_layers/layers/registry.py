@@ -1,0 +1,28 @@
+"""Every override, and the one list of a model's sites."""
+
+from ..models.sites import Site, merged, under_hook
+from . import linear, norm, stand_in_sites, unrouted
+from .attention import backend, linear_attention, qk_rope
+from .base import Built
+from .moe import experts, router
+from .quantization import fp8, int_linear
+
+# In the order of the start-up table and of `explain`.
+OVERRIDES = (
+    norm.OVERRIDE,
+    linear.OVERRIDE,
+    fp8.OVERRIDE,
+    int_linear.OVERRIDE,
+    router.OVERRIDE,
+    experts.OVERRIDE,
+    linear.HEAD_OVERRIDE,
+    stand_in_sites.OVERRIDE,
+    qk_rope.OVERRIDE,
+    backend.OVERRIDE,
+    linear_attention.OVERRIDE,
+)
+
+
+def sites_of(built: Built) -> list[Site]:
+    ours = [site for override in OVERRIDES for site in under_hook(override.name, override.sites(built))]
+    return merged([*ours, *unrouted.sites(built)])

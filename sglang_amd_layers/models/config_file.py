@@ -1,0 +1,68 @@
+"""Finds and reads a model's config.json, and downloads nothing else."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..utils.limits import PastLimit, check_sizes, load_json
+
+MAX_BYTES = 2**24
+
+
+def _config_path(model: str, revision: str | None) -> Path:
+    local = Path(model).expanduser()
+    if local.exists():
+        return local / "config.json" if local.is_dir() else local
+    if model.startswith(("/", ".", "~")) or model.endswith(".json"):
+        raise UserError(f"{model} does not exist. Pass a model's folder, its config.json, or its name on the Hub.")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model, "config.json", revision=revision))
+    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        raise UserError(
+            f"{model} is no local path, and its config.json could not be had from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the name, or pass the model's folder."
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise PastLimit(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a config. Pass the model's folder.")
+        config = load_json(content, path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Pass a folder that holds a config.json.") from error
+    except PastLimit:
+        raise
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Download the model's config again.") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must hold one JSON object, as a model's config.json does.")
+    check_sizes(config, path)
+    return config
+
+
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    return _read(_config_path(model, revision))
+
+
+def check_limits(model: str, revision: str | None = None) -> None:
+    """Raises PastLimit for any of a model's configs. What else is wrong with them is for SGLang to judge."""
+    paths, local = [], Path(model).expanduser()
+    with suppress(UserError):
+        paths.append(_config_path(model, revision))
+    if paths and paths[0].name == "config.json":
+        paths += sorted({*paths[0].parent.glob("*_config.json"), *paths[0].parent.glob("params.json")})
+    # A file of weights, such as a GGUF one, is no config.
+    for path in (path for path in paths if path != local or path.suffix == ".json"):
+        try:
+            _read(path)
+        except PastLimit:
+            raise
+        except UserError:
+            continue

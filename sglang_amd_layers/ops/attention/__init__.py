@@ -1,0 +1,1 @@
+"""Attention, the steps before it, and linear attention."""

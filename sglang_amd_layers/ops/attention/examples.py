@@ -1,0 +1,136 @@
+"""The calls that attention is checked and timed on."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from ...routing.examples import Arguments, Examples, Tensors
+from . import oracle
+
+# A longer window is not cut by any example, whose pool would take gigabytes.
+_LONGEST_WINDOW = 32768
+
+
+def _pool(make: Tensors, lengths: Sequence[int], kv_heads: int, head: int, value_head: int, latent: bool) -> Arguments:
+    """In a `latent` pool, as in MLA's, each value is the start of its key."""
+    indices = {"kv_indptr": make.indptr(lengths), "kv_indices": make.slots(sum(lengths))}
+    caches = make.caches(sum(lengths), kv_heads, head, value_head)
+    return caches | indices | ({"v_cache": caches["k_cache"][..., :value_head]} if latent else {})
+
+
+def _options(
+    make: Tensors, q_heads: int, window: int = 0, logit_cap: float = 0, sinks: str | None = None, causal: bool = True
+) -> Arguments:
+    """`sinks` names their dtype."""
+    options: Arguments = {name: value for name, value in (("window", window), ("logit_cap", logit_cap)) if value}
+    options |= {} if causal else {"causal": False}
+    return options | ({"sinks": make.random(q_heads, dtype=getattr(torch, sinks))} if sinks else {})
+
+
+def decode_at(
+    make: Tensors, lengths: Sequence[int], q_heads: int, kv_heads: int, head: int, value_head: int = 0,
+    latent: bool = False, **options: Any,
+) -> Arguments:  # fmt: skip
+    q = make.random(len(lengths), q_heads, head)
+    pool = _pool(make, lengths, kv_heads, head, value_head or head, latent)
+    return {"q": q} | pool | _options(make, q_heads, **options)
+
+
+def extend_at(
+    make: Tensors, new: Sequence[int], prefixes: Sequence[int], q_heads: int, kv_heads: int, head: int,
+    value_head: int = 0, latent: bool = False, **options: Any,
+) -> Arguments:  # fmt: skip
+    shapes = {"q": (q_heads, head), "k": (kv_heads, head), "v": (kv_heads, value_head or head)}
+    fresh = {name: make.random(sum(new), *shape) for name, shape in shapes.items()}
+    fresh["qo_indptr"] = make.indptr(new, torch.int64)
+    pool = _pool(make, prefixes, kv_heads, head, value_head or head, latent)
+    return fresh | pool | _options(make, q_heads, **options)
+
+
+def _edges(length: int, oldest_seen: int) -> set[int]:
+    """The cached keys that an error of one would lose or let in: the first, the last, and the window's edge."""
+    return {at for at in (0, length - 1, oldest_seen - 1, oldest_seen) if 0 <= at < length}
+
+
+def _telling(make: Tensors, arguments: Arguments) -> Arguments:
+    """Makes every option change the answer. Scores get a spread of 2, as in a trained model, and then reach a cap."""
+    q, head = arguments["q"], arguments["q"].shape[-1]
+    scale, k_scale = 2 * head**-0.5 * max(1, arguments.get("logit_cap", 0) / 50), 0.5
+    if make.has_values:
+        # With this, a key's first channel is added to its score. Each edge then weighs about as much as all the rest.
+        # MLA's values start with that channel, so there it is the last, or the edges would outweigh the result.
+        channel = 0 if head == arguments["v_cache"].shape[-1] else -1
+        q[..., channel] = 1 / scale
+        bounds, window = arguments["kv_indptr"].tolist(), arguments.get("window", 0)
+        added = arguments["k_cache"][..., channel].float()
+        for begin, end in pairwise(bounds):
+            # Decode's own key is in the cache, and extend's is not.
+            oldest_seen = end - begin - window + ("k" in arguments) if window else 0
+            slots = arguments["kv_indices"][[begin + at for at in _edges(end - begin, oldest_seen)]]
+            added[slots] = (math.log(end - begin + 1) + 2) / k_scale
+        arguments["k_cache"][..., channel].copy_(added)
+        if "sinks" in arguments:
+            arguments["sinks"] += 6
+    return arguments | {"scale": scale, "k_scale": k_scale, "v_scale": 4.0}
+
+
+def _decode(make: Tensors, rows: int, **facts: Any) -> Arguments:
+    # Just under a quarter, so that no request is a whole number of tiles.
+    return _telling(make, decode_at(make, [make.context] + [make.context * 1000 // 4096] * (rows - 1), **facts))
+
+
+def _extend(make: Tensors, rows: int, **facts: Any) -> Arguments:
+    return _telling(make, extend_at(make, [rows // 2, rows // 4, rows // 4], [0, 0, rows], **facts))
+
+
+def _crowd(make: Tensors, window: int) -> list[int]:
+    """Cached lengths: many short requests, an empty one among them, and then one that is longer than the window.
+
+    Our kernels search 256 requests at a time and merge 128, and AITER's merges 16,384 keys at a time.
+    """
+    requests, longest = (44, 4200) if make.is_shrunk else (300, 17000)
+    return [(17 + 73 * index) % 90 for index in range(requests)] + [max(longest, min(window, _LONGEST_WINDOW) + 100)]
+
+
+def _with_a_loud_head(make: Tensors, arguments: Arguments) -> Arguments:
+    """Its scores pass 100, where an exponential overflows. Float32 results would show the rounding of such scores."""
+    if make.has_values and make.dtype.itemsize == 2:
+        arguments["q"][::2, -1, 1:-1] *= 32
+    return arguments
+
+
+def _decode_trial(make: Tensors, **facts: Any) -> Arguments:
+    arguments = _telling(make, decode_at(make, _crowd(make, facts.get("window", 0)), **facts))
+    # Slot 0 takes the writes of padding, and may hold anything.
+    for cache in (arguments["k_cache"], arguments["v_cache"]) if make.has_values else ():
+        cache[0].copy_(torch.full(cache.shape[1:], torch.nan))
+    return _with_a_loud_head(make, arguments)
+
+
+def _extend_trial(make: Tensors, **facts: Any) -> Arguments:
+    window = facts.get("window", 0)
+    prefixes = _crowd(make, window)
+    new = [1 + index % 3 for index in range(len(prefixes))]
+    # The first request's new tokens outrun the window too, where that is not too long to work out.
+    new[0] = 200 + (window if window <= 2 * make.context else 0)
+    return _with_a_loud_head(make, _telling(make, extend_at(make, new, prefixes, **facts)))
+
+
+# AITER takes none of these head sizes, so they cost no builds of its kernels.
+_OPTIONS = (
+    {"q_heads": 3, "kv_heads": 1, "head": 160, "window": 50, "logit_cap": 50.0, "sinks": "float32"},
+    {"q_heads": 2, "kv_heads": 1, "head": 32, "kv_dtype": "float8_e4m3fnuz"},
+    {"q_heads": 2, "kv_heads": 2, "head": 192, "kv_dtype": "float8_e5m2"},
+    {"q_heads": 2, "kv_heads": 1, "head": 48, "value_head": 32, "latent": True},
+)
+DECODE_EXAMPLES = Examples(
+    _decode, decode_rows=(1, 6, 13, 40), prefill_rows=(), timed=True, exact=oracle.decode, trial=_decode_trial,
+    options=_OPTIONS,
+)  # fmt: skip
+EXTEND_EXAMPLES = Examples(
+    _extend, decode_rows=(), timed=True, exact=oracle.extend, trial=_extend_trial,
+    options=(*_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False}),
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""The child processes in which SGLang builds a model without serving it."""

@@ -1,0 +1,184 @@
+"""Whether a model fits a GPU, the budget under which it does, and what would if it does not."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..models.model import heads_split
+
+GIB = 2**30
+# SGLang's own budget is kept if it gives this many KV tokens, or the model's whole context.
+ENOUGH_TOKENS = 16384
+FEWEST_TOKENS = 1024
+# (prefill chunk, requests at once). Each step down gives up some speed for a larger KV pool.
+_STEPS = ((2048, 64), (1024, 32), (512, 16))
+# Compiled kernels, graphs, library workspaces and the allocator's rounding.
+_RUNTIME_BYTES = GIB
+ENCODER_BYTES = GIB
+# SGLang forms a prompt's log-probabilities this many rows at a time: in 16 bits, and then twice in float32.
+_LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
+# Top-p sampling sorts the vocabulary, with 64-bit indices. Each request also has tables of slots for a whole context.
+_SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
+# SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
+_FEWEST_STATES = 6
+# What users look for -> bytes per weight, with its scales.
+_FORMATS = {"an FP8 checkpoint": 1.0, "a 4-bit checkpoint (AWQ or GPTQ)": 0.52}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Of one rank, in bytes or elements."""
+
+    weight_bytes: float
+    loading_bytes: float
+    """More than `weight_bytes` where 16-bit weights are quantized after loading."""
+    linear_bytes: float
+    """The part of `weight_bytes` that a quantized checkpoint would shrink."""
+    linear_elements: float
+    passing_bytes: float
+    """Held for the length of one call: a quantized weight's 16-bit copy, or a vision encoder's work."""
+    token_bytes: float
+    """One token's activations in a layer."""
+    kv_bytes: float
+    """One token's keys and values in every layer."""
+    has_experts: bool
+    fp8_kv: bool
+    vocab: int
+    context: int
+    q_heads: int
+    kv_heads: int
+    """These two count the heads of all ranks."""
+    tp_size: int
+    state_bytes: float = 0
+    """One request's recurrent state in every layer of a hybrid."""
+
+
+class Given(NamedTuple):
+    """What the user has set."""
+
+    fraction: float | None = None
+    chunk: int | None = None
+    graph_batch: int | None = None
+    requests: int | None = None
+    tokens: int | None = None
+
+
+class Fit(NamedTuple):
+    fits: bool | None
+    kv_tokens: int | None
+    budget: dict[str, Any]
+    why: list[str]
+
+
+UNKNOWN = Fit(None, None, {}, [])
+
+
+def gib(size: float) -> float:
+    return round(size / GIB, 3)
+
+
+def token_bytes(hidden: int, widest: int, itemsize: int) -> int:
+    """The widest layer's output and what is made of it, and the residual stream with its copies."""
+    return (2 * widest + 6 * hidden) * itemsize
+
+
+def reserve_bytes(needs: Needs, chunk: int, requests: int) -> float:
+    """What a server takes beside its weights and KV pool, at a full prefill chunk and a full batch."""
+    prefill = max(chunk * needs.token_bytes, min(chunk, _LOGPROB_ROWS) * needs.vocab * _LOGPROB_BYTES)
+    batch = requests * (needs.vocab * _SAMPLING_BYTES + needs.context * _SLOT_TABLE_BYTES)
+    return _RUNTIME_BYTES + needs.passing_bytes + prefill + batch
+
+
+def _steps(needs: Needs, given: Given) -> Iterator[tuple[dict[str, Any], float]]:
+    """The arguments that each step sets, which are never those that the user has, and the reserve that it needs."""
+    for chunk, batch in _STEPS:
+        requests = given.requests or max(batch, given.graph_batch or 0)
+        budget = {
+            "chunked_prefill_size": None if given.chunk else chunk,
+            "cuda_graph_max_bs_decode": None if given.graph_batch else min(batch, requests),
+            "max_running_requests": None if given.requests else requests,
+        }
+        # A negative size turns chunking off.
+        tokens = needs.context if (given.chunk or 0) < 0 else given.chunk or chunk
+        yield {name: value for name, value in budget.items() if value}, reserve_bytes(needs, tokens, requests)
+
+
+def _best_budget(
+    needs: Needs, given: Given, free_bytes: float, tokens_under: Callable[[dict[str, Any]], int]
+) -> tuple[dict[str, Any], int]:
+    steps = list(_steps(needs, given))
+    if given.fraction:
+        slack = free_bytes * (1 - given.fraction)
+        suited = next((budget for budget, reserve in steps if reserve <= slack), steps[-1][0])
+        budget = {} if slack >= 2 * steps[0][1] else suited
+        return budget, tokens_under(budget)
+    enough = min(ENOUGH_TOKENS, needs.context, given.tokens or ENOUGH_TOKENS)
+    best: tuple[dict[str, Any], int] = {}, tokens_under({})
+    for budget, reserve in steps:
+        if best[1] < enough and needs.weight_bytes + reserve < free_bytes:
+            budget["mem_fraction_static"] = int(1000 * (1 - reserve / free_bytes)) / 1000
+            best = max(best, (budget, tokens_under(budget)), key=lambda tried: tried[1])
+    return best
+
+
+def _alternatives(needs: Needs, free_bytes: float) -> Iterator[str]:
+    """This checkpoint and each smaller kind, on the fewest GPUs that hold it with a useful KV pool."""
+    room = free_bytes - reserve_bytes(needs, *_STEPS[-1])
+    rest = needs.weight_bytes - needs.linear_bytes + min(4096, needs.context) * needs.kv_bytes
+    rest += _FEWEST_STATES * needs.state_bytes
+    sizes = [
+        size for size in (1, 2, 4, 8) if size >= needs.tp_size and heads_split(needs.q_heads, needs.kv_heads, size)
+    ]
+    smaller = [(name, each * needs.linear_elements) for name, each in _FORMATS.items()]
+    for name, linear_bytes in [("", needs.linear_bytes), *smaller]:
+        size = next((size for size in sizes if (rest + linear_bytes) * needs.tp_size / size <= room), None)
+        if size and (linear_bytes < 0.9 * needs.linear_bytes if name else size > needs.tp_size):
+            gpus = f"tensor parallelism over {size} such GPUs (--tp-size {size})" if size > needs.tp_size else ""
+            yield " with ".join(filter(None, (name, gpus)))
+
+
+def _state(needs: Needs) -> str:
+    return f"Each request also keeps {needs.state_bytes / 2**20:.3g} MiB of recurrent state"
+
+
+def requests_at_once(needs: Needs, requests: int) -> str:
+    return f"{_state(needs)}, so up to {requests:,} run at once. --mamba-full-memory-ratio trades them against tokens."
+
+
+def _shortfall(needs: Needs, given: Given, free_bytes: float, tokens: int, fewest: int) -> list[str]:
+    problem = f"The weights take {needs.weight_bytes / GIB:.1f} GiB of {free_bytes / GIB:.1f}, which leaves "
+    problem += (
+        f"a KV cache of only {tokens:,} tokens." if tokens else "no room for a KV cache beside what serving needs."
+    )
+    if needs.state_bytes:
+        problem += f" {_state(needs)}, and SGLang wants room for {_FEWEST_STATES} of those."
+    fixes = list(_alternatives(needs, free_bytes))
+    if needs.loading_bytes > max(needs.weight_bytes, free_bytes - _RUNTIME_BYTES):
+        problem = f"The weights are loaded in 16 bits first, which takes {needs.loading_bytes / GIB:.1f} GiB."
+        fixes.insert(0, "a checkpoint that is already quantized")
+    elif 2 * tokens >= fewest and not needs.fp8_kv:
+        fixes.insert(0, "an FP8 KV cache (--kv-cache-dtype fp8_e4m3)")
+    elif needs.weight_bytes + reserve_bytes(needs, *_STEPS[-1]) + fewest * needs.kv_bytes < free_bytes and any(given):
+        fixes.insert(0, "leaving out the flags that set the memory fraction, batch and prefill chunk")
+    return [problem, f"What would fit: {'; '.join(fixes or ['a smaller model, or GPUs with more memory'])}."]
+
+
+def fit(
+    needs: Needs, given: Given, free_bytes: float, tokens_under: Callable[[dict[str, Any]], int], may_choose: bool
+) -> Fit:
+    """`tokens_under` gives the size of the KV pool if these of SGLang's arguments are set."""
+    budget, tokens = _best_budget(needs, given, free_bytes, tokens_under) if may_choose else ({}, tokens_under({}))
+    fewest = min(FEWEST_TOKENS, needs.context, max(1, (given.tokens or 2 * FEWEST_TOKENS) // 2))
+    if tokens < fewest or needs.loading_bytes > free_bytes:
+        return Fit(False, tokens, {}, _shortfall(needs, given, free_bytes, tokens, fewest))
+    why = []
+    if tokens < needs.context and not given.tokens:
+        why.append(f"A request can have about {tokens:,} tokens, of the {needs.context:,} that the model allows.")
+        if not needs.fp8_kv:
+            why.append("An FP8 KV cache (--kv-cache-dtype fp8_e4m3) would hold twice as many, a little less exactly.")
+    return Fit(True, tokens, budget, why)
+
+
+def as_flags(budget: dict[str, Any]) -> str:
+    flags = (f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in budget.items())
+    return " ".join(flags)

@@ -1,0 +1,1 @@
+"""Starting an SGLang server and talking to it: its flags, defaults and keys."""

@@ -1,0 +1,120 @@
+"""What to start SGLang with on a machine. A user's own choice wins, unless it cannot run there."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import UserError
+from ..hardware.libraries import how_to_get
+from ..hardware.machine import Machine
+from ..models.dense import as_model
+from ..models.model import Model, ModelShapes
+from ..models.sites import PHASES
+from ..ops.attention import aiter_attention
+from ..settings import USE_AITER, settings, switch
+from ..utils.layout import Layout, dense_key
+
+_NVIDIA_BACKENDS = ("flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtllm_mla", "cutlass_mla", "cutedsl_mla")
+# Without chunks, stock keeps 24 GiB free for a batch of 16,384 tokens. A longer prompt than this still runs, alone.
+ENCODER_BATCH_TOKENS = 4096
+
+
+class Attention(NamedTuple):
+    backend: str | None
+    """None leaves the choice to SGLang."""
+    why: str
+
+
+def _aiter_cannot_run(machine: Machine) -> str | None:
+    if machine.target.is_rdna:
+        return f"SGLang's AITER paths use kernels that do not exist for {machine.target.name}"
+    if why := machine.lacks("aiter"):
+        return f"{why}. {how_to_get('aiter', machine.target)}".removesuffix(".")
+    return None
+
+
+def asked_backends(args: Any) -> dict[str, str]:
+    """By phase, from SGLang's arguments."""
+    asked = {phase: getattr(args, f"{phase}_attention_backend") or args.attention_backend for phase in PHASES}
+    return {phase: backend for phase, backend in asked.items() if backend}
+
+
+def use_aiter(machine: Machine) -> bool:
+    asked = switch(USE_AITER)
+    if asked and (why := _aiter_cannot_run(machine)):
+        raise UserError(f"{USE_AITER} is on, but {why}. Unset it to serve without AITER.")
+    return machine.target.suits_aiter and not machine.lacks("aiter") if asked is None else asked
+
+
+def _has_mla(model: Model | None) -> bool:
+    return model is not None and model.shapes.mla
+
+
+class Heads(NamedTuple):
+    q: Layout
+    pool: Layout
+
+
+def heads_of(facts: dict[str, Any]) -> Heads:
+    """Of one token at an attention site."""
+
+    def layout(heads: str, dtype: str) -> Layout:
+        return Layout(*dense_key((1, facts[heads], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
+
+    return Heads(layout("q_heads", "dtype"), layout("kv_heads", "kv_dtype"))
+
+
+def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
+    q, pool = heads_of(facts)
+    return aiter_attention.backend_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
+
+
+def _attention_facts(model: Model | None) -> list[dict[str, Any]]:
+    sites = model.sites if model and not _has_mla(model) and "attention" in settings().hooks else []
+    return [site.facts for site in sites if site.op == "extend_attention" and site.conditions.get("in_backend")]
+
+
+def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
+    """All that the sites can tell. The scheduler asks again once it knows the pool's size."""
+    if why := _aiter_cannot_run(machine):
+        return why
+    if model and model.is_encoder:
+        return aiter_attention.IS_CAUSAL
+    if not machine.target.suits_aiter:
+        return None
+    refusals = (_site_refusal(facts, machine) for facts in _attention_facts(model))
+    # MLA has other kernels than those that are checked.
+    return next(filter(None, refusals), None if _has_mla(model) else aiter_attention.backend_bar())
+
+
+def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, asked: str | None = None) -> Attention:
+    model = as_model(shapes, machine) if shapes else None
+    ours = "attention" in settings().hooks
+    if asked:
+        why = (
+            f"it needs an NVIDIA GPU, not {machine.target.name}"
+            if machine.target.is_amd and asked in _NVIDIA_BACKENDS
+            else None
+        )
+        if asked == "aiter" and machine.target.is_amd:
+            why = _aiter_refusal(machine, model)
+        if why:
+            raise UserError(f"The {asked} attention backend cannot run here: {why}. Leave the backend flag out.")
+        return Attention(asked, "as asked")
+    if not machine.hardware.is_gpu:
+        return Attention("triton", "our backend") if ours else Attention("torch_native", "SGLang's backend for CPUs")
+    if not machine.target.is_amd:
+        return Attention(None, "SGLang's own choice; pass --attention-backend triton for ours")
+    if not machine.target.suits_aiter:
+        return Attention("triton", f"AITER's attention is used on gfx942 and gfx950 only, not {machine.target.name}")
+    if why := _aiter_refusal(machine, model):
+        return Attention("triton", why)
+    if _has_mla(model):
+        unchecked = "no check covers AITER's MLA attention"
+        return Attention("triton", unchecked) if ours else Attention(None, "MLA stays on SGLang's own choice")
+    for facts in _attention_facts(model):
+        if why := aiter_attention.backend_doubt(heads_of(facts).pool):
+            return Attention("triton", why)
+    if ours and aiter_attention.lost_to_ours():
+        return Attention("triton", "faster than AITER's when tuned here")
+    return Attention("aiter", "the model is inside AITER's contract; the KV pool's size is checked at start-up")

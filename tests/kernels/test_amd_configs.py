@@ -1,0 +1,157 @@
+"""AMD's launch configs, run for their numbers on the GPU at hand, or in float16 under the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from triton.runtime.errors import OutOfResources
+
+from sglang_amd_layers import Machine, decode_attention, explain, fp8_linear, int_linear, linear
+from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
+from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS, H100
+from sglang_amd_layers.kernels.attention.configs import decode_tiles, extend_tiles, gemm_tiles
+from sglang_amd_layers.kernels.configs import LoopTiles
+from sglang_amd_layers.routing.op import Findings, adopt
+from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, odd_heads_on, sites_on
+from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, quantized_integers, randn, slow
+
+GENERATIONS = ["gfx942", "gfx1100", "gfx1201"]
+
+
+@pytest.fixture
+def configs_of(monkeypatch):
+    def take(arch):
+        described = replace(Machine.for_arch(arch), interpreted=DEVICE == "cpu")
+        monkeypatch.setattr("sglang_amd_layers.hardware.machine._detect", lambda device: described)
+        return described
+
+    if not torch.version.hip:
+        # The other options are for AMD's compiler, and NVIDIA's refuses them.
+        monkeypatch.setattr(LoopTiles, "options", lambda tiles: {"num_warps": tiles.warps, "num_stages": tiles.stages})
+    return take
+
+
+def assert_right(label, case, route):
+    arguments = case.arguments("cuda")
+    expected = expected_of(case.function, arguments)
+    result = case.function(**arguments, route=route)
+    assert mismatch(case.function, outputs_of(case.function, result, arguments), expected) is None, label
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", COMPILED_TARGETS)
+def test_configs_give_the_right_numbers(arch, configs_of, forked_describer):
+    sites = sites_on(arch) | odd_heads_on(arch)
+    calls = list(distinct_calls(configs_of(arch), sites))
+    assert len(calls) > 20
+    for call in calls:
+        assert_right(*call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_what_tune_tries_gives_the_right_numbers(arch, configs_of, monkeypatch, forked_describer):
+    sites, right = sites_on(arch, QUICK_MODELS), 0
+    described = configs_of(arch)
+    for label, case, route in distinct_calls(described, sites):
+        op, call = case.call()
+        tiles = op.choose(call, described, route).tiles
+        for name, varied in tiles.variations().items() if isinstance(tiles, LoopTiles) else ():
+            with monkeypatch.context() as patched:
+                patched.setitem(op.routes, route, replace(op.routes[route], tiles=lambda *_, varied=varied: varied))
+                adopt(Findings())
+                try:
+                    assert_right(f"{label}, {name}", case, route)
+                    right += 1
+                except OutOfResources:
+                    print(f"{label}, {name}: too large for this GPU, so `tune` would pass it over")
+    assert right > 50
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_gemms_of_any_shape(arch, dtype, configs_of):
+    configs_of(arch)
+
+    @settings(max_examples=20)
+    @given(
+        st.sampled_from([1, 1, 2, 16]), st.sampled_from([3, 48, 130]), st.sampled_from([7, 130, 1000, 1024, 2112]),
+        st.sampled_from([0, 1, 64]), st.sampled_from([None, "block", "channel"]),
+    )  # fmt: skip
+    def run(m, n, k, offset, scheme):
+        x, bias = randn(m, k, dtype=dtype), randn(n, dtype=dtype)
+        # What lies beside the rows must not be read.
+        weight = torch.full((n, k + 2 * offset), torch.nan, device=DEVICE).to(FP8[0] if scheme else dtype)
+        weight = weight[:, offset : offset + k].copy_(randn(n, k))
+        if scheme is None:
+            return assert_close(linear(x, weight, bias, route="triton"), linear_oracle(x, weight, bias), 1)
+        rows, columns = (128, 128) if scheme == "block" else (1, k)
+        scale = torch.rand(-(-n // rows), -(-k // columns), device=DEVICE) + 0.5
+        exact = weight.double() * scale.double().repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
+        assert_close(fp8_linear(x, weight, scale, bias, route="triton"), linear_oracle(x, exact, bias), 1)
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("arch", [*GENERATIONS, slow("gfx1030")])
+def test_integer_gemms_of_any_shape(arch, dtype, configs_of):
+    configs_of(arch)
+
+    @settings(max_examples=12)
+    @given(
+        st.sampled_from([1, 2, 3, 17]), st.sampled_from([3, 48, 70]), st.sampled_from([4, 8]), st.booleans(),
+        st.sampled_from([(32, 32), (96, 96), (352, 32), (576, 64), (1024, 128), (2304, 256), (2112, 2112)]),
+    )  # fmt: skip
+    def run(m, n, bits, zeros, k_and_group):
+        k, group = k_and_group
+        *weight, exact = quantized_integers(n, k, bits, group, zeros)
+        x, bias = randn(m, k, dtype=dtype), randn(n, dtype=dtype)
+        assert_close(int_linear(x, *weight, bias, route="triton"), linear_oracle(x, exact, bias), 1)
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+@pytest.mark.parametrize("fp8", FP8, ids=str)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_every_byte_reads_rightly_at_every_place_in_a_word(configs_of, dtype, fp8, rows):
+    configs_of("gfx1100")
+    values = torch.arange(256, dtype=torch.uint8).view(fp8).float().nan_to_num(0, 0, 0)
+    weight = torch.stack([values.roll(37 * place) for place in range(64)], dim=1).to(DEVICE)
+    picks, scale = torch.eye(4, 64, dtype=dtype, device=DEVICE), torch.ones(1, 1, device=DEVICE)
+    assert explain(fp8_linear, picks, weight.to(fp8), scale).tiles.fp8_words
+    result = torch.cat([fp8_linear(x, weight.to(fp8), scale) for x in picks.split(rows)])
+    assert torch.equal(result.float(), weight[:, :4].T)
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+def test_a_nan_key_is_not_rounded_away(configs_of, dtype):
+    configs_of("gfx1100")
+    q, keys, values = randn(1, 4, 64, dtype=dtype), *randn(2, 9, 1, 64, dtype=dtype)
+    keys[3] = torch.nan
+    indptr, indices = torch.tensor([0, 9], device=DEVICE), torch.arange(9, device=DEVICE)
+    assert decode_attention(q, keys, values, indptr, indices, route="triton").isnan().all()
+
+
+def test_only_cdna_gets_options_that_nvidias_compiler_would_refuse():
+    for target in (H100, *AMD_TARGETS.values()):
+        for tiles in (
+            gemm_tiles(target, 16, 4096, 4096, 1),
+            decode_tiles(target, 1, 128, 1),
+            extend_tiles(target, 128),
+        ):
+            names = {name for one in (tiles, *tiles.variations().values()) for name in one.options()}
+            assert names == {"num_warps", "num_stages"} or target.matrix_unit == "mfma"
+
+
+def test_tune_tries_on_amd_what_was_only_estimated():
+    mi300x, radeon = AMD_TARGETS["gfx942"], AMD_TARGETS["gfx1100"]
+    assert {"one launch", "more programs", "FP8 by bytes"} <= gemm_tiles(mi300x, 16, 4096, 4096, 1).variations().keys()
+    assert {"fewer rows", "larger matrix instructions", "fewer registers"} <= extend_tiles(
+        mi300x, 128
+    ).variations().keys()
+    assert {"whole heads", "more waves"} <= decode_tiles(radeon, 1, 128, 2).variations().keys()
+    assert gemm_tiles(H100, 16, 4096, 4096, 1).variations().keys() == {"one more stage", "more columns"}
