@@ -16,19 +16,17 @@ FORMAT = 1
 # The facts of Qwen3-30B-A3B's sites in each format, and of gpt-oss-20b's experts.
 ROUTER = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "scoring": "softmax", "renormalize": True}
 _EXPERTS = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "hidden": 2048, "width": 768}
-_GROUPS_OF_128 = _EXPERTS | {"groups": 16, "down_groups": 6}
-_INT4 = _GROUPS_OF_128 | {"weights": "int4", "scale_dtype": "float16", "zeros": True, "interleaved": True}
+_INT4 = _EXPERTS | {"format": "int4 1x128 float16 zero_point", "interleaved": True}
 EXPERTS: dict[str, dict[str, Any]] = {
     "bfloat16": _EXPERTS,
-    "FP8": _GROUPS_OF_128 | {"weights": "fp8", "scale_rows": 128},
+    "FP8": _EXPERTS | {"format": "fp8 128x128 float32"},
     "4-bit, float16": _INT4 | {"dtype": "float16"},
     "4-bit, bfloat16": _INT4,
-    "4-bit, groups of 32": _INT4 | {"groups": 64, "down_groups": 24, "zeros": False},
-    "8-bit": _EXPERTS | {"weights": "int8", "scale_dtype": "float16", "interleaved": True},
+    "4-bit, groups of 32": _INT4 | {"format": "int4 1x32 float16"},
+    "8-bit": _EXPERTS | {"format": "int8 1x0 float16", "interleaved": True},
     "gpt-oss-20b": {
-        "dtype": "bfloat16", "experts": 32, "top_k": 4, "hidden": 2880, "width": 2880, "weights": "mxfp4", "groups": 90,
-        "down_groups": 90, "scale_dtype": "uint8", "bias": True, "activation": "clamped", "alpha": 1.702, "limit": 7.0,
-        "interleaved": True,
+        "dtype": "bfloat16", "experts": 32, "top_k": 4, "hidden": 2880, "width": 2880, "format": "mxfp4 1x32 e8m0",
+        "bias": True, "activation": "clamped", "alpha": 1.702, "limit": 7.0, "interleaved": True,
     },
 }  # fmt: skip
 _LATENT = {"kv_heads": 1, "head": 576, "value_head": 512, "latent": True}

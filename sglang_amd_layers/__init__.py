@@ -7,11 +7,10 @@ if TYPE_CHECKING:
     from .hardware.machine import Machine
     from .ops.attention.attention import decode_attention, extend_attention
     from .ops.gemm.linear import linear
-    from .ops.moe.experts import experts, pack_mxfp4_weight
+    from .ops.moe.public import experts
     from .ops.moe.router import choose_experts
     from .ops.norm import rms_norm
-    from .ops.quantization.fp8_linear import fp8_linear
-    from .ops.quantization.int_linear import int_linear, pack_int_weight
+    from .ops.quantization.public import fp8_linear, int_linear, pack_int_weight, pack_mxfp4_weight
     from .routing.op import Decision, explain
 
 __all__ = [
@@ -36,14 +35,14 @@ _HOMES = {
     "Machine": "hardware.machine",
     "choose_experts": "ops.moe.router",
     "decode_attention": "ops.attention.attention",
-    "experts": "ops.moe.experts",
+    "experts": "ops.moe.public",
     "explain": "routing.op",
     "extend_attention": "ops.attention.attention",
-    "fp8_linear": "ops.quantization.fp8_linear",
-    "int_linear": "ops.quantization.int_linear",
+    "fp8_linear": "ops.quantization.public",
+    "int_linear": "ops.quantization.public",
     "linear": "ops.gemm.linear",
-    "pack_int_weight": "ops.quantization.int_linear",
-    "pack_mxfp4_weight": "ops.moe.experts",
+    "pack_int_weight": "ops.quantization.public",
+    "pack_mxfp4_weight": "ops.quantization.public",
     "rms_norm": "ops.norm",
 }
 

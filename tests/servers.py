@@ -1,4 +1,4 @@
-"""Real SGLang servers for tests, on the CPU or under the ROCm rehearsal."""
+"""Real SGLang servers for tests, on the CPU or on a simulated GPU."""
 
 import os
 import subprocess
@@ -17,8 +17,8 @@ from sglang_amd_layers.accuracy.validation import parity
 from sglang_amd_layers.accuracy.validation.reference import reference_traces
 from sglang_amd_layers.cli.main import app
 from sglang_amd_layers.errors import UserError
-from sglang_amd_layers.server.client import get_json, rank_reports
-from sglang_amd_layers.server.launch import launch_command, running
+from sglang_amd_layers.server.client import Client, rank_reports
+from sglang_amd_layers.server.launch import launch_command, reserved_port, running
 from tests.support import DEVICE, ROOT, doubled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +31,7 @@ def smollm_folder():
     return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 
 
-def rehearsal(arch, aiter=None, **variables):
+def simulated_gpu(arch, aiter=None, **variables):
     return doubled(aiter, REHEARSE_ARCH=arch, **NO_INTERPRETER | {"REHEARSE_MEMORY_GIB": "8"} | variables)
 
 
@@ -53,6 +53,11 @@ def in_process(*words, **env):
     return CliRunner().invoke(app, list(map(str, words)), env=env, catch_exceptions=False)
 
 
+def free_port():
+    with reserved_port() as port:
+        return port
+
+
 def token_prompts(*lengths, vocabulary=256):
     generator = torch.Generator().manual_seed(sum(lengths))
     return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths]
@@ -62,6 +67,11 @@ def token_prompts(*lengths, vocabulary=256):
 class Server:
     url: str
     log: Path
+    key: str | None = None
+
+    @property
+    def client(self):
+        return Client(self.url, self.key)
 
     def post(self, path, headers=None, **body):
         response = requests.post(self.url + path, json=body, headers=headers, timeout=600)
@@ -69,7 +79,7 @@ class Server:
         return response
 
     def ranks(self):
-        return rank_reports(get_json(self.url, "/server_info"))
+        return rank_reports(self.client.get("/server_info"))
 
     def routes(self, rank=0):
         """op -> the routes that have run"""
@@ -80,7 +90,7 @@ class Server:
 
     def error(self, reference, prompts, new_tokens=12):
         """The drift of this server's log-probabilities from those of transformers."""
-        traces = parity.collect(self.url, prompts, new_tokens)
+        traces = parity.collect(self.client, prompts, new_tokens)
         drift = parity.drift(traces, reference_traces(reference, traces))
         print(f"{self.log.stem}: {drift}")
         return drift

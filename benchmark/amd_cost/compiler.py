@@ -68,6 +68,6 @@ def compiling_for(machine: Machine) -> Iterator[list[Launch]]:
 
 def our_route(case: Case, machine: Machine) -> str | None:
     """The first route through our kernels that takes the case."""
-    op, call = case.call()
+    op, call = case.op, case.call()
     ours = (route for route in op.routes.values() if route.library == "triton")
     return next((route.name for route in ours if not route.refusal(call, machine)), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from benchmark.common import EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import Case, site_cases
+from sglang_amd_layers.kernels.quantization.format import WeightFormat
 from sglang_amd_layers.models.dense import dense_sites
 from sglang_amd_layers.models.model import ModelShapes
 from sglang_amd_layers.models.sites import Site
@@ -19,8 +20,12 @@ from .work import turns_of
 HEADROOM, SHARE_OF_PEAK = "headroom", "share of the matrix peak"
 _ROWS = (1, 16, 128, PREFILL_TOKENS)
 _WIDE_HEADS = {"Gemma 3": {"q_heads": 8, "kv_heads": 4, "head": 256}, "MLA": WIDE_HEADS["DeepSeek-V2-Lite"]}
-# (activations, bits, group). No group is a whole row.
-_INTEGER_FORMATS = (("float16", 4, 128), ("bfloat16", 4, 32), ("bfloat16", 8, None))
+# (activations, weights)
+_PACKED_FORMATS = (
+    ("float16", "int4 1x128 float16 zero_point"),
+    ("bfloat16", "int4 1x32 bfloat16 zero_point"),
+    ("bfloat16", "int8 1x0 bfloat16"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,13 +88,10 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
             for huge_pool in pools if "kv_dtype" in site.facts else (False,):
                 label = f"{site.layer}, {shapes.dtype}" + ", pool over 2 GiB" * huge_pool
                 yield from ((label, case) for case in site_cases(site, _ROWS, huge_pool=huge_pool))
-    for dtype, bits, group in _INTEGER_FORMATS:
+    for dtype, format in _PACKED_FORMATS:
         for layer, (n, k) in plain.projections.items():
-            weight = {"n": n, "k": k, "bits": bits, "group": group or k, "zeros": bits == 4, "scale_dtype": dtype}
-            site, label = (
-                Site(layer, "int_linear", {"dtype": dtype, **weight}),
-                f"{layer}, {dtype}, groups of {group or k}",
-            )
+            site = Site(layer, "int_linear", {"dtype": dtype, "n": n, "k": k, "format": format})
+            label = f"{layer}, {dtype}, groups of {WeightFormat.named(format).group or k}"
             yield from ((label, case) for case in site_cases(site, (2, *_ROWS)))
     for label, heads in _WIDE_HEADS.items():
         for op in ("decode_attention", "extend_attention"):
@@ -117,7 +119,7 @@ def survey(card: Card) -> list[Rating]:
     for label, case in _cases(machine):
         if route := our_route(case, machine):
             with compiling_for(machine) as launches:
-                case.function(**case.arguments("meta"), route=route)
+                case.op.function(**case.arguments("meta"), route=route)
             ratings += [rating for launch in launches for rating in rate(label, launch, card)]
     return list(dict.fromkeys(ratings))
 

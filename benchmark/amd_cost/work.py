@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
-import torch
 from torch import Tensor
 
 from sglang_amd_layers.kernels.attention.heads import Head
@@ -37,28 +36,14 @@ def _format(loadable: Tensor) -> str:
     return "FP8" if _value_bytes(loadable) == 1 else "16-bit"
 
 
-def _gemm(launch: SimpleNamespace, rows: int, depth: int, kind: str, value_bytes: float) -> list[Work]:
-    weights, inputs = launch.COLUMNS * depth, rows * depth
+def _gemm(launch: SimpleNamespace, rows: int, kind: str = "") -> list[Work]:
+    """Only the codes count as streamed. The scales would raise a headroom by 5 to 19%."""
+    bits, weights, inputs = launch.W.bits.value, launch.BLOCK_N * launch.BLOCK_K, rows * launch.BLOCK_K
+    decoder = (getattr(launch, "DOT_VECTOR", None) or launch.LOAD_TILE).__module__.rpartition(".")[2]
+    code = {"floats": _format(launch.codes), "integers": f"{bits}-bit integer"}.get(decoder, decoder.upper())
     size = {1: "one row", 2: "two rows"}.get(rows, "up to 16 rows" if rows <= 16 else "over 16 rows")
     multiply_adds = weights * rows if rows > 16 else 0
-    return [Work(f"{kind} GEMM, {size}", weights * value_bytes, inputs * launch.x.itemsize, multiply_adds)]
-
-
-def _float_gemm(launch: SimpleNamespace, rows: int, depth: int) -> list[Work]:
-    return _gemm(launch, rows, depth, _format(launch.weight), _value_bytes(launch.weight))
-
-
-def _int_gemm(launch: SimpleNamespace) -> list[Work]:
-    """Only the codes count as streamed. The scales would raise a headroom by 5 to 19%."""
-    return _gemm(launch, launch.ROWS, launch.DEPTH, f"{launch.BITS}-bit integer", launch.BITS / 8)
-
-
-def _experts(launch: SimpleNamespace, rows: int) -> list[Work]:
-    if launch.BITS:
-        kind = "MXFP4" if launch.scale.dtype == torch.uint8 else f"{launch.BITS}-bit integer"
-    else:
-        kind = _format(launch.weight)
-    return _gemm(launch, rows, launch.DEPTH, f"{kind} expert", launch.BITS / 8 or _value_bytes(launch.weight))
+    return [Work(f"{code}{kind} GEMM, {size}", weights * bits / 8, inputs * launch.x.itemsize, multiply_adds)]
 
 
 def _head(launch: SimpleNamespace) -> Head:
@@ -69,7 +54,7 @@ def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source:
     head = _head(launch)
     name += f", keys of {head.k_size}" * (head.k_size > 128)
     query_bytes = 0 if head.is_held else rows * head.k_size * launch.q.itemsize
-    loaded = keys * (head.k_size + (0 if launch.IN_KEYS and source is launch.k_cache else head.columns * head.parts))
+    loaded = keys * (head.k_size + (0 if launch.IN_KEYS and source is launch.k_cache else head.block_dv * head.parts))
     # What is read again, by a value's other programs or as the value in a latent cache, is not streamed twice.
     is_latent = launch.k_cache.untyped_storage() is launch.v_cache.untyped_storage() and source is launch.k_cache
     streamed = keys * (head.k_size + (0 if is_latent else head.v_size)) // head.slices
@@ -78,33 +63,33 @@ def _attention(name: str, launch: SimpleNamespace, rows: int, keys: int, source:
 
 
 def _decode(launch: SimpleNamespace) -> list[Work]:
-    return [_attention(f"decode, {_format(launch.k_cache)} KV", launch, launch.ROWS, launch.KEYS, launch.k_cache)]
+    return [
+        _attention(f"decode, {_format(launch.k_cache)} KV", launch, launch.BLOCK_M, launch.BLOCK_KV, launch.k_cache)
+    ]
 
 
 def _extend(launch: SimpleNamespace) -> list[Work]:
     head = _head(launch)
 
     def part(name: str, keys: int, source: Tensor) -> Work:
-        work = _attention(f"extend, {name}", launch, launch.ROWS, keys, source)
-        return replace(work, multiply_adds=launch.ROWS * keys * (head.k_size + head.v_size) // head.slices)
+        work = _attention(f"extend, {name}", launch, launch.BLOCK_M, keys, source)
+        return replace(work, multiply_adds=launch.BLOCK_M * keys * (head.k_size + head.v_size) // head.slices)
 
-    prefix = part(f"{_format(launch.k_cache)} prefix", launch.KEYS, launch.k_cache)
+    prefix = part(f"{_format(launch.k_cache)} prefix", launch.BLOCK_KV, launch.k_cache)
     fresh = ("new tokens", "diagonal") if head.parts == 1 else ("new tokens",)
-    return [prefix, *(part(name, launch.KEYS, launch.k) for name in fresh)]
+    return [prefix, *(part(name, launch.BLOCK_KV, launch.k) for name in fresh)]
 
 
 # kernel -> its hot loops, in order
 WORK: dict[str, Callable[[SimpleNamespace], list[Work]]] = {
-    "_one_row_gemm": lambda launch: _float_gemm(launch, 1, launch.DEPTH),
-    "_skinny_gemm": lambda launch: _float_gemm(launch, launch.ROWS, launch.SLICES * launch.DEPTH),
-    "_few_rows_int_gemm": _int_gemm,
-    "_matrix_int_gemm": _int_gemm,
-    "_one_row_experts": lambda launch: _experts(launch, 1),
-    "_sorted_experts": lambda launch: _experts(launch, launch.ROWS),
+    "_gemv": lambda launch: _gemm(launch, launch.BLOCK_M),
+    "_gemm": lambda launch: _gemm(launch, launch.BLOCK_M),
+    "_experts_gemv": lambda launch: _gemm(launch, 1, " expert"),
+    "_experts_gemm": lambda launch: _gemm(launch, launch.BLOCK_M, " expert"),
     "_sort_pairs": lambda launch: [Work(f"sort by expert, {part}", 4 * launch.CHUNK) for part in ("count", "place")],
     "_decode": _decode,
     "_extend": _extend,
-    "_merge": lambda launch: [Work("merge", 4 * launch.PIECES * launch.COLUMNS, marker="v_exp_")],
+    "_merge": lambda launch: [Work("merge", 4 * launch.BLOCK_SPLITS * launch.BLOCK_DV, marker="v_exp_")],
 }
 
 

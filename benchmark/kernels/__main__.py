@@ -25,9 +25,9 @@ from sglang_amd_layers.utils.layout import layout_key
 def measure(row: Row) -> dict[str, Any]:
     case = row.case
     can_run = [*eligible(case, Machine.detect()), "stock", "stock_lean"]
-    contenders = {route: partial(prepare, case, route) for route in row.routes if route in can_run} | row.others
+    candidates = {route: partial(prepare, case, route) for route in row.routes if route in can_run} | row.others
     copies = rotating_arguments(case)
-    expected = expected_of(case.function, copies[0])
+    expected = expected_of(case.op, copies[0])
     result: dict[str, Any] = {
         "shape": case.layer,
         "bytes": row.bytes_moved,
@@ -35,10 +35,10 @@ def measure(row: Row) -> dict[str, Any]:
         "noise": {},
         "skipped": {},
     }
-    for name, plan in contenders.items():
+    for name, plan in candidates.items():
         try:
             runs = [plan(arguments) for arguments in copies]
-            problem = mismatch(case.function, outputs_of(case.function, runs[0](), copies[0]), expected)
+            problem = mismatch(case.op, outputs_of(case.op, runs[0](), copies[0]), expected)
         except Exception as error:  # A peer that is not installed, or does not take this shape.
             problem = f"{type(error).__name__}: {error}"[:160]
         if problem and name.startswith("triton"):

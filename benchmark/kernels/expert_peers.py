@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from sglang_amd_layers.kernels.quantization.integers import unpack
+from sglang_amd_layers.kernels.quantization.packing import unpack
 from sglang_amd_layers.layers.baselines.kernels import set_up_sglang
 from sglang_amd_layers.routing.examples import Arguments
 
@@ -18,14 +18,14 @@ _repacked: dict[str, tuple[Tensor, tuple[Tensor, Tensor, Tensor]]] = {}
 
 def _in_stock_layout(arguments: Arguments, name: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The weight, its scales and its zero points. Two codes, or the zero points of two rows, share a byte."""
-    weight = arguments[name]
-    if weight.is_floating_point():
+    _, weight, scale, offset = arguments[name]
+    if scale is None:
         return weight, None, None
     if _repacked.get(name, [None])[0] is not weight:
-        codes, zeros = unpack(weight, 4).byte(), arguments[f"{name}_zero"].mT
+        codes, zeros = unpack(weight, 4).byte(), offset.mT
         stored = (
             codes[..., ::2] | codes[..., 1::2] << 4,
-            arguments[f"{name}_scale"].mT,
+            scale.mT,
             zeros[:, ::2] | zeros[:, 1::2] << 4,
         )
         _repacked[name] = weight, (stored[0].contiguous(), stored[1].contiguous(), stored[2].contiguous())
@@ -39,16 +39,16 @@ def stock_gemms(arguments: Arguments) -> Callable[[], Tensor]:
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config import get_default_config
     from sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size import moe_align_block_size
 
-    x, shares, ids = arguments["x"], arguments["shares"], arguments["ids"]
-    (experts, rows, _), (tokens, top_k) = arguments["gate_up"].shape, ids.shape
-    tiles = get_default_config(tokens, experts, rows // 2, x.shape[1], top_k, None, False)
-    aligned = moe_align_block_size(ids, tiles["BLOCK_SIZE_M"], experts)
+    x, weights, ids = arguments["x"], arguments["topk_weights"], arguments["topk_ids"]
+    (experts, rows, _), (tokens, top_k) = arguments["gate_up"].codes.shape, ids.shape
+    config = get_default_config(tokens, experts, rows // 2, x.shape[1], top_k, None, False)
+    aligned = moe_align_block_size(ids, config["BLOCK_SIZE_M"], experts)
 
     def launcher(name: str, inputs: Tensor, out: Tensor) -> Callable[[], None]:
         weight, scale, zero = _in_stock_layout(arguments, name)
         return partial(
-            invoke_fused_moe_kernel, inputs, weight, None, out, None, scale, zero, shares, ids, *aligned,
-            name == "down", 1 if name == "down" else top_k, tiles, compute_type=tl.bfloat16, use_fp8_w8a8=False,
+            invoke_fused_moe_kernel, inputs, weight, None, out, None, scale, zero, weights, ids, *aligned,
+            name == "down", 1 if name == "down" else top_k, config, compute_type=tl.bfloat16, use_fp8_w8a8=False,
             use_int8_w8a8=False, use_int8_w8a16=False, use_int4_w4a16=scale is not None, per_channel_quant=False,
             block_shape=None if scale is None else [0, inputs.shape[1] // scale.shape[2]], filter_expert=False,
         )  # fmt: skip
@@ -57,7 +57,7 @@ def stock_gemms(arguments: Arguments) -> Callable[[], Tensor]:
     first = launcher("gate_up", x, both)
     first()
     gate, up = (
-        both.float().unflatten(1, (-1, 2)).unbind(2) if arguments.get("interleaved") else both.float().chunk(2, 1)
+        both.float().unflatten(1, (-1, 2)).unbind(2) if arguments["gating"].interleaved else both.float().chunk(2, 1)
     )
     second = launcher("down", (F.silu(gate) * up).to(x.dtype), results)
     second()

@@ -9,13 +9,18 @@ import torch
 
 from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from benchmark.kernels import expert_peers, int_peers, peers, sized
-from sglang_amd_layers import decode_attention, extend_attention, fp8_linear, int_linear, linear, rms_norm
-from sglang_amd_layers.checks.cases import Case
+from sglang_amd_layers.checks.cases import Case, site_cases
+from sglang_amd_layers.kernels.quantization.format import FP8_BLOCKS, WeightFormat
 from sglang_amd_layers.models.model import ModelShapes
 from sglang_amd_layers.models.sites import Site
+from sglang_amd_layers.ops.attention.attention import DECODE, EXTEND
 from sglang_amd_layers.ops.attention.examples import decode_at, extend_at
-from sglang_amd_layers.ops.quantization.int_linear import example as int_arguments
-from sglang_amd_layers.routing.examples import Tensors
+from sglang_amd_layers.ops.gemm.linear import LINEAR
+from sglang_amd_layers.ops.norm import RMS_NORM
+from sglang_amd_layers.ops.quantization.examples import example as quantized_arguments
+from sglang_amd_layers.ops.quantization.linear import FP8_LINEAR, INT_LINEAR
+from sglang_amd_layers.routing.examples import Tensors, tensors_in
+from sglang_amd_layers.routing.op import Op
 from sglang_amd_layers.utils.layout import dtype_name
 
 SHAPES = ModelShapes.load(str(QWEN3_8B))
@@ -36,16 +41,14 @@ class Row:
     others: dict[str, peers.Peer] = field(default_factory=dict)
 
 
-def _case(
-    name: str, function: Callable[..., Any], build: Callable[..., Any], tensors: Tensors = BF16, **sizes: Any
-) -> Case:
-    return Case(name, "", function, partial(build, **sizes), tensors)
+def _case(name: str, op: Op[Any], build: Callable[..., Any], tensors: Tensors = BF16, **sizes: Any) -> Case:
+    return Case(name, "", op, partial(build, **sizes), tensors)
 
 
 def _decode(name: str, shapes: ModelShapes, lengths: str, tensors: Tensors = BF16, **others: peers.Peer) -> Row:
     case = _case(
         f"{lengths}, {name}",
-        decode_attention,
+        DECODE,
         sized.decode_arguments,
         tensors,
         shapes=shapes,
@@ -85,9 +88,7 @@ def decode_fp8() -> Iterator[Row]:
 def extend() -> Iterator[Row]:
     for batch, new, prefix in ((1, 4096, 0), (8, 1024, 0), (1, 16384, 0), (8, 512, 4096), (64, 96, 704)):
         name = f"{batch} x {new}" + (f" + {prefix}" if prefix else "")
-        case = _case(
-            name, extend_attention, sized.extend_arguments, shapes=SHAPES, new=[new] * batch, prefixes=[prefix] * batch
-        )
+        case = _case(name, EXTEND, sized.extend_arguments, shapes=SHAPES, new=[new] * batch, prefixes=[prefix] * batch)
         yield Row(
             case,
             ("triton", "stock", "aiter"),
@@ -100,7 +101,7 @@ def decode_wide() -> Iterator[Row]:
     for name, facts in WIDE_HEADS.items():
         row_bytes = 2 * facts["kv_heads"] * facts["head"] * (1 if "latent" in facts else 2)
         for label in ("1 x 1024", "1 x 8192", "8 x 2048", "64 x 1024", "32768 + 31 x 512"):
-            case = _case(f"{label}, {name}", decode_attention, decode_at, lengths=DECODE_LENGTHS[label], **facts)
+            case = _case(f"{label}, {name}", DECODE, decode_at, lengths=DECODE_LENGTHS[label], **facts)
             yield Row(case, ("triton", "stock"), row_bytes * sum(DECODE_LENGTHS[label]))
 
 
@@ -110,18 +111,18 @@ def extend_wide() -> Iterator[Row]:
     for name, facts in (WIDE_HEADS | EXPANDED_HEADS).items():
         for batch, new, prefix in cached if "latent" in facts else fresh if name in EXPANDED_HEADS else fresh + cached:
             label = f"{batch} x {new}" + (f" + {prefix}" if prefix else "") + f", {name}"
-            case = _case(label, extend_attention, extend_at, new=[new] * batch, prefixes=[prefix] * batch, **facts)
+            case = _case(label, EXTEND, extend_at, new=[new] * batch, prefixes=[prefix] * batch, **facts)
             yield Row(case, ("triton", "stock"))
 
 
 def norm() -> Iterator[Row]:
     for tokens in (16, 2048, 16384):
-        case = _case(f"strided q, {tokens} tokens", rms_norm, sized.q_norm_arguments, shapes=SHAPES, tokens=tokens)
+        case = _case(f"strided q, {tokens} tokens", RMS_NORM, sized.q_norm_arguments, shapes=SHAPES, tokens=tokens)
         yield Row(
             case, ("triton", "aiter_copy", "torch"), 2 * tokens * 4096 * 2, {"copy then norm": peers.copy_then_norm}
         )
     for rows in (16, 2048, 16384):
-        case = _case(f"residual, {rows} x 4096", rms_norm, sized.norm_arguments, shape=(rows, 4096), residual=True)
+        case = _case(f"residual, {rows} x 4096", RMS_NORM, sized.norm_arguments, shape=(rows, 4096), residual=True)
         yield Row(case, ("triton", "aiter", "torch"), 4 * rows * 4096 * 2, {"flashinfer": peers.flashinfer_in_place})
 
 
@@ -129,7 +130,7 @@ def gemm() -> Iterator[Row]:
     for m in (1, 4, 16, 32):
         for name, (n, k) in (SHAPES.projections | {"lm_head": (SHAPES.vocab, SHAPES.hidden)}).items():
             yield Row(
-                _case(f"{name}, M = {m}", linear, sized.linear_arguments, m=m, n=n, k=k),
+                _case(f"{name}, M = {m}", LINEAR, sized.linear_arguments, m=m, n=n, k=k),
                 ("triton", "torch", "aiter"),
                 2 * n * k,
             )
@@ -138,7 +139,7 @@ def gemm() -> Iterator[Row]:
 def gemm_fp8() -> Iterator[Row]:
     for m in (1, 4, 16, 128, 2048):
         for name, (n, k) in SHAPES.projections.items():
-            case = _case(f"{name}, M = {m}", fp8_linear, sized.fp8_arguments, m=m, n=n, k=k)
+            case = _case(f"{name}, M = {m}", FP8_LINEAR, quantized_arguments, rows=m, n=n, k=k, format=FP8_BLOCKS.name)
             yield Row(
                 case,
                 ("triton", "triton_dequantized"),
@@ -150,14 +151,14 @@ def gemm_fp8() -> Iterator[Row]:
 def _int_gemm(
     rows: tuple[int, ...], tensors: Tensors, bits: int, group: int, others: dict[str, peers.Peer]
 ) -> Iterator[Row]:
-    facts = {"bits": bits, "group": group, "zeros": True, "scale_dtype": dtype_name(tensors.dtype)}
+    format = WeightFormat("int", bits, group, scale=dtype_name(tensors.dtype), offset="zero_point")
     for m in rows:
         for name, (n, k) in SHAPES.projections.items():
-            case = _case(f"{name}, M = {m}", int_linear, int_arguments, tensors, rows=m, n=n, k=k, **facts)
-            size = n * k * bits // 8 + 3 * n * k // group if m <= 16 else None
-            yield Row(
-                case, ("triton", "triton_dequantized"), size, {"16-bit torch": int_peers.sixteen_bit_gemm} | others
+            case = _case(
+                f"{name}, M = {m}", INT_LINEAR, quantized_arguments, tensors, rows=m, n=n, k=k, format=format.name
             )
+            size = format.nbytes(n, k) if m <= 16 else None
+            yield Row(case, ("triton", "triton_dequantized"), size, {"16-bit torch": peers.sixteen_bit_gemm} | others)
 
 
 def gemm_int4() -> Iterator[Row]:
@@ -178,18 +179,22 @@ def gemm_int8() -> Iterator[Row]:
 
 
 def _at_site(name: str, op: str, facts: dict[str, Any], tokens: int) -> Case:
-    return sized.site_cases(Site(name, op, facts), (tokens, tokens))[0]
+    return site_cases(Site(name, op, facts), (tokens, tokens))[0]
 
 
 def _experts(form: str, counts: tuple[int, ...], label: str = "", **others: peers.Peer) -> Iterator[Row]:
     facts = EXPERTS[form]
     for tokens in counts:
         case = _at_site(f"{label}{tokens} token{'s' * (tokens > 1)}", "experts", facts, tokens)
-        stored = [tensor for name, tensor in case.arguments("meta").items() if name.startswith(("gate_up", "down"))]
+        stored = [
+            tensor
+            for name, tensor in tensors_in(case.arguments("meta")).items()
+            if name.startswith(("gate_up", "down"))
+        ]
         # The limit counts the experts that uniform routing is expected to use.
         used = 1 - (1 - facts["top_k"] / facts["experts"]) ** tokens
         size = round(used * sum(tensor.nbytes for tensor in stored))
-        yield Row(case, ("triton",) if "weights" in facts else ("triton", "stock"), size, others)
+        yield Row(case, ("triton",) if "format" in facts else ("triton", "stock"), size, others)
 
 
 _TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048)

@@ -8,8 +8,6 @@ import torch.nn.functional as F
 
 from sglang_amd_layers import rms_norm
 from sglang_amd_layers.checks.candidates import Run, whole_sequences
-from sglang_amd_layers.kernels.reference import dequantize
-from sglang_amd_layers.ops.quantization.fp8_linear import block_of
 from sglang_amd_layers.routing.examples import Arguments
 
 Peer = Callable[[Arguments], Run]
@@ -92,5 +90,4 @@ def flashinfer_in_place(arguments: Arguments) -> Run:
 
 
 def sixteen_bit_gemm(arguments: Arguments) -> Run:
-    x, weight, scale = arguments["x"], arguments["weight"], arguments["scale"]
-    return partial(F.linear, x, dequantize(weight, scale, block_of(weight.shape, scale.shape), x.dtype))
+    return partial(F.linear, arguments["x"], arguments["weight"].dequantize(arguments["x"].dtype))

@@ -7,7 +7,6 @@ from sglang_amd_layers.models.model import ModelShapes
 from sglang_amd_layers.ops import norm
 from sglang_amd_layers.ops.attention import examples
 from sglang_amd_layers.ops.gemm import linear
-from sglang_amd_layers.ops.quantization import fp8_linear
 from sglang_amd_layers.routing.examples import Arguments, Tensors
 
 
@@ -22,10 +21,6 @@ def q_norm_arguments(make: Tensors, shapes: ModelShapes, tokens: int) -> Argumen
 
 def linear_arguments(make: Tensors, m: int, n: int, k: int, padding: int = 0) -> Arguments:
     return linear.example(make, m, n, k, padding=padding)
-
-
-def fp8_arguments(make: Tensors, m: int, n: int, k: int, blocks: bool = True) -> Arguments:
-    return fp8_linear.example(make, m, n, k, blocks)
 
 
 def _attention_facts(shapes: ModelShapes) -> dict[str, Any]:

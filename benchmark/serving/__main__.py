@@ -15,11 +15,11 @@ from typing import Any
 
 from benchmark.common import GPT_OSS, OTHER_FAMILIES, QWEN3_8B, QWEN3_MOE, save
 from benchmark.serving.workload import write_conversations, write_dummy_model
-from sglang_amd_layers.server.client import get_json, post_json, rank_reports
+from sglang_amd_layers.server.client import Client, rank_reports
 from sglang_amd_layers.server.keys import from_variable
 from sglang_amd_layers.server.launch import launch_command, running
 from sglang_amd_layers.settings import API_KEY, CACHE, PREFER, STOCK
-from sglang_amd_layers.utils.processes import tethered, unwind_on_sigterm
+from sglang_amd_layers.utils.processes import supervised, unwind_on_sigterm
 
 WITH_EXPERTS = {"Qwen3-30B-A3B": QWEN3_MOE, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS}
 ARMS = {
@@ -48,7 +48,7 @@ def time_batch(url: str, batch: int, prompt: int, repeats: int) -> dict[str, Any
     def seconds(new_tokens: int) -> float:
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         started = time.perf_counter()
-        replies = post_json(url, "/generate", {"input_ids": prompts, "sampling_params": sampling}, 600)
+        replies = Client(url).post("/generate", {"input_ids": prompts, "sampling_params": sampling}, 600)
         elapsed = time.perf_counter() - started
         if [reply["meta_info"]["completion_tokens"] for reply in replies] != [new_tokens] * batch:
             raise SystemExit("The server did not generate every token that was asked for.")
@@ -110,7 +110,7 @@ def run_client(url: str, model: Path, lengths: str) -> dict[str, float]:
     ]
     # SGLang's client sends what it finds in the first two, or in .netrc, and goes through any proxy.
     only_our_key = {"OPENAI_API_KEY": from_variable(API_KEY), "API_KEY": "", "NETRC": os.devnull, "no_proxy": "*"}
-    with tethered([*command, *options], env=os.environ | only_our_key, stdout=subprocess.DEVNULL) as client:
+    with supervised([*command, *options], env=os.environ | only_our_key, stdout=subprocess.DEVNULL) as client:
         if client.wait():
             raise SystemExit(f"SGLang's client exited with code {client.returncode}.")
     result = json.loads(output.read_text())
@@ -138,7 +138,7 @@ def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
     with running(command, folder / f"{arm}.log", env) as url:
         result: dict[str, Any] = {"batches": [time_batch(url, batch, prompt, repeats) for batch, prompt in batches]}
-        info = get_json(url, "/server_info")
+        info = Client(url).get("/server_info")
         memory = info["internal_states"][0]["memory_usage"]
         routes = sorted({f"{used['op']}: {used['route']}" for used in rank_reports(info)[0]["routes"]})
         result |= {"kv_tokens": memory["token_capacity"], "weights_gib": memory["weight"], "routes": routes}

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+import msgspec
 from filelock import FileLock
 
 from ..hardware.machine import Machine
-from ..models.dense import as_model
-from ..models.model import FALLBACK_SHAPES, Model, ModelShapes
+from ..models.dense import dense_model
+from ..models.model import FALLBACK_SHAPES, Model
 from ..models.sites import PHASES, Site
 from ..ops.attention.aiter_attention import ATTENTION_OPS
 from ..ops.gates import no_aiter
@@ -20,25 +21,25 @@ from ..settings import SKIP_CHECK, settings
 from . import plan
 from .candidates import CALLS_TO_AITER
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
-from .first_timings import due_races, record_races
-from .runner import Outcome, Patience, Task, run_checks, tasks_for, verdicts
-from .worker import NOT_JUDGED
+from .first_timings import due_timings, record_timings
+from .runner import Timeouts, run_checks, tasks_for, verdicts
+from .tasks import CHECK, NOT_JUDGED, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
 # Not for users: it tells the schedulers that the launcher has not seen the model's calls.
 UNDESCRIBED = "SGLANG_AMD_LAYERS_UNDESCRIBED"
 # With the wait for the plan's lock, it all stays under a minute.
-_PATIENCE = Patience(task=45, total=52)
+_TIMEOUTS = Timeouts(task=45, total=52)
 # AITER's first builds take minutes. A server would wait for the same ones, and stopping one can leave its lock behind.
-_LIBRARY_PATIENCE = Patience(total=1800)
+_LIBRARY_TIMEOUTS = Timeouts(total=1800)
 _OURS = ("triton", "torch")
 _AITERS_OPS = ("rms_norm", "linear", *CALLS_TO_AITER, *ATTENTION_OPS)
 
 
 def _is_due(task: Task, stored: plan.Plan) -> bool:
     op, library = task.subject
-    if library in stored.findings.barred.get(op, ()):
+    if library in stored.findings.disabled.get(op, ()):
         return False
     return library not in stored.findings.passed.get(op, ()) or task.mark not in stored.checked
 
@@ -54,9 +55,9 @@ def due_tasks(model: Model, machine: Machine, stored: plan.Plan) -> tuple[list[T
     return [task for task in due if task.site in served], [task for task in due if task.site in options - served]
 
 
-def _is_doubted(task: Task, case: Case, machine: Machine) -> bool:
-    op, call = case.call()
-    return task.route in op.routes and bool(op.routes[task.route].doubt(call, machine))
+def _needs_check(task: Task, case: Case, machine: Machine) -> bool:
+    op, call = case.op, case.call()
+    return task.route in op.routes and bool(op.routes[task.route].needs_check(call, machine))
 
 
 def due_library_tasks(
@@ -70,9 +71,9 @@ def due_library_tasks(
     def may_serve(task: Task) -> bool:
         if task.op in ATTENTION_OPS:
             return task.subject[1] == "aiter" and "aiter" in backends
-        # A route in doubt serves only after `doctor`. To fail it here would bar it for the models that it suits.
+        # One that needs a check serves only after `doctor`. A failure here would disable it for the models it suits.
         is_trusted = task.subject[1] in stored.findings.passed.get(task.op, ())
-        return is_trusted or not _is_doubted(task, cases[task.index], machine)
+        return is_trusted or not _needs_check(task, cases[task.index], machine)
 
     due = [task for task in tasks_for(model, machine) if task.subject[1] not in _OURS and _is_due(task, stored)]
     subjects = {task.subject for task in due if task.site in served and may_serve(task)}
@@ -81,19 +82,19 @@ def due_library_tasks(
 
 
 def _check(
-    machine: Machine, model: Model, needed: list[Task], others: list[Task], patience: Patience, gpu: int
+    machine: Machine, model: Model, needed: list[Task], others: list[Task], timeouts: Timeouts, gpu: int
 ) -> tuple[plan.Plan, list[Outcome]]:
     """The plan afterwards, even if it could not be saved, and the outcomes of the checks."""
     started = time.monotonic()
-    outcomes = run_checks(model, needed + others, patience, gpu)
+    outcomes = run_checks(model, needed + others, timeouts, gpu)
     outcomes = [outcome for outcome in outcomes if outcome.status != NOT_JUDGED or outcome.task in needed]
-    raced = [outcome for outcome in outcomes if outcome.task.rival]
-    outcomes = [outcome for outcome in outcomes if not outcome.task.rival]
+    timed = [outcome for outcome in outcomes if outcome.task.kind != CHECK]
+    outcomes = [outcome for outcome in outcomes if outcome.task.kind == CHECK]
     with plan.editing(machine, model) as own:
         own.record(outcomes, model)
-        record_races(raced, own)
-    logger.info("Checked %d calls and timed %d in %.0f s.", len(outcomes), len(raced), time.monotonic() - started)
-    return plan.with_every_bar(machine, own), outcomes
+        record_timings(timed, own)
+    logger.info("Checked %d calls and timed %d in %.0f s.", len(outcomes), len(timed), time.monotonic() - started)
+    return plan.with_all_disabled(machine, own), outcomes
 
 
 def _check_libraries(
@@ -109,43 +110,42 @@ def _check_libraries(
     with ExitStack() as held:
         # Servers that start together take turns: one that waited for another's build would seem to hang.
         with suppress(OSError):
-            held.enter_context(FileLock(settings().cache / "building.lock", timeout=_LIBRARY_PATIENCE.total))
+            held.enter_context(FileLock(settings().cache / "building.lock", timeout=_LIBRARY_TIMEOUTS.total))
         # The one before may have checked the same calls.
         needed, optional = due_library_tasks(model, machine, plan.load(machine, model), asked_backends)
-        return _check(machine, model, needed, optional, _LIBRARY_PATIENCE, gpu)
+        return _check(machine, model, needed, optional, _LIBRARY_TIMEOUTS, gpu)
 
 
 def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, earlier: list[Outcome]) -> Findings:
-    (needed, optional), races = due_tasks(model, machine, stored), list(due_races(model, machine, stored))
+    (needed, optional), timings = due_tasks(model, machine, stored), list(due_timings(model, machine, stored))
     outcomes: list[Outcome] = []
-    if needed or optional or races:
+    if needed or optional or timings:
         work = "Checking our kernels" if needed or optional else "Timing the linear layers"
         logger.info("%s on %s, once for this model. %s=1 skips this.", work, machine.device_name, SKIP_CHECK)
-        stored, outcomes = _check(machine, model, needed, optional + races, _PATIENCE, gpu)
+        stored, outcomes = _check(machine, model, needed, optional + timings, _TIMEOUTS, gpu)
         # The plan was read again, and lacks these if it could not be saved.
         stored.record(earlier, model)
     for_this_run = stored.findings
     for (op, library), outcome in verdicts(earlier + outcomes).items():
         if outcome.status == NOT_JUDGED:
-            for_this_run.barred.setdefault(op, {}).setdefault(library, f"{NOT_CHECKED} ({outcome.detail})")
-    for op, libraries in for_this_run.barred.items():
+            for_this_run.disabled.setdefault(op, {}).setdefault(library, f"{NOT_CHECKED} ({outcome.detail})")
+    for op, libraries in for_this_run.disabled.items():
         for library, why in libraries.items():
             logger.warning("Not using %s on %s: %s. `sglang-amd doctor --model` checks it again.", op, library, why)
     return for_this_run
 
 
 def findings_for_serving(
-    machine: Machine, shapes: Model | ModelShapes, gpu: int = 0, asked_backends: Mapping[str, str] | None = None
+    machine: Machine, model: Model, gpu: int = 0, asked_backends: Mapping[str, str] | None = None
 ) -> Findings:
     """The plan's findings, after checking the routes that it says nothing of, and timing our GEMMs.
 
-    A route whose check did not finish is barred for this run only. `asked_backends` is by phase. It changes
+    A route whose check did not finish is disabled for this run only. `asked_backends` is by phase. It changes
     the findings that this process follows.
     """
-    stored = plan.load(machine, shapes)
+    stored = plan.load(machine, model)
     if settings().skip_check:
         return stored.findings
-    model = as_model(shapes, machine)
     # The choice of an attention backend reads them.
     adopt(stored.findings)
     # Theirs first, since our GEMMs are timed only against a route that has passed.
@@ -158,11 +158,13 @@ def findings_without_a_model(machine: Machine, gpu: int = 0, sites: list[Site] |
 
     AITER's do not serve: the attention backend and each layer's method are settled before the model's calls are known.
     """
-    stored = plan.load(machine, FALLBACK_SHAPES)
+    stored = plan.load(machine, Model(FALLBACK_SHAPES))
     if settings().skip_check:
         return stored.findings
     why = "the model could not be described"
     unknown = [] if no_aiter(machine) else [Outcome(Task(0, op, "", "aiter"), NOT_JUDGED, why) for op in _AITERS_OPS]
-    model = as_model(FALLBACK_SHAPES, machine) if sites is None else Model(FALLBACK_SHAPES, sites)
+    model = dense_model(FALLBACK_SHAPES, machine) if sites is None else Model(FALLBACK_SHAPES, sites)
     found = _check_ours(machine, model, stored, gpu, unknown)
-    return replace(found, passed={op: sorted({*names} & {*_OURS}) for op, names in found.passed.items()})
+    return msgspec.structs.replace(
+        found, passed={op: sorted({*names} & {*_OURS}) for op, names in found.passed.items()}
+    )

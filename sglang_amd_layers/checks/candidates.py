@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..hardware.machine import Machine
 from ..kernels.attention.softmax import Scoring
+from ..kernels.quantization.format import FP8_BLOCKS
 from ..layers.baselines import delta_rule, experts, fp8, kernels, qk_rope
 from ..ops.attention import aiter_attention
 from ..ops.attention.attention import ExtendCall
 from ..ops.attention.delta_rule import DeltaRuleCall
 from ..ops.gates import no_aiter, no_triton
-from ..ops.quantization.fp8_linear import BLOCK, Fp8LinearCall, block_of
+from ..ops.quantization.linear import QuantizedLinearCall
 from ..routing.examples import Arguments
 from .cases import EVERY_OPTION, Case
 from .compare import chained_unit
@@ -104,27 +105,27 @@ def prepare(case: Case, route: str, arguments: Arguments) -> Run:
 
 def every_form(case: Case, route: str, arguments: Arguments) -> list[Run]:
     """The plain call, and then any other way in which a server gets the same result from this route."""
-    if route == "aiter" and (calls := CALLS_TO_AITER.get(case.function.__name__)):
+    if route == "aiter" and (calls := CALLS_TO_AITER.get(case.op.name)):
         return calls(**arguments)
-    if backend_kernel := _BACKEND_KERNELS.get((case.function.__name__, route)):
+    if backend_kernel := _BACKEND_KERNELS.get((case.op.name, route)):
         return [backend_kernel(arguments)]
-    return [partial(case.function, **arguments, route=route)]
+    return [partial(case.op.function, **arguments, route=route)]
 
 
 def least_unit(case: Case, route: str, arguments: Arguments) -> float:
     """For a route that rounds more than once: the size of the one rounding that would err as much. Otherwise 0."""
-    if (case.function.__name__, route) != ("experts", "aiter"):
+    if (case.op.name, route) != ("experts", "aiter"):
         return 0
-    if "down_scale" in arguments:
+    if arguments["down"].format.scale:
         # It rounds the input of both GEMMs to FP8, and no example can make the second one exact.
         return torch.finfo(torch.float8_e4m3fn).eps / 2
     # Beside the usual two roundings, each expert's result is added to the output in 16 bits.
-    return chained_unit(2 + arguments["ids"].shape[1], arguments["x"].dtype)
+    return chained_unit(2 + arguments["topk_ids"].shape[1], arguments["x"].dtype)
 
 
 def eligible(case: Case, machine: Machine) -> list[str]:
     """The routes whose gates let this case through, with those of AITER's kernels that SGLang calls itself."""
-    op, call = case.call()
+    op, call = case.op, case.call()
     routes = [name for name, route in op.routes.items() if not route.refusal(call, machine)]
     if isinstance(call, ExtendCall) and call.k_cache.dtype == call.q.dtype:
         options = case.arguments("meta")
@@ -135,7 +136,7 @@ def eligible(case: Case, machine: Machine) -> list[str]:
     if isinstance(call, DeltaRuleCall):
         # Its torch route is the definition.
         return routes if no_triton(machine, call.qkv) else ["stock"]
-    in_blocks = isinstance(call, Fp8LinearCall) and block_of(call.weight.shape, call.scale.shape) == (BLOCK, BLOCK)
+    in_blocks = isinstance(call, QuantizedLinearCall) and call.weight.format == FP8_BLOCKS
     calls_aiter = (in_blocks and case.phase != EVERY_OPTION) or (case.site and case.site.calls_aiter)
     if calls_aiter and machine.is_rocm and not no_aiter(machine):
         routes.insert(0, "aiter")

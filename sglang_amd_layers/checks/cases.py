@@ -1,6 +1,6 @@
 """Turns a site into calls: its op's example, at each number of rows that the op tells apart."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,18 +8,17 @@ from typing import Any
 import torch
 
 from ..hardware.machine import Machine
-from ..models.dense import as_model
-from ..models.model import Model, ModelShapes
+from ..models.model import Model
 from ..models.sites import DECODE_PHASE, PREFILL_PHASE, Site
 from ..ops import all_ops
 from ..ops.gates import no_aiter
-from ..ops.quantization.fp8_linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
+from ..ops.quantization.linear import LEFT_TO_AITER, MLA_READS_WEIGHTS
 from ..routing.examples import PREFILL_TOKENS, Arguments, Build, Tensors
-from ..routing.op import Call, Decision, Op, call_of
+from ..routing.op import Call, Decision, Op
 
 KNOWN_FAULT = "known fault"
 EVERY_OPTION = "every option"
-_TRIAL = "long and crowded"
+_STRESS = "long and crowded"
 # Few enough for the kernels that are for a few rows, and enough for every kind of row in an example.
 _OPTION_ROWS = 13
 # The interpreter runs one program at a time, in Python, so without a GPU the long examples are this much shorter.
@@ -30,7 +29,8 @@ _CPU_SHRINK = 16
 class Case:
     layer: str
     phase: str
-    function: Callable[..., Any]
+    op: Op[Any]
+    """The one whose findings it counts for."""
     build: Build
     tensors: Tensors
     site: Site | None = None
@@ -39,17 +39,15 @@ class Case:
     def arguments(self, device: torch.device | str) -> Arguments:
         return self.build(replace(self.tensors, device=torch.device(device)))
 
-    def call(self) -> tuple[Op[Any], Call]:
-        return call_of(self.function, **self.arguments("meta"))
+    def call(self) -> Call:
+        return self.op.call(**self.arguments("meta"))
 
-    def served_call(self) -> tuple[Op[Any], Call]:
+    def served_call(self) -> Call:
         """Under the conditions that a server adds at the site."""
-        op, call = self.call()
-        return op, replace(call, **self.site.conditions) if self.site else call
+        return replace(self.call(), **self.site.conditions) if self.site else self.call()
 
     def served(self, machine: Machine) -> Decision:
-        op, call = self.served_call()
-        return op.choose(call, machine)
+        return self.op.choose(self.served_call(), machine)
 
 
 def _inputs(site: Site, **pool: Any) -> tuple[Tensors, dict[str, Any]]:
@@ -67,8 +65,9 @@ def site_cases(site: Site, rows: Sequence[int] | None = None, shrink: int = 1, h
         decode, prefill = decode and tuple(rows[:-1]), prefill and (min(rows[-1], prefill[0]),)
     counts = {DECODE_PHASE: decode, PREFILL_PHASE: [count // shrink for count in prefill]}
     tensors, facts = _inputs(site, context=Tensors.context // shrink, huge_pool=huge_pool)
+    checked = all_ops()[op.checked_as]
     return [
-        Case(site.layer, phase, op.function, partial(op.examples.build, **facts | {"rows": n}), tensors, site, n)
+        Case(site.layer, phase, checked, partial(op.examples.build, **facts | {"rows": n}), tensors, site, n)
         for phase in site.phases
         for n in counts[phase]
     ]
@@ -85,7 +84,7 @@ def routed_sites(model: Model) -> list[Site]:
 
 def sites_of_op(model: Model, op: str) -> list[Site]:
     """With those of the ops that share its findings."""
-    return [site for site in model.sites if site.op in all_ops() and all_ops()[site.op].judged_as == op]
+    return [site for site in model.sites if site.op in all_ops() and all_ops()[site.op].checked_as == op]
 
 
 def as_checked(model: Model, machine: Machine) -> Model:
@@ -99,11 +98,9 @@ def _shrink(machine: Machine) -> int:
     return 1 if machine.hardware.is_gpu else _CPU_SHRINK
 
 
-def model_cases(
-    shapes: Model | ModelShapes, machine: Machine, rows: Sequence[int] | None = (1, PREFILL_TOKENS)
-) -> Iterator[Case]:
+def model_cases(model: Model, machine: Machine, rows: Sequence[int] | None = (1, PREFILL_TOKENS)) -> Iterator[Case]:
     """Every site that our ops run. `rows` is as for `site_cases`."""
-    model, shrink = as_model(shapes, machine), _shrink(machine)
+    shrink = _shrink(machine)
     for site in routed_sites(model):
         cases = site_cases(site, rows, shrink)
         yield from cases
@@ -114,15 +111,15 @@ def model_cases(
 def _one_site_of_each_op(model: Model) -> list[Site]:
     first_of_each: dict[str, Site] = {}
     for site in routed_sites(model):
-        first_of_each.setdefault(all_ops()[site.op].judged_as, site)
+        first_of_each.setdefault(all_ops()[site.op].checked_as, site)
     return list(first_of_each.values())
 
 
-def fault_cases(shapes: Model | ModelShapes, machine: Machine) -> Iterator[Case]:
-    for site in _one_site_of_each_op(as_model(shapes, machine)):
+def fault_cases(model: Model, machine: Machine) -> Iterator[Case]:
+    for site in _one_site_of_each_op(model):
         op, (tensors, facts) = all_ops()[site.op], _inputs(site)
         for name, build in op.examples.faults(machine, facts):
-            yield Case(name, KNOWN_FAULT, op.function, build, tensors)
+            yield Case(name, KNOWN_FAULT, all_ops()[op.checked_as], build, tensors)
 
 
 def option_sites(op: str, dtype: str) -> list[Site]:
@@ -130,20 +127,20 @@ def option_sites(op: str, dtype: str) -> list[Site]:
     return [Site(op, op, {"dtype": dtype, **facts}) for facts in all_ops()[op].examples.options]
 
 
-def _trial_case(site: Site, phase: str, machine: Machine) -> Case:
+def _stress_case(site: Site, phase: str, machine: Machine) -> Case:
     op, (tensors, facts) = all_ops()[site.op], _inputs(site, context=Tensors.context // _shrink(machine))
-    build = op.examples.trial or partial(op.examples.build, rows=_OPTION_ROWS)
-    return Case(site.layer, phase, op.function, partial(build, **facts), tensors, site)
+    build = op.examples.stress_case or partial(op.examples.build, rows=_OPTION_ROWS)
+    return Case(site.layer, phase, all_ops()[op.checked_as], partial(build, **facts), tensors, site)
 
 
-def all_cases(shapes: Model | ModelShapes, machine: Machine) -> list[Case]:
+def all_cases(model: Model, machine: Machine) -> list[Case]:
     """What `doctor` checks."""
-    model = as_checked(as_model(shapes, machine), machine)
-    tried = [site for site in routed_sites(model) if all_ops()[site.op].examples.trial]
+    model = as_checked(model, machine)
+    tried = [site for site in routed_sites(model) if all_ops()[site.op].examples.stress_case]
     options = [site for one in _one_site_of_each_op(model) for site in option_sites(one.op, one.facts["dtype"])]
     return [
         *model_cases(model, machine, None),
-        *(_trial_case(site, _TRIAL, machine) for site in tried),
-        *(_trial_case(site, EVERY_OPTION, machine) for site in options),
+        *(_stress_case(site, _STRESS, machine) for site in tried),
+        *(_stress_case(site, EVERY_OPTION, machine) for site in options),
         *fault_cases(model, machine),
     ]

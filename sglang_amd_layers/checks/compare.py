@@ -1,13 +1,12 @@
-"""Holds a route's result against its op's exact one."""
+"""Compares a route's result with its op's float64 oracle."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops import all_ops
-from ..routing.examples import Arguments, Examples
+from ..routing.examples import Arguments, tensors_in
+from ..routing.op import Op
 
 # In units of one rounding. Each rounding adds 0.42 of RMS error in quadrature; in bfloat16 a 1% error is 2.6.
 _RMS_LIMIT = 1.5
@@ -21,30 +20,26 @@ _FAINTEST_ROW = 2**-8
 _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _examples(function: Callable[..., Any]) -> Examples:
-    return all_ops()[function.__name__].examples
-
-
-def outputs_of(function: Callable[..., Any], result: Any, arguments: Arguments) -> list[Tensor]:
-    examples = _examples(function)
+def outputs_of(op: Op[Any], result: Any, arguments: Arguments) -> list[Tensor]:
+    examples = op.examples
     if examples.mutates:
         return [arguments[name] for name in examples.mutates if name in arguments]
     returned = result if isinstance(result, tuple) else [result]
     return [examples.sample(output) for output in returned if output is not None]
 
 
-def input_checksums(function: Callable[..., Any], arguments: Arguments) -> dict[str, int]:
+def input_checksums(op: Op[Any], arguments: Arguments) -> dict[str, int]:
     """Of the tensors that the op must leave as they are. Copies would double the memory of an LM head."""
     return {
         name: sum(int(part.sum()) for part in value.view(_WHOLE_NUMBERS[value.itemsize]).split(4096))
-        for name, value in arguments.items()
-        if isinstance(value, Tensor) and name not in _examples(function).mutates
+        for name, value in tensors_in(arguments).items()
+        if name not in op.examples.mutates
     }
 
 
-def expected_of(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+def expected_of(op: Op[Any], arguments: Arguments) -> list[Tensor]:
     """Call this first: some ops change their arguments."""
-    result = _examples(function).exact(arguments)
+    result = op.examples.oracle(arguments)
     return result if isinstance(result, list) else [result]
 
 
@@ -77,14 +72,12 @@ def chained_unit(rounded_steps: int, dtype: torch.dtype) -> float:
     return (rounded_steps / 2) ** 0.5 * torch.finfo(dtype).eps / 2
 
 
-def mismatch(
-    function: Callable[..., Any], outputs: list[Tensor], expected: list[Tensor], least_unit: float = 0
-) -> str | None:
+def mismatch(op: Op[Any], outputs: list[Tensor], expected: list[Tensor], least_unit: float = 0) -> str | None:
     if not outputs or not all(output.numel() for output in outputs):
         return "nothing was compared: the op returned no result, and `mutates` names none of its arguments"
     if len(outputs) != len(expected):
         return f"{len(outputs)} results, where the exact answer has {len(expected)}"
-    examples = _examples(function)
+    examples = op.examples
     chained = examples.rounded_steps and chained_unit(examples.rounded_steps, outputs[0].dtype)
     for actual, exact in zip(outputs, expected, strict=True):
         if not actual.is_floating_point():

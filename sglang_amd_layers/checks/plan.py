@@ -1,4 +1,4 @@
-"""The file that keeps a machine's findings for one model. A bar in it holds for every model on that GPU."""
+"""The file that keeps a machine's findings for one model. A route that it disables is off for all on that GPU."""
 
 import hashlib
 import logging
@@ -15,15 +15,14 @@ from ..agreement.result import Agreement
 from ..errors import one_line
 from ..hardware.environment import versions
 from ..hardware.machine import Machine
-from ..models.dense import as_model
 from ..models.model import Model, ModelShapes
 from ..models.sites import Site
 from ..routing.op import Findings
 from ..settings import CACHE, settings
 from ..utils.files import write_atomically
 from .cases import sites_of_op
-from .runner import Outcome, Patience, Task, each_outcome, record
-from .worker import FAILED, NOT_JUDGED, PASSED
+from .runner import Timeouts, each_outcome, record
+from .tasks import FAILED, NOT_JUDGED, PASSED, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +67,12 @@ class Plan:
     timed: dict[str, list[str]] = field(default_factory=dict)
     """op -> the timing keys that have been timed, whoever won"""
     failures: list[Failure] = field(default_factory=list)
-    """Behind the bars. The first plans have bars without any."""
+    """Why routes are disabled. The first plans have none."""
     comparisons: dict[str, Agreement] = field(default_factory=dict)
     """With transformers, by a digest of the config and of all that the result depends on."""
 
     @classmethod
-    def blank(cls, machine: Machine, shapes: Model | ModelShapes) -> "Plan":
+    def blank(cls, machine: Machine, shapes: ModelShapes) -> "Plan":
         # An install from git changes the kernels without changing the package's version.
         sources = sorted((Path(__file__).parents[1] / "kernels").rglob("*.py"))
         kernels = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
@@ -83,7 +82,7 @@ class Plan:
             str(machine.device_name),
             machine.hardware.name,
             machine.target.name,
-            shapes.shapes if isinstance(shapes, Model) else shapes,
+            shapes,
             found | {"kernels": kernels},
             edition=EDITION,
         )
@@ -103,7 +102,7 @@ class Plan:
             failure = Failure(op, library, sites_of_op(model, op), model.huge_pool)
             # As it will be read back, where a tuple among the facts is a list.
             failure = msgspec.json.decode(msgspec.json.encode(failure), type=Failure)
-            if library in self.findings.barred[op] and failure not in self.failures:
+            if library in self.findings.disabled[op] and failure not in self.failures:
                 self.failures.append(failure)
 
     def save(self) -> None:
@@ -132,26 +131,27 @@ def _read(path: Path) -> Plan | None:
 
 
 def _still_valid(stored: Plan, blank: Plan) -> Plan:
-    """A new version voids passes and timings, but no bar."""
+    """A new version voids passes and timings, but enables no route again."""
     # A library that is only turned off has not changed, so its version is remembered for when it is back.
     now = stored.versions | blank.versions
     changed = {name for name, version in now.items() if stored.versions.get(name) != version}
     if not changed:
         return replace(stored, checked=stored.checked if stored.edition >= EDITION else [], edition=EDITION)
     logger.warning(
-        "The plan %s is stale: %s changed. Only its bars still hold. Run `sglang-amd tune` to renew it.",
+        "The plan %s is stale: %s changed. The routes that it disabled stay so. Run `sglang-amd tune` to renew it.",
         blank.path, ", ".join(sorted(changed)),
     )  # fmt: skip
-    bars = Findings(barred=stored.findings.barred)
-    return replace(blank, versions=now, findings=bars, failures=stored.failures, comparisons=stored.comparisons)
+    kept = Findings(disabled=stored.findings.disabled)
+    return replace(blank, versions=now, findings=kept, failures=stored.failures, comparisons=stored.comparisons)
 
 
-def _own(machine: Machine, shapes: Model | ModelShapes) -> Plan:
-    blank = Plan.blank(machine, shapes)
-    if isinstance(shapes, Model) and shapes.bare_shapes and not os.path.lexists(blank.path):
-        older = _own(machine, shapes.bare_shapes)
-        # Its bars stay in its own file, where they are lifted.
-        return replace(older, shapes=blank.shapes, findings=replace(older.findings, barred={}), failures=[])
+def _own(machine: Machine, model: Model) -> Plan:
+    blank = Plan.blank(machine, model.shapes)
+    if model.bare_shapes and not os.path.lexists(blank.path):
+        older = _own(machine, Model(model.bare_shapes))
+        # What it disabled stays in its own file, where `retry` finds it.
+        older.findings.disabled = {}
+        return replace(older, shapes=blank.shapes, failures=[])
     stored = _read(blank.path)
     return _still_valid(stored, blank) if stored else blank
 
@@ -164,20 +164,20 @@ def of_this_gpu(machine: Machine, besides: Path | None = None) -> Iterator[Plan]
             yield stored
 
 
-def with_every_bar(machine: Machine, own: Plan) -> Plan:
-    """To follow and not to save: it also has the bars that other models' checks set."""
-    barred: dict[str, dict[str, str]] = {}
+def with_all_disabled(machine: Machine, own: Plan) -> Plan:
+    """To follow and not to save: it also has the routes that other models' checks disabled."""
+    disabled: dict[str, dict[str, str]] = {}
     for stored in (*of_this_gpu(machine, besides=own.path), own):
-        for op, libraries in stored.findings.barred.items():
+        for op, libraries in stored.findings.disabled.items():
             if libraries or stored is own:
-                barred[op] = barred.get(op, {}) | libraries
-    passed = {op: sorted({*libraries} - {*barred.get(op, ())}) for op, libraries in own.findings.passed.items()}
-    return replace(own, findings=replace(own.findings, passed=passed, barred=barred))
+                disabled[op] = disabled.get(op, {}) | libraries
+    passed = {op: sorted({*libraries} - {*disabled.get(op, ())}) for op, libraries in own.findings.passed.items()}
+    return replace(own, findings=msgspec.structs.replace(own.findings, passed=passed, disabled=disabled))
 
 
-def load(machine: Machine, shapes: Model | ModelShapes) -> Plan:
-    """What still holds of the stored plan, or a blank one if there is none that fits, with this GPU's bars."""
-    return with_every_bar(machine, _own(machine, shapes))
+def load(machine: Machine, model: Model) -> Plan:
+    """What still holds of the stored plan, or a blank one if none fits, with all that is disabled on this GPU."""
+    return with_all_disabled(machine, _own(machine, model))
 
 
 def _acquire(lock: FileLock) -> None:
@@ -189,23 +189,21 @@ def _acquire(lock: FileLock) -> None:
 
 
 @contextmanager
-def editing(
-    machine: Machine, shapes: Model | ModelShapes, on_loss: Callable[[str], None] = logger.warning
-) -> Iterator[Plan]:
+def editing(machine: Machine, model: Model, on_loss: Callable[[str], None] = logger.warning) -> Iterator[Plan]:
     """The model's own plan, saved if it changed, even on Ctrl-C. If it cannot be saved, `on_loss` is told why."""
 
     def lose(error: OSError) -> None:
         fix = "Try again." if isinstance(error, Timeout) else f"Point {CACHE} at a folder that you can write to."
         on_loss(f"The plan could not be saved: {one_line(error)}. {fix}")
 
-    path = Plan.blank(machine, shapes).path
+    path = Plan.blank(machine, model.shapes).path
     lock = FileLock(path.with_suffix(".lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _acquire(lock)
     except OSError as error:
         lose(error)
-    plan = _own(machine, shapes)
+    plan = _own(machine, model)
     before = msgspec.json.encode(plan)
     try:
         yield plan
@@ -219,18 +217,18 @@ def editing(
 
 
 def check_and_keep(
-    machine: Machine, shapes: Model | ModelShapes, tasks: list[Task], patience: Patience,
+    machine: Machine, model: Model, tasks: list[Task], timeouts: Timeouts,
     on_progress: Callable[[int], None], on_loss: Callable[[str], None],
 ) -> list[Outcome]:  # fmt: skip
     """Stores each failure as it is found, and the rest at the end, however that comes."""
     outcomes = {task: Outcome(task, NOT_JUDGED, "interrupted") for task in tasks}
 
     def keep() -> None:
-        with editing(machine, shapes, on_loss) as stored:
-            stored.record(list(outcomes.values()), as_model(shapes, machine))
+        with editing(machine, model, on_loss) as stored:
+            stored.record(list(outcomes.values()), model)
 
     try:
-        with closing(each_outcome(shapes, tasks, patience)) as arriving:
+        with closing(each_outcome(model, tasks, timeouts)) as arriving:
             for count, outcome in enumerate(arriving, 1):
                 outcomes[outcome.task] = outcome
                 if outcome.status == FAILED:

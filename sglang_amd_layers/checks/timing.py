@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..routing.examples import Arguments
+from ..routing.examples import Arguments, tensors_in
 from .cases import Case
 
 # Several times the largest last-level cache that a supported GPU has.
@@ -26,9 +26,9 @@ class Timing(NamedTuple):
 
 def rotating_arguments(case: Case) -> list[Arguments]:
     first = case.arguments("cuda")
-    if turns := case.call()[0].examples.turns:
-        return turns(first)
-    size = sum(value.nbytes for value in first.values() if isinstance(value, torch.Tensor))
+    if rotations := case.op.examples.rotations:
+        return rotations(first)
+    size = sum(value.nbytes for value in tensors_in(first).values())
     return [first, *(case.arguments("cuda") for _ in range(min(_MAX_COPIES, _ROTATED_BYTES // size + 1) - 1))]
 
 

@@ -3,11 +3,11 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from ..hardware.machine import Machine
-from ..models.dense import as_model
-from ..models.model import Model, ModelShapes
+from ..models.model import Model
 from ..routing.examples import PREFILL_TOKENS, Arguments
 from ..routing.op import Findings, adopt, library_of
 from .candidates import backend_kernels, eligible, prepare
@@ -24,22 +24,24 @@ _NOISE_FLOOR = 0.02
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The calls that share a timing key. A contender is a route, or "triton, <variation>"."""
+class Ranking:
+    """The calls that share a timing key. A candidate is a route, or "triton, <a change of its config>"."""
 
     op: str
     key: str
     default: str
     timings: dict[str, list[Timing]]
+    configs: dict[str, list[Any]] = field(default_factory=dict)
+    """For each candidate that changes the launch config, what it comes to on each call."""
 
-    def microseconds(self, contender: str) -> float:
-        return statistics.geometric_mean(timing.microseconds for timing in self.timings[contender])
+    def microseconds(self, candidate: str) -> float:
+        return statistics.geometric_mean(timing.microseconds for timing in self.timings[candidate])
 
-    def _beats_default(self, contender: str) -> bool:
-        pairs = list(zip(self.timings[contender], self.timings[self.default], strict=True))
+    def _beats_default(self, candidate: str) -> bool:
+        pairs = list(zip(self.timings[candidate], self.timings[self.default], strict=True))
         noise = max(_NOISE_FLOOR, *(ours.noise + default.noise for ours, default in pairs))
         never_slower = all(ours.microseconds <= default.microseconds * (1 + _NOISE_FLOOR) for ours, default in pairs)
-        return never_slower and self.microseconds(contender) < self.microseconds(self.default) * (1 - noise)
+        return never_slower and self.microseconds(candidate) < self.microseconds(self.default) * (1 - noise)
 
     @property
     def winner(self) -> str:
@@ -56,90 +58,92 @@ def as_timed(model: Model) -> Model:
     return Model(model.shapes, plain)
 
 
-def groups_for(shapes: Model | ModelShapes, machine: Machine) -> list[list[Case]]:
+def groups_for(model: Model, machine: Machine) -> list[list[Case]]:
     groups = defaultdict(list)
-    for case in model_cases(as_timed(as_model(shapes, machine)), machine, _TIMED_ROWS):
-        op, call = case.call()
+    for case in model_cases(as_timed(model), machine, _TIMED_ROWS):
+        op, call = case.op, case.call()
         if op.examples.timed:
             groups[op.name, call.timing_key].append(case)
     return list(groups.values())
 
 
-def contenders_for(case: Case, machine: Machine, passed: list[str], variations: bool = True) -> Iterator[str]:
-    op, call = case.call()
+def candidates_for(case: Case, machine: Machine, passed: list[str], with_configs: bool = True) -> Iterator[str]:
+    op, call = case.op, case.call()
     routes = [route for route in eligible(case, machine) if library_of(route) in passed]
     peers = backend_kernels(op.name)
     for name in routes:
         route = op.routes.get(name)
         needless = route and (route.copies or (route.splits and route.library in routes))
-        # Where SGLang has a kernel of its own, torch's twin is an oracle and no contender.
+        # Where SGLang has a kernel of its own, the torch reference is no candidate.
         if not needless and not (name == "torch" and peers):
             yield name
-    if variations and "triton" in routes:
-        yield from (f"triton, {name}" for name in op.choose(call, machine, "triton").tiles.variations())
+    if with_configs and "triton" in routes:
+        yield from (f"triton, {name}" for name in op.choose(call, machine, "triton").config.candidates())
     yield from (name for name in peers if name != "aiter")
 
 
-def time_contender(case: Case, contender: str, copies: list[Arguments], expected: list) -> Timing | None:
-    """None for a contender that does not build or is not right here, such as a config that outgrows the LDS."""
-    route, _, variation = contender.partition(", ")
-    op, call = case.call()
-    adopt(Findings(variations={op.name: {call.timing_key: variation}}))
-    try:
-        runs = [prepare(case, route, arguments) for arguments in copies]
-        wrong = mismatch(case.function, outputs_of(case.function, runs[0](), copies[0]), expected)
-    except Exception:
-        return None
-    return None if wrong else time_replays(runs)
+def _changed_config(case: Case, candidate: str) -> Any:
+    """None for a candidate that is a route as it stands, or whose change this call's config does not have."""
+    route, _, change = candidate.partition(", ")
+    return case.op.choose(case.call(), Machine.detect(), route).config.candidates().get(change) if change else None
 
 
-def _hold_contest(cases: list[Case], machine: Machine, findings: Findings) -> Contest:
-    op, call = cases[0].call()
-    adopt(Findings(findings.passed, findings.barred))
+def time_candidate(case: Case, candidate: str, copies: list[Arguments], expected: list) -> Timing | None:
+    """None for one that does not build or is not right here, such as a config that outgrows the LDS."""
+    with case.op.trying(_changed_config(case, candidate)):
+        try:
+            runs = [prepare(case, candidate.partition(", ")[0], arguments) for arguments in copies]
+            wrong = mismatch(case.op, outputs_of(case.op, runs[0](), copies[0]), expected)
+        except Exception:
+            return None
+        return None if wrong else time_replays(runs)
+
+
+def _rank_all(cases: list[Case], machine: Machine, findings: Findings) -> Ranking:
+    op, call = cases[0].op, cases[0].call()
     passed = findings.passed.get(op.name, [])
-    contenders = list(dict.fromkeys(name for case in cases for name in contenders_for(case, machine, passed)))
+    candidates = list(dict.fromkeys(name for case in cases for name in candidates_for(case, machine, passed)))
     default = op.choose(call, machine).route
     if backend_kernels(op.name):
-        default = next(route for route in ("aiter", "triton", "stock") if route in contenders)
-    return race(cases, contenders, default)
+        default = next(route for route in ("aiter", "triton", "stock") if route in candidates)
+    return rank(cases, candidates, default)
 
 
-def race(cases: list[Case], contenders: list[str], default: str) -> Contest:
-    """Changes the findings that this process follows."""
-    op, call = cases[0].call()
+def rank(cases: list[Case], candidates: list[str], default: str) -> Ranking:
+    op, call = cases[0].op, cases[0].call()
     measured = defaultdict(list)
     for case in cases:
         copies = rotating_arguments(case)
-        expected = expected_of(case.function, copies[0])
-        results = {contender: time_contender(case, contender, copies, expected) for contender in contenders}
+        expected = expected_of(case.op, copies[0])
+        results = {candidate: time_candidate(case, candidate, copies, expected) for candidate in candidates}
         # SGLang picks between its two decode kernels by itself; it is credited with the better one.
         results["stock"] = min(filter(None, (results.get("stock"), results.pop("stock_lean", None))), default=None)
-        for contender, timing in results.items():
+        for candidate, timing in results.items():
             if timing:
-                measured[contender].append(timing)
-    return Contest(
-        op.name, call.timing_key, default, {name: got for name, got in measured.items() if len(got) == len(cases)}
-    )
+                measured[candidate].append(timing)
+    complete = {name: timings for name, timings in measured.items() if len(timings) == len(cases)}
+    configs = {name: [config for case in cases if (config := _changed_config(case, name))] for name in complete}
+    return Ranking(op.name, call.timing_key, default, complete, configs)
 
 
 def tune(
     groups: list[list[Case]], machine: Machine, findings: Findings, on_progress: Callable[[int], None]
-) -> list[Contest]:
+) -> list[Ranking]:
     """Replaces the timings in `findings`."""
-    contests = []
+    adopt(Findings(findings.passed, findings.disabled))
+    rankings = []
     for cases in groups:
-        contests.append(_hold_contest(cases, machine, findings))
-        on_progress(len(contests))
-    record_winners(contests, findings)
+        rankings.append(_rank_all(cases, machine, findings))
+        on_progress(len(rankings))
+    record_winners(rankings, findings)
     adopt(findings)
-    return contests
+    return rankings
 
 
-def record_winners(contests: list[Contest], findings: Findings) -> None:
-    findings.fastest, findings.variations = {}, {}
-    for contest in contests:
-        if contest.winner != contest.default:
-            route, _, variation = contest.winner.partition(", ")
-            findings.fastest.setdefault(contest.op, {})[contest.key] = route
-            if variation:
-                findings.variations.setdefault(contest.op, {})[contest.key] = variation
+def record_winners(rankings: list[Ranking], findings: Findings) -> None:
+    findings.fastest, findings.configs = {}, {}
+    for ranking in rankings:
+        if ranking.winner != ranking.default:
+            findings.fastest.setdefault(ranking.op, {})[ranking.key] = ranking.winner.partition(", ")[0]
+            if configs := ranking.configs.get(ranking.winner):
+                findings.configs.setdefault(ranking.op, {})[ranking.key] = list(map(asdict, dict.fromkeys(configs)))

@@ -14,7 +14,8 @@ from .explain import print_verdict
 from .output import print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from ..checks.runner import Outcome, Patience
+    from ..checks.runner import Timeouts
+    from ..checks.tasks import Outcome
     from ..hardware.machine import Machine
     from ..models.model import Model
     from ..preflight.description import Description
@@ -23,7 +24,7 @@ HangTimeout = Annotated[float, typer.Option(min=1, help="Seconds after which a s
 BuildTimeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a route's first compilation.")]
 
 
-def check_routes(model: "Model", machine: "Machine", patience: "Patience", losses: list[str]) -> list[dict[str, Any]]:
+def check_routes(model: "Model", machine: "Machine", timeouts: "Timeouts", losses: list[str]) -> list[dict[str, Any]]:
     """A row for each op and library. What is found goes into the model's plan, or else `losses` says why not."""
     from ..checks import plan, retry
     from ..checks.runner import tasks_for, verdicts
@@ -31,15 +32,15 @@ def check_routes(model: "Model", machine: "Machine", patience: "Patience", losse
 
     # AITER goes last, so that its first builds, which take minutes, hold up nothing else.
     tasks = sorted(tasks_for(model, machine), key=lambda task: task.subject[1] == "aiter")
-    defaults, deadline = default_libraries(model, machine), time.monotonic() + patience.total
+    defaults, deadline = default_libraries(model, machine), time.monotonic() + timeouts.total
     with progress_bar("Checking routes", len(tasks)) as advance:
-        outcomes = plan.check_and_keep(machine, model, tasks, patience, advance, losses.append)
+        outcomes = plan.check_and_keep(machine, model, tasks, timeouts, advance, losses.append)
     found = verdicts(outcomes)
     unsound = {subject for subject, outcome in found.items() if outcome.status != "passed"}
-    retry.retry(machine, model, unsound, replace(patience, total=deadline - time.monotonic()), losses.append)
+    retry.retry(machine, model, unsound, replace(timeouts, total=deadline - time.monotonic()), losses.append)
     rows = {subject: _route_row(outcome, subject in defaults) for subject, outcome in found.items()}
     for stored in plan.of_this_gpu(machine):
-        for op, library, why in retry.bars_of(stored):
+        for op, library, why in retry.disabled_in(stored):
             if (op, library) in rows and rows[op, library]["status"] != "barred":
                 detail = f"it has yet to pass the calls that it failed before ({why}), which are kept in {stored.path}"
                 rows[op, library] |= {"status": "barred", "detail": without_homes(detail)}
@@ -130,16 +131,16 @@ def doctor(
     quantization: options.Quantization = None, timeout: HangTimeout = 120, build_timeout: BuildTimeout = 1200,
     json: options.Json = False, memory_gib: options.MemoryGib = None,
     trust_remote_code: options.TrustRemoteCode = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Also exit 1 if a default route is barred.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also exit 1 if a default route is disabled.")] = False,
 ) -> None:  # fmt: skip
     """Report on this machine and check every route on it.
 
     Exits 0 if it can serve, and can serve --model; 1 if not; and 2 if the checks could not be finished or kept.
     """
     from ..checks import plan
-    from ..checks.runner import Patience
+    from ..checks.runner import Timeouts
     from ..hardware.machine import Machine
-    from ..models.dense import as_model
+    from ..models.dense import dense_model
     from ..models.model import FALLBACK_SHAPES
 
     machine = Machine.detect()
@@ -150,14 +151,14 @@ def doctor(
         return replace(found, verdict=replace(found.verdict, why=list(map(without_homes, found.verdict.why))))
 
     description = compared(described(model), machine, timeout) if model else None
-    checked = as_model((description and description.model) or FALLBACK_SHAPES, machine)
+    checked = (description and description.model) or dense_model(FALLBACK_SHAPES, machine)
     environment = _environment(machine, without_homes)
     if not json:
         if description:
             print_verdict(description)
         print_table(["part", "found", "status", "fix"], (list(item.values()) for item in environment))
     losses: list[str] = []
-    routes = check_routes(checked, machine, Patience(timeout, build_timeout), losses)
+    routes = check_routes(checked, machine, Timeouts(timeout, build_timeout), losses)
     if model and description and _is_outdated(description, routes):
         description = described(model)
         if not json:
@@ -170,7 +171,7 @@ def doctor(
     else:
         columns = ["op", "library", "status", "detail"]
         print_table(columns, ([row[column] for column in columns] for row in routes))
-        typer.echo(f"\n{conclusion(found)} Plan: {plan.Plan.blank(machine, checked).path}")
+        typer.echo(f"\n{conclusion(found)} Plan: {plan.Plan.blank(machine, checked.shapes).path}")
         if not model:
             typer.echo("These were generic shapes. Pass --model to check the calls that your model makes.")
     if problem := not_judged or next(iter(losses), None):
@@ -179,7 +180,7 @@ def doctor(
         f"{row['op']} on {row['library']}" for row in routes if row["default"] and row["status"] == "barred"
     ]
     if lost_defaults:
-        typer.echo(f"Barred, though a default here: {', '.join(lost_defaults)}.", err=True)
+        typer.echo(f"Disabled, though a default here: {', '.join(lost_defaults)}.", err=True)
     raise typer.Exit(1 if is_refused or (strict and lost_defaults) else 0)
 
 
@@ -191,7 +192,7 @@ def tune(
     """Check the routes, time those that pass, and store the fastest in the plan that the server loads."""
     from ..checks import plan
     from ..checks import tune as tuning
-    from ..checks.runner import Patience
+    from ..checks.runner import Timeouts
     from ..hardware.machine import Machine
 
     machine = Machine.detect()
@@ -202,21 +203,21 @@ def tune(
     if not description.verdict.starts or description.model is None:
         raise UserError(description.verdict.why[0])
     model_here, losses = description.model, list[str]()
-    routes = check_routes(model_here, machine, Patience(timeout, build_timeout), losses)
+    routes = check_routes(model_here, machine, Timeouts(timeout, build_timeout), losses)
     if problem := _why_not_judged(routes, strict=False) or next(iter(losses), None):
         raise UserError(problem)
     # SGLang's own kernels are timed too, and must find it set up as in a server.
     os.environ[ENABLE] = "1"
     groups = tuning.groups_for(model_here, machine)
     with progress_bar("Timing routes", len(groups)) as advance:
-        contests = tuning.tune(groups, machine, plan.load(machine, model_here).findings, advance)
+        rankings = tuning.tune(groups, machine, plan.load(machine, model_here).findings, advance)
     with plan.editing(machine, model_here, losses.append) as stored:
-        tuning.record_winners(contests, stored.findings)
-        stored.timed = {one.op: [other.key for other in contests if other.op == one.op] for one in contests}
+        tuning.record_winners(rankings, stored.findings)
+        stored.timed = {one.op: [other.key for other in rankings if other.op == one.op] for one in rankings}
     if losses:
         raise UserError(losses[0])
     timed = [
-        (contest, {name: round(contest.microseconds(name), 1) for name in contest.timings}) for contest in contests
+        (ranking, {name: round(ranking.microseconds(name), 1) for name in ranking.timings}) for ranking in rankings
     ]
     if json:
         rows = [

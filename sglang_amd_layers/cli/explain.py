@@ -7,7 +7,7 @@ from .output import print_json, print_line, print_table
 
 if TYPE_CHECKING:
     from ..hardware.machine import Machine
-    from ..models.model import Model, ModelShapes
+    from ..models.model import Model
     from ..preflight.description import Description
     from ..preflight.route_table import Layer
 
@@ -17,17 +17,15 @@ _SPLIT_FROM = (
 )
 
 
-def layers_of(
-    shapes: "Model | ModelShapes", machine: "Machine", asked_backends: dict[str, str] | None = None
-) -> list["Layer"]:
+def layers_of(model: "Model", machine: "Machine", asked_backends: dict[str, str] | None = None) -> list["Layer"]:
     """For a machine that is really here, its stored plan counts."""
     from ..checks import plan
-    from ..preflight.route_table import outlook
+    from ..preflight.route_table import route_table
     from ..routing.op import adopt
 
     if machine.device_name:
-        adopt(plan.load(machine, shapes).findings)
-    return outlook(shapes, machine, asked_backends)
+        adopt(plan.load(machine, model).findings)
+    return route_table(model, machine, asked_backends)
 
 
 def describe(machine: "Machine") -> str:
@@ -79,11 +77,11 @@ def _may_become_ours(layer: "Layer") -> bool:
 def _print_reasons(layers: list["Layer"]) -> None:
     reasons: dict[tuple[str, str], dict[str, None]] = {}
     for layer in layers:
-        for choice in (layer.decode, layer.prefill):
-            for route, why in choice.rejected.items():
+        for info in (layer.decode, layer.prefill):
+            for route, why in info.rejected.items():
                 reasons.setdefault((f"not {route}", why), {})[layer.name] = None
-            if choice.route == "stock":
-                reasons.setdefault(("stock", choice.why), {})[layer.name] = None
+            if info.route == "stock":
+                reasons.setdefault(("stock", info.why), {})[layer.name] = None
     for (route, why), names in reasons.items():
         print_line(f"{route}: {why}")
         print_line(f"    {', '.join(names)}")

@@ -22,15 +22,14 @@ def gsm8k(
     """Score a running server on GSM8K. Exits 0 if passed, 1 if under --min-accuracy, 2 if it could not be judged."""
     from ..accuracy.gsm8k.dataset import load_problems
     from ..accuracy.gsm8k.run import Protocol, run
-    from ..server.client import base_url, get_json, using_key
+    from ..server.client import Client, base_url
 
-    url = base_url(host, port)
+    client = Client(base_url(host, port), api_key)
     problems = load_problems(data_path)
     protocol = Protocol(num_questions, num_shots, max_new_tokens, temperature, parallel, timeout, stop_at_new_question)
-    with using_key(api_key):
-        get_json(url, "/model_info")  # So that a dead server gets one line, with no progress bar before it.
-        with progress_bar("GSM8K", min(num_questions, len(problems))) as advance:
-            score = run(url, problems, protocol, records, resume, advance)
+    client.get("/model_info")  # So that a dead server gets one line, with no progress bar before it.
+    with progress_bar("GSM8K", min(num_questions, len(problems))) as advance:
+        score = run(client, problems, protocol, records, resume, advance)
     verdict = score.against(min_accuracy)
     if score.warning:
         typer.echo(score.warning, err=True)

@@ -29,13 +29,13 @@ _HOW_TO_READ = (
 
 
 def _timings(model: "Model", machine: "Machine", routes: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
-    from ..checks.runner import Patience
-    from ..checks.speed_table import speed_rows, timing_tasks
+    from ..checks.runner import Timeouts
+    from ..checks.speeds import speed_rows, timing_tasks
 
     passed = {(row["op"], row["library"]) for row in routes if row["status"] == "passed"}
     tasks = timing_tasks(model, machine, passed)
     with progress_bar("Timing routes", len(tasks)) as advance:
-        rows = speed_rows(model, machine, tasks, Patience(total=seconds), advance)
+        rows = speed_rows(model, machine, tasks, Timeouts(total=seconds), advance)
     return [row | {"not_timed": {name: anonymous(why) for name, why in row["not_timed"].items()}} for row in rows]
 
 
@@ -93,11 +93,11 @@ def report(
 ) -> None:  # fmt: skip
     """Check and time every route on this GPU, and write a report to share. Exits 0 whatever it finds."""
     started = time.monotonic()
-    from ..checks.runner import OUT_OF_TIME, Patience
+    from ..checks.runner import OUT_OF_TIME, Timeouts
     from ..checks.speeds import sampler
     from ..checks.timing import memory_bandwidth
     from ..hardware.machine import Machine
-    from ..models.dense import as_model
+    from ..models.dense import dense_model
     from ..models.model import FALLBACK_SHAPES
 
     def seconds_left() -> float:
@@ -108,9 +108,9 @@ def report(
     folder = new_folder(output, "amd-report")
     if model:
         description = compared(options.description_of(model, flags, machine), machine, seconds_left() / 4)
-    usual = sampler(machine) if machine.hardware.is_gpu else as_model(FALLBACK_SHAPES, machine)
+    usual = sampler(machine) if machine.hardware.is_gpu else dense_model(FALLBACK_SHAPES, machine)
     checked, notes = (description and description.model) or usual, list[str]()
-    routes = check_routes(checked, machine, Patience(total=_SHARE_FOR_CHECKS * seconds_left()), notes)
+    routes = check_routes(checked, machine, Timeouts(total=_SHARE_FOR_CHECKS * seconds_left()), notes)
     found = findings_of(machine, description, checked, routes, anonymous)
     bandwidth, timings = None, []
     if machine.hardware.is_gpu:

@@ -11,11 +11,10 @@ def routes(
     api_key: options.ApiKey = None,
 ) -> None:  # fmt: skip
     """Show the routes that a running server has really used, per rank."""
-    from ..server.client import base_url, get_json, rank_reports, using_key
+    from ..server.client import Client, base_url, rank_reports
 
     url = base_url(host, port)
-    with using_key(api_key):
-        ranks = rank_reports(get_json(url, "/server_info"))
+    ranks = rank_reports(Client(url, api_key).get("/server_info"))
     if not ranks:
         raise UserError(f"The server at {url} reports no routes. Start it with {FLAG}.")
     if json:

@@ -6,8 +6,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from ..errors import UserError
-from ..layers.base import AFTER, AROUND, Hook
-from ..layers.quantization.int_weights import int_scheme
+from ..layers.base import AFTER, AROUND, Hook, is_packed
 
 
 def _run_every_layer(result: None, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -28,7 +27,7 @@ def _refuse_lora_on_integers(
     stock: Callable[..., None], wrapper: Any, base_layer: Any, *args: Any, **kwargs: Any
 ) -> None:
     """SGLang's LoRA for a head multiplies by the weight itself, as if it were in 16 bits."""
-    if int_scheme(base_layer):
+    if is_packed(base_layer):
         raise UserError(
             "LoRA cannot adapt a quantized LM head. Name --lora-target-modules without lm_head, or use a checkpoint "
             "whose head is in 16 bits."

@@ -1,1 +1,1 @@
-"""Triton kernels, each with a launcher that only launches, and their plain torch twins in `reference`."""
+"""Triton kernels, each with a launcher that only launches, with a `reference` in plain torch beside them."""

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-_COLUMNS = 2048
+_BLOCK_N = 2048
 
 
 @triton.jit
@@ -12,25 +12,25 @@ def gated(
     gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr = None, LIMIT: tl.constexpr = None
 ) -> tl.tensor:
     if KIND == "silu":
-        share = tl.sigmoid(gate)
+        gain = tl.sigmoid(gate)
     elif KIND == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        gain = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     elif KIND == "gelu_tanh":
         # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
-        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        gain = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     else:
         gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
-        share = tl.sigmoid(ALPHA * gate)
-    return gate * share * up
+        gain = tl.sigmoid(ALPHA * gate)
+    return gate * gain * up
 
 
 @triton.jit
 def _act_and_mul(
-    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    blocks: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     mask = columns < WIDTH
     gate = tl.load(x + row * x_stride + columns, mask=mask).to(tl.float32)
     up = tl.load(x + row * x_stride + WIDTH + columns, mask=mask).to(tl.float32)
@@ -40,4 +40,4 @@ def _act_and_mul(
 def launch_act_and_mul(x: torch.Tensor, kind: str, out: torch.Tensor) -> None:
     width = out.shape[-1]
     rows = x.view(-1, 2 * width)
-    _act_and_mul[(len(rows) * triton.cdiv(width, _COLUMNS),)](rows, rows.stride(0), out, width, kind, _COLUMNS)
+    _act_and_mul[(len(rows) * triton.cdiv(width, _BLOCK_N),)](rows, rows.stride(0), out, width, kind, _BLOCK_N)

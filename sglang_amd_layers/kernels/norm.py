@@ -1,13 +1,14 @@
 """RMSNorm, plain or fused with the residual add, reading strided views in place."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ..hardware.targets import Target
 from ..utils.layout import row_groups
-from .attention.configs import RowTiles
 
 
 class NormForm(NamedTuple):
@@ -25,6 +26,22 @@ class NormForm(NamedTuple):
 PLAIN = NormForm()
 
 
+@dataclass(frozen=True)
+class NormConfig:
+    block_m: int
+    warps: int
+
+    def candidates(self) -> dict[str, "NormConfig"]:
+        return {"fewer waves": replace(self, warps=max(1, self.warps // 2))}
+
+
+def norm_config(hardware: Target, width: int) -> NormConfig:
+    columns = triton.next_power_of_2(width)
+    rows = max(1, 2048 // columns)
+    lanes = min(1024, rows * columns // 16)
+    return NormConfig(rows, max(1, lanes // hardware.wave_size))
+
+
 @triton.jit
 def _load_rows(source: tl.tensor, layout: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     inner_rows, outer_stride, inner_stride, column_stride = layout
@@ -37,10 +54,10 @@ def _load_rows(source: tl.tensor, layout: tl.tuple, rows: tl.tensor, columns: tl
 def _rms_norm(
     x: tl.tensor, x_layout: tl.tuple, residual: tl.tensor, residual_layout: tl.tuple, weight: tl.tensor,
     out: tl.tensor, residual_out: tl.tensor, row_count: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, FORM: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, FORM: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, COLUMNS)
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.arange(0, BLOCK_N)
     mask = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
     dense = rows[:, None].to(tl.int64) * WIDTH + columns[None, :]
 
@@ -71,13 +88,13 @@ def _layout(tensor: torch.Tensor) -> tuple[int, int, int, int]:
 
 def launch_rms_norm(
     x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None,
-    out: torch.Tensor, residual_out: torch.Tensor | None, tiles: RowTiles, form: NormForm = PLAIN,
+    out: torch.Tensor, residual_out: torch.Tensor | None, config: NormConfig, form: NormForm = PLAIN,
 ) -> None:
     """`x` and `residual` have at most two `row_groups` each; the outputs are dense."""
     width = x.shape[-1]
     row_count = x.numel() // width
-    _rms_norm[(triton.cdiv(row_count, tiles.rows),)](
+    _rms_norm[(triton.cdiv(row_count, config.block_m),)](
         x, _layout(x), residual, None if residual is None else _layout(residual), weight,
         out, residual_out, row_count, eps,
-        width, triton.next_power_of_2(width), tiles.rows, FORM=form, num_warps=tiles.warps,
+        width, triton.next_power_of_2(width), config.block_m, FORM=form, num_warps=config.warps,
     )

@@ -1,8 +1,8 @@
 """What each file that takes over a part of SGLang declares: its hooks, and the sites that it finds in a model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from sglang.srt.plugins.hook_registry import HookType
@@ -10,6 +10,10 @@ from sglang.srt.plugins.hook_registry import HookType
 from ..hardware.machine import Machine
 from ..models.sites import Site
 from ..utils.layout import dtype_name
+
+if TYPE_CHECKING:
+    # A process that only hooks a request's handling is spared importing the kernels.
+    from ..kernels.quantization.format import WeightFormat
 
 LAYERS = "sglang.srt.layers"
 REPLACE, AROUND, AFTER = HookType.REPLACE, HookType.AROUND, HookType.AFTER
@@ -21,7 +25,7 @@ class Hook(NamedTuple):
     replacement: Callable[..., Any]
 
 
-class Placed(NamedTuple):
+class NamedModule(NamedTuple):
     name: str
     """What its parent calls it."""
     module: Any
@@ -35,7 +39,7 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltModel:
     """A model as SGLang built it: loaded in a server, or on the meta device."""
 
     model: Any
@@ -54,7 +58,7 @@ class Built:
     def is_mla(self) -> bool:
         return self.config.attention_arch.name == "MLA"
 
-    def modules(self, kind: Any = torch.nn.Module) -> Iterator[Placed]:
+    def modules(self, kind: Any = torch.nn.Module) -> Iterator[NamedModule]:
         """Those of the language model come first."""
         by_path = dict(self.model.named_modules())
         found = []
@@ -63,8 +67,19 @@ class Built:
                 # LoRA keeps the layer that it wraps under this name.
                 parent, _, name = path.removesuffix(".base_layer").rpartition(".")
                 in_tower = any(word in parent for word in ("vision", "visual", "audio", "multi_modal"))
-                found.append(Placed(name, module, by_path[parent], in_tower))
-        return iter(sorted(found, key=lambda placed: placed.in_tower))
+                found.append(NamedModule(name, module, by_path[parent], in_tower))
+        return iter(sorted(found, key=lambda named: named.in_tower))
+
+
+def formats_of(layer: Any) -> Sequence["WeightFormat"]:
+    """Those that our reader declared for a linear layer's shards. Empty in 16 bits, and where SGLang's code runs."""
+    reader = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    return getattr(reader, "weight_formats", ())
+
+
+def is_packed(layer: Any) -> bool:
+    """Whether we have repacked its codes, so that none of SGLang's code can read its weight."""
+    return any(format.is_packed for format in formats_of(layer))
 
 
 def child_of(parent: Any, kind: Any) -> Any:
@@ -76,7 +91,7 @@ def child_of(parent: Any, kind: Any) -> Any:
 class Override:
     name: str
     """Its switch, one of `settings.HOOKS`."""
-    sites: Callable[[Built], Iterable[Site]]
+    sites: Callable[[BuiltModel], Iterable[Site]]
     """Also asked when the switch is off, of a model that is made of SGLang's own classes."""
     hooks: Callable[[Machine], Iterable[Hook]] = lambda machine: ()
     adapt: Callable[[Any, Machine], None] = lambda model, machine: None

@@ -17,8 +17,7 @@ from ..ops.gemm import chunking
 from ..ops.gemm.linear import LINEAR, LM_HEAD, linear_into, routed_linear
 from ..routing.op import Op
 from ..utils.layout import Layout, dtype_name
-from .base import AROUND, LAYERS, REPLACE, Built, Hook, Override, Placed
-from .quantization.int_weights import int_scheme
+from .base import AROUND, LAYERS, REPLACE, BuiltModel, Hook, NamedModule, Override, is_packed
 
 
 def _stock_reason(layer: Any) -> str | None:
@@ -83,7 +82,7 @@ def compute_lm_head(
         return routed_linear(
             hidden_states.to(lm_head.weight.dtype), lm_head.weight, None, True, _torch_only(lm_head), None
         )
-    if int_scheme(lm_head):
+    if is_packed(lm_head):
         return stock(processor, hidden_states, lm_head, embedding_bias, out=out)
     LM_HEAD.count_stock(why)
     if (rows := rows_per_call(hidden_states, processor.vocab_size, torch.float32)) is None:
@@ -99,6 +98,16 @@ def rows_per_call(x: Tensor, columns: int, out_dtype: torch.dtype) -> int | None
     if layout.rows <= chunking.max_rows(layout, columns) or not Machine.detect(x.device).target.is_amd:
         return None
     return chunking.chunks_for(layout, columns, layout.row_bytes).rows
+
+
+def within_the_limit(stock: Callable[[Any], Tensor], x: Any, columns: int, out_dtype: torch.dtype) -> Tensor:
+    """Runs SGLang's own quantized GEMM, on a part of the rows at a time where it must. A tuple is a quantized `x`."""
+    rows = rows_per_call(x[0] if isinstance(x, tuple) else x, columns, out_dtype)
+    if rows is None:
+        return stock(x)
+    if isinstance(x, tuple):
+        raise RuntimeError(f"This quantized GEMM would reach 2^31 bytes. Set --chunked-prefill-size to {rows} or less.")
+    return torch.cat([stock(part) for part in x.flatten(0, -2).split(rows)]).unflatten(0, x.shape[:-1])
 
 
 def adds_bias(layer: Any) -> set[bool]:
@@ -119,29 +128,29 @@ def is_unquantized(layer: Any) -> bool:
     return isinstance(layer.quant_method, UnquantizedLinearMethod.__bases__)
 
 
-def sites(built: Built) -> Iterator[Site]:
-    for placed in built.modules(LinearBase):
-        layer = placed.module
+def sites(built: BuiltModel) -> Iterator[Site]:
+    for named in built.modules(LinearBase):
+        layer = named.module
         # Hybrid models keep a convolution's 3-D weight in a linear layer, which they never call.
         if not is_unquantized(layer) or not hasattr(layer, "weight") or layer.weight.dim() != 2:
             continue
         for bias in sorted(adds_bias(layer)):
-            yield _site(placed.label, LINEAR, layer, bias, stock=_stock_reason(layer), optional=placed.in_tower)
+            yield _site(named.label, LINEAR, layer, bias, stock=_stock_reason(layer), optional=named.in_tower)
         if _has_stock_kernel(layer):
-            yield Site(placed.label, LINEAR.name, stock=_OWN_KERNEL, phases=(DECODE_PHASE,))
+            yield Site(named.label, LINEAR.name, stock=_OWN_KERNEL, phases=(DECODE_PHASE,))
 
 
-def head_of(placed: Placed) -> Any:
+def head_of(named: NamedModule) -> Any:
     """The layer whose weight a logits processor multiplies by. Some models use their embedding table."""
-    owners = (placed.parent, getattr(placed.parent, "model", None), getattr(placed.parent, "language_model", None))
+    owners = (named.parent, getattr(named.parent, "model", None), getattr(named.parent, "language_model", None))
     heads = (getattr(owner, name, None) for name in ("lm_head", "embed_tokens") for owner in owners)
     return next((head for head in heads if head is not None), None)
 
 
-def head_sites(built: Built) -> Iterator[Site]:
+def head_sites(built: BuiltModel) -> Iterator[Site]:
     processors = built.modules(logits_processor.LogitsProcessor)
-    for head, processor in {head_of(placed): placed.module for placed in processors}.items():
-        if head is None or int_scheme(head):
+    for head, processor in {head_of(named): named.module for named in processors}.items():
+        if head is None or is_packed(head):
             continue
         if why := _head_stock_reason(processor, head):
             yield Site("lm_head", LM_HEAD.name, stock=why)

@@ -14,7 +14,7 @@ from ..models.sites import Site
 from ..ops.norm import RMS_NORM, Normed, routed_norm
 from ..utils.layout import dtype_name
 from .attention.qk_rope import fuses_its_norms
-from .base import LAYERS, REPLACE, Built, Hook, Override, Placed, child_of
+from .base import LAYERS, REPLACE, BuiltModel, Hook, NamedModule, Override, child_of
 from .norm_forms import eps_of, form_of, stock_option
 
 
@@ -92,59 +92,59 @@ def _stock_reason(norm: Any) -> str | None:
     return f"uses {norm.stock_option}" if norm.stock_option else None
 
 
-def _attention_of(placed: Placed) -> Any:
+def _attention_of(named: NamedModule) -> Any:
     """For a norm of q, k or v. Some models keep a layer's other norms beside its attention too."""
-    return child_of(placed.parent, RadixAttention) if placed.name.startswith(("q", "k", "v")) else None
+    return child_of(named.parent, RadixAttention) if named.name.startswith(("q", "k", "v")) else None
 
 
-def _calls(placed: Placed, adds_images: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+def _calls(named: NamedModule, adds_images: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """A module does not say how it is called, so these are all the ways that a norm in its place can be."""
-    attention, width = _attention_of(placed), len(placed.module.weight)
+    attention, width = _attention_of(named), len(named.module.weight)
     if attention is None:
         yield "norm", {}
-        if not isinstance(placed.module, Gemma4RMSNorm):
+        if not isinstance(named.module, Gemma4RMSNorm):
             yield "norm + residual", {"residual": True}
-        if adds_images and not placed.in_tower:
+        if adds_images and not named.in_tower:
             yield "norm + image features", {"residual": True, "residual_dtype": "float32"}
         return
-    if width == getattr(placed.parent, "q_lora_rank", None) or width == getattr(placed.parent, "kv_lora_rank", None):
+    if width == getattr(named.parent, "q_lora_rank", None) or width == getattr(named.parent, "kv_lora_rank", None):
         # MLA's are cut from the output of a projection that also holds the rotated part of the key.
-        yield "latent norm", {"beside": placed.parent.qk_rope_head_dim}
+        yield "latent norm", {"beside": named.parent.qk_rope_head_dim}
         yield "latent norm", {}
         return
     # In attention it gets a copy of its rows, or reads them in place in packed QKV.
     q_heads, kv_heads, head = attention.tp_q_head_num, attention.tp_k_head_num, attention.qk_head_dim
-    heads = 1 if width != head else q_heads if placed.name.startswith("q") else kv_heads
+    heads = 1 if width != head else q_heads if named.name.startswith("q") else kv_heads
     yield "q/k norm", {"heads": heads, "beside": max(head, (q_heads + 2 * kv_heads) * head - heads * width)}
     yield "q/k norm", {}
 
 
-def sites(built: Built) -> Iterator[Site]:
+def sites(built: BuiltModel) -> Iterator[Site]:
     conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
     # Qwen3-VL adds what its tower made to the residual of its first layers.
     adds_images = bool(getattr(built.model, "deepstack_visual_indexes", None))
     norms = [
-        placed
-        for placed in built.modules()
-        if _is_norm(placed.module) and not fuses_its_norms(placed.parent, built.machine)
+        named
+        for named in built.modules()
+        if _is_norm(named.module) and not fuses_its_norms(named.parent, built.machine)
     ]
-    for placed in sorted(norms, key=lambda placed: (placed.in_tower, _attention_of(placed) is not None)):
-        norm, prefix = placed.module, "encoder " * placed.in_tower
-        if child_of(placed.parent, RadixLinearAttention):
+    for named in sorted(norms, key=lambda named: (named.in_tower, _attention_of(named) is not None)):
+        norm, prefix = named.module, "encoder " * named.in_tower
+        if child_of(named.parent, RadixLinearAttention):
             yield Site("gated norm", "gated_norm", stock="it is a part of SGLang's linear attention")
             continue
         if (form := form_of(norm)) is None:
-            names = ["q/k norm"] if _attention_of(placed) else ["norm", "norm + residual"]
+            names = ["q/k norm"] if _attention_of(named) else ["norm", "norm + residual"]
             # Only RMSNorm's kin add the residual themselves.
             for name in names if "RMS" in type(norm).__name__ else names[:1]:
                 yield Site(prefix + name, RMS_NORM.name, stock=_stock_reason(norm))
             continue
         facts = {"dtype": built.dtype, "width": len(norm.weight), "weight_dtype": dtype_name(norm.weight.dtype)}
         facts |= {name: value for name, value in form._asdict().items() if value}
-        for name, layout in _calls(placed, adds_images):
+        for name, layout in _calls(named, adds_images):
             yield Site(
                 prefix + name, RMS_NORM.name, facts | layout, stock=_stock_reason(norm), conditions=conditions,
-                optional=placed.in_tower or name in ("q/k norm", "norm + image features"),
+                optional=named.in_tower or name in ("q/k norm", "norm + image features"),
             )  # fmt: skip
 
 

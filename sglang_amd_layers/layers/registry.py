@@ -3,7 +3,7 @@
 from ..models.sites import Site, merged, under_hook
 from . import linear, norm, stand_in_sites, unrouted
 from .attention import backend, linear_attention, qk_rope
-from .base import Built
+from .base import BuiltModel
 from .moe import experts, router
 from .quantization import fp8, int_linear
 
@@ -23,6 +23,6 @@ OVERRIDES = (
 )
 
 
-def sites_of(built: Built) -> list[Site]:
+def sites_of(built: BuiltModel) -> list[Site]:
     ours = [site for override in OVERRIDES for site in under_hook(override.name, override.sites(built))]
     return merged([*ours, *unrouted.sites(built)])

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..hardware.libraries import how_to_get
-from .base import Built
-from .checkpoint.choice import expert_layers, format_of, formats_in
+from .base import BuiltModel
+from .checkpoint.choice import expert_layers, formats_in, stored_format
 
 INSTEAD_FOR_EXPERTS = "Use a 16-bit or FP8 checkpoint of the model."
-Rule = Callable[[Any, Built], str | None]
+Rule = Callable[[Any, BuiltModel], str | None]
 
 
 def scheme_of(layer: Any) -> Any:
@@ -16,7 +16,7 @@ def scheme_of(layer: Any) -> Any:
     return getattr(layer, "scheme", None) or layer.quant_method
 
 
-def is_left_unloaded(layer: Any, built: Built) -> bool:
+def is_left_unloaded(layer: Any, built: BuiltModel) -> bool:
     """For AWQ experts SGLang builds 16-bit ones, which the checkpoint cannot fill."""
     unquantized = type(scheme_of(layer)).__name__ == "UnquantizedFusedMoEMethod"
     if not unquantized or built.config.quantization != "awq" or built.machine.target.family == "NVIDIA":
@@ -24,19 +24,19 @@ def is_left_unloaded(layer: Any, built: Built) -> bool:
     config = layer.quant_config
     return bool(
         formats_in(config)
-        and format_of(config, expert_layers(config, layer.layer_name, 1, layer.moe_runner_config.is_gated)["w2"])
+        and stored_format(config, expert_layers(config, layer.layer_name, 1, layer.moe_runner_config.is_gated)["w2"])
     )
 
 
-def _nvidia_only(scheme: Any, built: Built) -> str:
+def _nvidia_only(scheme: Any, built: BuiltModel) -> str:
     return "its kernel is for NVIDIA GPUs only"
 
 
-def _on_rocm(scheme: Any, built: Built) -> str | None:
+def _on_rocm(scheme: Any, built: BuiltModel) -> str | None:
     return None if built.machine.is_rocm else "it needs a GPU"
 
 
-def _with_aiter(scheme: Any, built: Built) -> str | None:
+def _with_aiter(scheme: Any, built: BuiltModel) -> str | None:
     machine = built.machine
     if not machine.target.suits_aiter:
         return f"it needs AITER, which is used on gfx942 and gfx950 only, not {machine.target.name}"
@@ -45,29 +45,29 @@ def _with_aiter(scheme: Any, built: Built) -> str | None:
     return None
 
 
-def _on_gfx950(scheme: Any, built: Built) -> str | None:
+def _on_gfx950(scheme: Any, built: BuiltModel) -> str | None:
     if built.machine.target.family != "CDNA4":
         return f"SGLang runs it on gfx950 only, not {built.machine.target.name}"
     return None
 
 
-def _on_gfx950_with_aiter(scheme: Any, built: Built) -> str | None:
+def _on_gfx950_with_aiter(scheme: Any, built: BuiltModel) -> str | None:
     return _on_gfx950(scheme, built) or _with_aiter(scheme, built)
 
 
-def _with_fp8_unit(scheme: Any, built: Built) -> str | None:
+def _with_fp8_unit(scheme: Any, built: BuiltModel) -> str | None:
     target = built.machine.target
     return _on_rocm(scheme, built) if target.fp8_format else f"it multiplies in FP8, which {target.name} cannot"
 
 
-def _awq(scheme: Any, built: Built) -> str | None:
+def _awq(scheme: Any, built: BuiltModel) -> str | None:
     # SGLang never reads this key, and would take any packing for its own.
     stored = getattr(built.config.hf_config, "quantization_config", None) or {}
     packing = str(stored.get("version") or "gemm").lower()
     return None if packing.endswith("gemm") else f"it is packed as {packing}, and SGLang reads gemm only"
 
 
-def _gptq(scheme: Any, built: Built) -> str | None:
+def _gptq(scheme: Any, built: BuiltModel) -> str | None:
     config = scheme.quant_config
     if config.weight_bits != 4 or config.group_size not in (-1, 32, 64, 128, 256):
         return (
@@ -76,13 +76,13 @@ def _gptq(scheme: Any, built: Built) -> str | None:
     return "it is in act-order (desc_act), which SGLang cannot read on ROCm" if config.desc_act else None
 
 
-def _packed_experts(scheme: Any, built: Built) -> str | None:
+def _packed_experts(scheme: Any, built: BuiltModel) -> str | None:
     if scheme.num_bits != 4 or str(scheme.actorder).lower().endswith(("group", "dynamic")):
         return "SGLang reads such experts rightly only in 4 bits and without act-order"
     return None
 
 
-def _runs(scheme: Any, built: Built) -> None:
+def _runs(scheme: Any, built: BuiltModel) -> None:
     return None
 
 
@@ -116,7 +116,7 @@ _SCHEMES: dict[str, tuple[str, Rule]] = {
 }
 
 
-def scheme_refusal(layer: Any, built: Built) -> str | None:
+def scheme_refusal(layer: Any, built: BuiltModel) -> str | None:
     """Names the scheme and the cause. One that is not listed is left to SGLang where all its libraries are there."""
     if built.machine.target.family == "NVIDIA":
         return None

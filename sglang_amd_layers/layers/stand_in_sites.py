@@ -15,7 +15,7 @@ from ..ops.attention.rope import QK_ROPE
 from ..ops.gates import no_stand_ins
 from .attention.block import rotates_in_torch
 from .attention.qk_rope import fuses_its_norms, head_facts
-from .base import Built, Override, child_of
+from .base import BuiltModel, Override, child_of
 
 
 def _gated_width(mlp: Any) -> int | None:
@@ -24,20 +24,20 @@ def _gated_width(mlp: Any) -> int | None:
     return getattr(child_of(mlp, RowParallelLinear), "input_size_per_partition", None)
 
 
-def _activation_sites(built: Built) -> Iterator[Site]:
-    for placed in built.modules(SiluAndMul | GeluAndMul):
-        if width := _gated_width(placed.parent):
-            kind = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(placed.module, "approximate", None)]
+def _activation_sites(built: BuiltModel) -> Iterator[Site]:
+    for named in built.modules(SiluAndMul | GeluAndMul):
+        if width := _gated_width(named.parent):
+            kind = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(named.module, "approximate", None)]
             facts = {"dtype": built.dtype, "width": width, "kind": kind}
             yield Site("activation", ACT_AND_MUL.name, facts, stock=no_stand_ins(built.machine), optional=True)
 
 
-def _expert_activation_sites(built: Built) -> Iterator[Site]:
+def _expert_activation_sites(built: BuiltModel) -> Iterator[Site]:
     """SGLang's own kernels for experts call it between their GEMMs."""
-    for placed in built.modules(FusedMoE) if built.machine.needs_stand_ins else ():
-        config = placed.module.moe_runner_config
+    for named in built.modules(FusedMoE) if built.machine.needs_stand_ins else ():
+        config = named.module.moe_runner_config
         is_plain = config.is_gated and config.activation in KINDS and config.gemm1_alpha is None
-        if is_plain and getattr(placed.module.quant_method, "has_stock", True):
+        if is_plain and getattr(named.module.quant_method, "has_stock", True):
             facts = {"dtype": built.dtype, "width": config.intermediate_size_per_partition, "kind": config.activation}
             yield Site("activation", ACT_AND_MUL.name, facts, optional=True)
 
@@ -52,17 +52,17 @@ def _rope_stock_reason(layer: Any, rope: Any) -> str | None:
     return None
 
 
-def _rope_sites(built: Built) -> Iterator[Site]:
-    for placed in built.modules(RadixAttention):
-        layer = placed.parent
-        rope = getattr(layer, "rotary_emb", None) or getattr(placed.module, "rotary_emb", None)
+def _rope_sites(built: BuiltModel) -> Iterator[Site]:
+    for named in built.modules(RadixAttention):
+        layer = named.parent
+        rope = getattr(layer, "rotary_emb", None) or getattr(named.module, "rotary_emb", None)
         if rope is None or fuses_its_norms(layer, built.machine):
             continue
         if why := no_stand_ins(built.machine) or _rope_stock_reason(layer, rope):
             yield Site("RoPE", QK_ROPE.name, stock=why)
             continue
         # Under MLA only a part of each head reaches it, and SGLang casts the table of angles to the model's dtype.
-        facts = head_facts(placed.module, built) | {"head": rope.head_size, "rotated": rope.rotary_dim}
+        facts = head_facts(named.module, built) | {"head": rope.head_size, "rotated": rope.rotary_dim}
         facts |= {"neox": rope.is_neox_style, "table_dtype": built.dtype}
         yield Site("RoPE", QK_ROPE.name, facts, optional=True)
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ..hardware.machine import Machine
 from ..ops.gemm import chunking
-from .linear import is_unquantized, rows_per_call
+from .base import formats_of
+from .linear import is_unquantized, rows_per_call, within_the_limit
 from .quantization.fp8 import fp8_method
-from .quantization.int_weights import int_scheme
 
 
 def is_stock_quantized(layer: Any) -> bool:
     """A linear layer for which we have no method."""
-    return isinstance(layer, LinearBase) and not (is_unquantized(layer) or fp8_method(layer) or int_scheme(layer))
+    return isinstance(layer, LinearBase) and not (is_unquantized(layer) or fp8_method(layer) or formats_of(layer))
 
 
 def size_refusal(layer: Any, machine: Machine) -> str | None:
@@ -33,13 +33,7 @@ def size_refusal(layer: Any, machine: Machine) -> str | None:
 
 def _linear(stock: Callable[..., Tensor], layer: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
     outputs = getattr(layer, "output_size_per_partition", layer.output_size)
-    rows = rows_per_call(x[0] if isinstance(x, tuple) else x, outputs, layer.params_dtype)
-    if rows is None:
-        return stock(layer, x, *args, **kwargs)
-    if isinstance(x, tuple):
-        raise RuntimeError(f"This quantized GEMM would reach 2^31 bytes. Set --chunked-prefill-size to {rows} or less.")
-    parts = [stock(layer, part, *args, **kwargs) for part in x.flatten(0, -2).split(rows)]
-    return torch.cat(parts).unflatten(0, x.shape[:-1])
+    return within_the_limit(lambda part: stock(layer, part, *args, **kwargs), x, outputs, layer.params_dtype)
 
 
 def _experts(stock: Callable[..., Any], layer: Any, dispatch_output: Any) -> Any:

@@ -10,9 +10,9 @@ from ..ops.gates import no_aiter
 from ..settings import USE_AITER, switch
 from ..utils.layout import dtype_name
 from .attention.mla import JOINED, loaders_of, reads_fp8_back
-from .base import Built
+from .base import BuiltModel, formats_of, is_packed
 from .checkpoint.choice import INSTEAD
-from .quantization.fp8 import fp8_method, is_our_fp8
+from .quantization.fp8 import fp8_method
 from .quantization.int_formats import QuarkW4A16Int4
 from .quantization.int_weights import int_scheme
 from .schemes import INSTEAD_FOR_EXPERTS, scheme_refusal
@@ -23,10 +23,10 @@ def _left(name: str, op: str, refusal: str | None = None) -> Site:
     return Site(name, op, stock=f"this plugin leaves {name} to SGLang", refusal=refusal)
 
 
-def _mla_refusal(attention: Any, built: Built) -> str | None:
+def _mla_refusal(attention: Any, built: BuiltModel) -> str | None:
     """SGLang's code for MLA reads the weights of these projections itself."""
     output, machine = getattr(attention, "o_proj", None), built.machine
-    if any(map(int_scheme, attention.modules())):
+    if any(map(is_packed, attention.modules())):
         if not loaders_of(built.model):
             return f"This model's MLA attention cannot run with integer projections. {INSTEAD_FOR_EXPERTS}"
         if isinstance(int_scheme(getattr(attention, JOINED, None)), QuarkW4A16Int4):
@@ -37,7 +37,7 @@ def _mla_refusal(attention: Any, built: Built) -> str | None:
         if machine.target.family == "CDNA4" and not no_aiter(machine) and switch(USE_AITER) is not False:
             return f"With AITER on {machine.target.name}, MLA cannot have integer projections. Set {USE_AITER}=0."
         return None
-    if not machine.is_rocm or output is None or (is_our_fp8(output) and not reads_fp8_back(built)):
+    if not machine.is_rocm or output is None or (formats_of(output) and not reads_fp8_back(built)):
         return None
     if not hasattr(output, "weight"):
         return f"MLA attention with 4-bit projections cannot run on ROCm. {INSTEAD_FOR_EXPERTS}"
@@ -48,7 +48,7 @@ def _mla_refusal(attention: Any, built: Built) -> str | None:
     return None
 
 
-def _dtype_refusal(built: Built) -> str | None:
+def _dtype_refusal(built: BuiltModel) -> str | None:
     stored = built.config.hf_config.dtype
     if built.config.hf_config.model_type != "gpt_oss" or stored in (None, built.config.dtype):
         return None
@@ -56,13 +56,13 @@ def _dtype_refusal(built: Built) -> str | None:
     return f"SGLang builds gpt-oss's router and attention in {name}, whatever --dtype says. Use --dtype {name}."
 
 
-def sites(built: Built) -> Iterator[Site]:
+def sites(built: BuiltModel) -> Iterator[Site]:
     if why := _dtype_refusal(built):
         yield _left("layers of another dtype", "mixed_dtypes", why)
-    for placed in built.modules():
-        layer = placed.module
+    for named in built.modules():
+        layer = named.module
         if isinstance(layer, RadixAttention) and built.is_mla:
-            if why := _mla_refusal(placed.parent, built):
+            if why := _mla_refusal(named.parent, built):
                 yield _left("MLA attention", "mla", why)
         elif is_stock_quantized(layer):
             why = scheme_refusal(layer, built)

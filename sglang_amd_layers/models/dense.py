@@ -9,11 +9,12 @@ from dataclasses import replace
 import torch
 
 from ..hardware.machine import Machine
+from ..kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS
 from ..ops.attention.attention import IN_BACKEND
 from ..ops.attention.rope import stock_qk_rope_reason
 from ..ops.gates import no_stand_ins
 from ..ops.gemm.linear import row_padding
-from ..ops.quantization.fp8_linear import stock_fp8_reason
+from ..ops.quantization.linear import stock_fp8_reason
 from ..utils.layout import dtype_name
 from .model import Model, ModelShapes
 from .sites import DECODE_PHASE, PREFILL_PHASE, Site, under_hook
@@ -29,9 +30,10 @@ def _gemm_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str]) 
         padding = row_padding(k, getattr(torch, shapes.dtype), machine)
         return Site(name, op, {"dtype": shapes.dtype, "n": n, "k": k, "bias": name in biased, "padding": padding})
 
+    fp8 = FP8_BLOCKS if shapes.fp8_blocks else FP8_CHANNELS
     for name, (n, k) in shapes.projections.items():
         if shapes.quantization == "fp8":
-            facts = {"dtype": shapes.dtype, "n": n, "k": k, "bias": name in biased, "blocks": shapes.fp8_blocks}
+            facts = {"dtype": shapes.dtype, "n": n, "k": k, "bias": name in biased, "format": fp8.name}
             yield from under_hook("fp8", [Site(name, "fp8_linear", facts, stock=stock_fp8_reason(machine))])
         elif not shapes.quantization:
             yield from under_hook("linear", [plain(name, "linear", n, k)])
@@ -71,6 +73,5 @@ def dense_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str] =
     yield from _attention_sites(shapes, machine)
 
 
-def as_model(shapes: Model | ModelShapes, machine: Machine) -> Model:
-    """Bare shapes stand for a dense model of those sizes."""
-    return shapes if isinstance(shapes, Model) else Model(shapes, list(dense_sites(shapes, machine)))
+def dense_model(shapes: ModelShapes, machine: Machine) -> Model:
+    return Model(shapes, list(dense_sites(shapes, machine)))

@@ -1,6 +1,6 @@
 """A model on one rank: its sites, and the headline sizes that name its plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UserError, suggest
@@ -113,7 +113,7 @@ FALLBACK_SHAPES = ModelShapes(
 @dataclass(frozen=True)
 class Model:
     shapes: ModelShapes
-    sites: list[Site]
+    sites: list[Site] = field(default_factory=list)
     huge_pool: bool = False
     """Whether a layer's KV pool may be of the size for which Triton compiles other code on AMD."""
     bare_shapes: ModelShapes | None = None

@@ -34,7 +34,7 @@ class Site:
     refusal: str | None = None
     """Why nothing can run it rightly on this machine, and what would do. The model is then not served."""
     calls_aiter: bool = False
-    """Whether SGLang has a call of its own to AITER for it. That serves unless a check bars it, and then ours does."""
+    """Whether SGLang has a call of its own to AITER for it. That serves unless a check fails it, and then ours does."""
 
     @property
     def digest(self) -> str:

@@ -46,7 +46,7 @@ def example(make: Tensors, rows: int, width: int, kind: str) -> Arguments:
     return {"x": x, "kind": kind, "out": make.random(rows, width)}
 
 
-def exact_activation(gate: Tensor, kind: str) -> Tensor:
+def activation_oracle(gate: Tensor, kind: str) -> Tensor:
     if kind == "silu":
         return gate / (1 + (-gate).exp())
     if kind == "gelu":
@@ -54,9 +54,9 @@ def exact_activation(gate: Tensor, kind: str) -> Tensor:
     return gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
 
 
-def _exact(arguments: Arguments) -> Tensor:
+def _oracle(arguments: Arguments) -> Tensor:
     gate, up = arguments["x"].double().chunk(2, -1)
-    return up * exact_activation(gate, arguments["kind"])
+    return up * activation_oracle(gate, arguments["kind"])
 
 
 _OPTIONS = tuple({"width": 2100, "kind": kind} for kind in KINDS)
@@ -64,10 +64,11 @@ ACT_AND_MUL = Op(
     "act_and_mul",
     ActivationCall,
     [Route("triton", _triton_refusal, launch_act_and_mul), Route("torch", never, reference.act_and_mul)],
-    examples=Examples(example, decode_rows=(1, 13), mutates=("out",), exact=_exact, options=_OPTIONS),
+    examples=Examples(example, decode_rows=(1, 13), mutates=("out",), oracle=_oracle, options=_OPTIONS),
 )
 
 
+@ACT_AND_MUL.entry_point
 @custom_op("act_and_mul", mutates=("out",))
 def act_and_mul(x: Tensor, kind: str, out: Tensor, route: str | None = None) -> None:
     """out = activation(first half of x) * second half."""

@@ -20,20 +20,20 @@ def no_aiter(machine: Machine) -> str | None:
     return machine.lacks("aiter")
 
 
-def aiter_bar(op: str, machine: Machine) -> str | None:
+def aiter_failure(op: str, machine: Machine) -> str | None:
     """Why a check keeps the AITER of this machine from an op. Findings say nothing of a GPU that is only described."""
-    return findings().barred.get(op, {}).get("aiter") if machine.device_name and not no_aiter(machine) else None
+    return findings().disabled.get(op, {}).get("aiter") if machine.device_name and not no_aiter(machine) else None
 
 
 def only_aiter_refusal(layers: str, op: str, machine: Machine, fix: str = f"Set {USE_AITER}=0.") -> str | None:
-    """For layers in which ours cannot take the place of a barred AITER."""
-    bar = aiter_bar(op, machine)
-    return bar and f"This model's {layers} can only go to AITER, which is barred here: {bar}. {fix}"
+    """For layers in which ours cannot take the place of a disabled AITER."""
+    failure = aiter_failure(op, machine)
+    return failure and f"This model's {layers} can only go to AITER, which is disabled here: {failure}. {fix}"
 
 
 def goes_to_aiter(op: str, machine: Machine) -> bool:
     """Whether SGLang's own call to AITER may serve, where it has one. Otherwise ours does."""
-    return not (no_aiter(machine) or aiter_bar(op, machine))
+    return not (no_aiter(machine) or aiter_failure(op, machine))
 
 
 def no_stand_ins(machine: Machine) -> str | None:

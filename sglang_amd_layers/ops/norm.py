@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..hardware.machine import Machine
 from ..kernels import reference
-from ..kernels.attention.configs import RowTiles, norm_tiles
-from ..kernels.norm import PLAIN, NormForm, launch_rms_norm
+from ..kernels.norm import PLAIN, NormConfig, NormForm, launch_rms_norm, norm_config
 from ..routing.examples import EPS, Arguments, Build, Examples, Tensors
 from ..routing.op import Call, Op, Route
 from ..utils.layout import Layout, dense_rows, layout_key, row_groups
@@ -87,7 +86,7 @@ def _aiter_refusal(call: NormCall, machine: Machine) -> str | None:
     return _aiter_copy_refusal(call, machine) or strided
 
 
-def _aiter_doubt(call: NormCall, machine: Machine) -> str | None:
+def _aiter_needs_check(call: NormCall, machine: Machine) -> str | None:
     """CDNA4 converts in hardware. Before it, AITER's build drops the low bits (ROCm/aiter#5151)."""
     if call.x.dtype == torch.bfloat16 and machine.target.family == "CDNA3":
         return f"AITER's norm is built to truncate bfloat16 on {machine.target.name}"
@@ -138,12 +137,12 @@ def _triton_refusal(call: NormCall, machine: Machine) -> str | None:
 
 
 def _triton(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, tiles: RowTiles, form: NormForm = PLAIN
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, config: NormConfig, form: NormForm = PLAIN
 ) -> Normed:
     out = x.new_empty(x.shape)
     residual_out = None if residual is None else x.new_empty(x.shape)
     if x.numel():
-        launch_rms_norm(x, weight.contiguous(), eps, residual, out, residual_out, tiles, form)
+        launch_rms_norm(x, weight.contiguous(), eps, residual, out, residual_out, config, form)
     return out if residual_out is None else (out, residual_out)
 
 
@@ -151,8 +150,8 @@ def _triton_copy(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None,
     return _triton(x.contiguous(), weight, eps, None if residual is None else residual.contiguous(), **options)
 
 
-def _tiles(call: NormCall, machine: Machine) -> RowTiles:
-    return norm_tiles(machine.hardware, call.x.width)
+def _config(call: NormCall, machine: Machine) -> NormConfig:
+    return norm_config(machine.hardware, call.x.width)
 
 
 def _order(call: NormCall, machine: Machine) -> tuple[str, ...]:
@@ -176,7 +175,7 @@ def example(
     return {"x": x, "weight": weight, "eps": EPS, "residual": added} | form
 
 
-def _exact(arguments: Arguments) -> list[Tensor]:
+def _oracle(arguments: Arguments) -> list[Tensor]:
     residual = arguments.get("residual")
     total = arguments["x"].double() + (0 if residual is None else residual.double())
 
@@ -209,15 +208,17 @@ RMS_NORM = Op(
     "rms_norm",
     NormCall,
     [
-        Route("aiter", _aiter_refusal, _aiter, doubt=_aiter_doubt),
-        Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True, doubt=_aiter_doubt),
+        Route("aiter", _aiter_refusal, _aiter, needs_check=_aiter_needs_check),
+        Route(
+            "aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True, needs_check=_aiter_needs_check
+        ),
         Route("flashinfer", _flashinfer_refusal, _flashinfer),
-        Route("triton", _triton_refusal, _triton, _tiles),
-        Route("triton_copy", _triton_copy_refusal, _triton_copy, _tiles, variant_of="triton", copies=True),
+        Route("triton", _triton_refusal, _triton, _config),
+        Route("triton_copy", _triton_copy_refusal, _triton_copy, _config, variant_of="triton", copies=True),
         Route("torch", never, reference.rms_norm),
     ],
-    _order,
-    examples=Examples(example, timed=True, exact=_exact, unbiased=True, faults=_faults, options=_OPTIONS),
+    order=_order,
+    examples=Examples(example, timed=True, oracle=_oracle, unbiased=True, faults=_faults, options=_OPTIONS),
 )
 
 
@@ -267,6 +268,7 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor | None, route: str | None = ...,
     shift: float = ..., rounds_sum: bool = ..., rounds_before_gain: bool = ..., measured: int = ...,
 ) -> Normed: ...  # fmt: skip
+@RMS_NORM.entry_point
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, route: str | None = None,
     shift: float = 0.0, rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,

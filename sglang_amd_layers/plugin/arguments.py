@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -27,7 +26,7 @@ from ..hardware.machine import GPU_IN_USE, Machine
 from ..models.config_file import read_config
 from ..models.model import Model
 from ..ops.gates import goes_to_aiter, only_aiter_refusal
-from ..ops.quantization.fp8_linear import MLA_READS_WEIGHTS
+from ..ops.quantization.linear import MLA_READS_WEIGHTS
 from ..preflight.ask import GGUF, describe
 from ..preflight.description import Description, Request, refused
 from ..preflight.memory import as_flags
@@ -135,7 +134,7 @@ def let_lfm2_have_triton(server_args: Any, adjust: Callable[[Any], None]) -> Non
 
 def follow(found: Findings, args: Any) -> Findings:
     # A timing picks the route by the number of rows, so a prompt's result would depend on its batch.
-    found = replace(found, fastest={}, variations={}) if args.enable_deterministic_inference else found
+    found = Findings(found.passed, found.disabled) if args.enable_deterministic_inference else found
     adopt(found)
     return found
 
@@ -207,7 +206,7 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         description = _describe_or_refuse(server_args, machine)
         model = description.model
         plan.hand_down(follow(_checked_findings(args, machine, model), args))
-        # The checks may have barred what the flags ask for.
+        # The checks may have disabled what the flags ask for.
         if why := next(refusals(args, machine, model), None):
             raise UserError(why)
         _keep_rccl_from_hanging(args, machine)

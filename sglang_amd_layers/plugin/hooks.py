@@ -56,8 +56,6 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     from ..layers.checkpoint import loading as checkpoint
     from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
     from ..layers.moe.scaling import scale_once
-    from ..layers.quantization.fp8 import is_our_fp8
-    from ..layers.quantization.int_weights import int_scheme
     from ..layers.registry import OVERRIDES
     from ..layers.stock_gemms import split_at_the_limit
     from . import report
@@ -68,7 +66,7 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     keep_both_scales(model)
     split_at_the_limit(model, Machine.detect())
     widen_an_unscaled_cache(model)
-    absorb_rightly(model, Machine.detect(), lambda layer: bool(int_scheme(layer)) or is_our_fp8(layer))
+    absorb_rightly(model, Machine.detect())
     for override in OVERRIDES:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())

@@ -12,13 +12,13 @@ from ..checks import before_serving
 from ..hardware.machine import Machine
 from ..layers.attention import linear_attention
 from ..layers.attention.backend import is_encoder
-from ..layers.base import Built
+from ..layers.base import BuiltModel
 from ..layers.quantization import fp8
 from ..models.model import FALLBACK_SHAPES, Model
 from ..models.sites import PHASES, Site, merged, under_hook
 from ..ops.attention.aiter_attention import IS_CAUSAL
 from ..ops.attention.delta_rule import DELTA_RULE
-from ..ops.quantization.fp8_linear import MLA_READS_WEIGHTS
+from ..ops.quantization.linear import MLA_READS_WEIGHTS
 from ..routing.op import adopt, findings
 from ..server.defaults import ENCODER_BATCH_TOKENS
 from ..settings import HOOKS, STOCK, settings
@@ -29,27 +29,27 @@ def _gpu(machine: Machine) -> int:
 
 
 def check_our_kernels(machine: Machine, sites: list[Site]) -> None:
-    """Bars those that fail on the calls of a model that the launcher could not describe."""
+    """Disables those that fail on the calls of a model that the launcher could not describe."""
     if os.environ.get(before_serving.UNDESCRIBED):
         found = findings()
-        for op, libraries in before_serving.findings_without_a_model(machine, _gpu(machine), sites).barred.items():
-            found.barred[op] = found.barred.get(op, {}) | libraries
+        for op, libraries in before_serving.findings_without_a_model(machine, _gpu(machine), sites).disabled.items():
+            found.disabled[op] = found.disabled.get(op, {}) | libraries
         adopt(found)
 
 
-def check_the_delta_net(built: Built) -> None:
-    """Nothing can serve in its place, so it is checked here if the launcher has not. Its site then refuses a bar."""
+def check_the_delta_net(built: BuiltModel) -> None:
+    """Nothing can serve in its place, so it is checked here if the launcher has not. A failure refuses the model."""
     op, found, machine = DELTA_RULE.name, findings(), built.machine
-    if not machine.target.is_gpu or found.barred.get(op) or "stock" in found.passed.get(op, ()):
+    if not machine.target.is_gpu or found.disabled.get(op) or "stock" in found.passed.get(op, ()):
         return
     sites = merged(under_hook("linear_attention", linear_attention.sites(built)))
     if any(not site.stock for site in sites):
         checked = before_serving.findings_for_serving(machine, Model(FALLBACK_SHAPES, sites), _gpu(machine))
-        found.barred[op] = checked.barred.get(op, {})
+        found.disabled[op] = checked.disabled.get(op, {})
         adopt(found)
 
 
-def refusal(built: Built) -> str | None:
+def refusal(built: BuiltModel) -> str | None:
     if is_encoder(built) and (not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0):
         return (
             "This model's tokens attend to later ones or are pooled, so a cached prefix or a prompt in chunks "
@@ -62,7 +62,7 @@ def refusal(built: Built) -> str | None:
     return None
 
 
-def backend_refusal(built: Built) -> str | None:
+def backend_refusal(built: BuiltModel) -> str | None:
     """For when the attention hook is off, and so has not put our backend in place of AITER's."""
     backends = (getattr(built.runner, f"{phase}_attention_backend_str") for phase in PHASES)
     return f"{IS_CAUSAL}. Pass --attention-backend triton." if "aiter" in backends and is_encoder(built) else None

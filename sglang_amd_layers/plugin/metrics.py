@@ -1,4 +1,4 @@
-"""The ops' tallies, on SGLang's Prometheus endpoint. A thread copies them there, so that no step of the model does."""
+"""The call counts, on SGLang's Prometheus endpoint. A thread copies them there, so that no step of the model does."""
 
 import threading
 import time
@@ -22,19 +22,19 @@ class _Exporter:
         self.fallbacks = Counter(
             "sglang:amd_layers_fallbacks", "Calls on a route that was not in the start-up table.", [*self.by_op, "op"]
         )
-        barred = Gauge(
+        disabled = Gauge(
             "sglang:amd_layers_barred", "1 for a route that a check keeps out.", by_route, multiprocess_mode="max"
         )
-        for op, libraries in findings().barred.items():
+        for op, libraries in findings().disabled.items():
             for library in libraries:
-                barred.labels(**self.by_op, op=op, route=library).set(1)
+                disabled.labels(**self.by_op, op=op, route=library).set(1)
         self.exported: dict[tuple[str, str], int] = defaultdict(int)
 
     def update(self) -> None:
         for op in all_ops().values():
             # A copy, since the model's thread may add to it.
-            for route, tally in op.tallies.copy().items():
-                if new_calls := tally.calls - self.exported[op.name, route]:
+            for route, count in op.counts.copy().items():
+                if new_calls := count.calls - self.exported[op.name, route]:
                     self.exported[op.name, route] += new_calls
                     self.calls.labels(**self.by_op, op=op.name, route=route).inc(new_calls)
                     # Also by 0, so that an alert has a series to watch before the first fallback.

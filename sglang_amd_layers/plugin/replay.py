@@ -85,13 +85,13 @@ def _wrong_graph(graphs: Any) -> str | None:
 @contextmanager
 def _uncounted() -> Iterator[None]:
     """The counts of routes are evidence of what served."""
-    before = {(op.name, route): tally.calls for op in all_ops().values() for route, tally in op.tallies.items()}
+    before = {(op.name, route): count.calls for op in all_ops().values() for route, count in op.counts.items()}
     try:
         yield
     finally:
         for op in all_ops().values():
-            for route, tally in op.tallies.items():
-                tally.calls = before.get((op.name, route), 0)
+            for route, count in op.counts.items():
+                count.calls = before.get((op.name, route), 0)
 
 
 def _turn_off(graphs: Any) -> None:

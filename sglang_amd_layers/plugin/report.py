@@ -13,7 +13,7 @@ from ..errors import UserError, printable
 from ..hardware.machine import Machine
 from ..layers import unrouted
 from ..layers.attention import linear_attention
-from ..layers.base import Built
+from ..layers.base import BuiltModel
 from ..layers.moe import experts, router
 from ..layers.quantization import fp8, int_linear
 from ..layers.registry import OVERRIDES, sites_of
@@ -32,7 +32,7 @@ _due: set[str] = set()
 
 def refuse_before_loading(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """Follows `_initialize_model`. It catches what the launcher has not seen, such as a draft model."""
-    built = Built(model, model_config, Machine.detect(), model_config.dtype)
+    built = BuiltModel(model, model_config, Machine.detect(), model_config.dtype)
     late_checks.check_the_delta_net(built)
     if why := late_checks.refusal(built):
         raise UserError(why)
@@ -86,7 +86,7 @@ def announce(result: None, runner: Any) -> None:
     _refuse_stock_instances(runner)
     _backends.append(runner.decode_attention_backend_str)
     machine = Machine.detect()
-    built = Built(runner.model, runner.model_config, machine, runner.kv_cache_dtype, runner)
+    built = BuiltModel(runner.model, runner.model_config, machine, runner.kv_cache_dtype, runner)
     if why := late_checks.backend_refusal(built):
         raise UserError(why)
     sites = sites_of(built)
@@ -111,13 +111,13 @@ def _rank_report() -> dict[str, Any]:
         {
             "op": op.name,
             "route": route,
-            "calls": tally.calls,
-            "why": tally.why,
+            "calls": count.calls,
+            "why": count.why,
             "fallback": not op.is_planned(route),
             "copies": route in op.routes and op.routes[route].copies,
         }
         for op in all_ops().values()
-        for route, tally in op.tallies.items()
+        for route, count in op.counts.items()
     ]
     return {
         "tp_rank": parallel.tp_rank,

@@ -19,7 +19,7 @@ from ..models.config_file import check_limits
 from ..server.flags import read_flags
 from ..settings import DESCRIBING, ENABLE
 from ..utils.limits import PastLimit
-from ..utils.processes import tethered
+from ..utils.processes import supervised
 from .description import Description, Failure, FlagError, Request, refused
 from .estimate import estimate
 from .memory import GIB, gib
@@ -55,7 +55,7 @@ def child_environment(request: Request) -> dict[str, str]:
 def _run_child(request: Request) -> tuple[bytes, str]:
     """Its reply and its log. The request goes by pipe, since flags may hold secrets."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with tethered([sys.executable, "-P", "-m", _CHILD], env=child_environment(request), **pipes) as child:
+    with supervised([sys.executable, "-P", "-m", _CHILD], env=child_environment(request), **pipes) as child:
         reply, log = child.communicate(pickle.dumps(request))
     return reply, log.decode(errors="replace").strip() or f"exit code {child.returncode}"
 

@@ -19,7 +19,7 @@ from ..agreement.result import AGREES, DIFFERS, DUE, NOT_COMPARED, Agreement
 from ..checks import plan
 from ..hardware.machine import Machine
 from ..settings import DESCRIBING, ENABLE, SKIP_COMPARISON, switch
-from ..utils.processes import tethered
+from ..utils.processes import supervised
 from .description import Description
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def comparing(description: Description, machine: Machine) -> Iterator[Callable[[
         with (
             request.open() as stdin,
             log.open("w") as stderr,
-            tethered(
+            supervised(
                 COMMAND, env=environment() | {"TMPDIR": scratch}, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr
             ) as child,
         ):

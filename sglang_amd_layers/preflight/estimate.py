@@ -8,6 +8,7 @@ import torch
 
 from ..errors import UserError
 from ..hardware.machine import Machine
+from ..kernels.quantization.format import WeightFormat
 from ..models.config_file import read_config
 from ..models.dense import dense_sites, kv_dtype_of
 from ..models.model import Model, ModelShapes
@@ -17,7 +18,7 @@ from ..server.defaults import asked_backends, attention_backend
 from ..server.flags import read_flags
 from . import memory
 from .description import Description, Request, Verdict
-from .integers import Integers, integer_bytes, uniform_integers
+from .integers import quantized_site, uniform_integers
 
 # family -> the sizes for which it has a default of its own, which only transformers knows
 _FAMILIES = {
@@ -29,7 +30,7 @@ _FAMILIES = {
 _SIZES = ("num_hidden_layers", "intermediate_size", "max_position_embeddings")
 
 
-def _unknowable(config: dict[str, Any], shapes: ModelShapes, integers: Integers | None) -> str | None:
+def _unknowable(config: dict[str, Any], shapes: ModelShapes, integers: WeightFormat | None) -> str | None:
     family = str(config.get("model_type"))
     if family not in _FAMILIES or shapes.moe or shapes.mla:
         return f"its layers ({family}) are not those of a dense {', '.join(_FAMILIES)} model"
@@ -58,7 +59,8 @@ def _needs(
     }
     tables = elements.pop("lm_head") + (0 if config.get("tie_word_embeddings") else shapes.vocab * shapes.hidden)
     linear_elements = layers * sum(elements.values())
-    in_integers = sum(integer_bytes(site) for site in sites if site.op == "int_linear")
+    packed = [site.facts for site in sites if site.op == "int_linear"]
+    in_integers = sum(WeightFormat.named(facts["format"]).nbytes(facts["n"], facts["k"]) for facts in packed)
     linear_bytes = layers * in_integers or linear_elements * (1 if shapes.quantization else itemsize)
     copy_bytes = max(elements.values()) * itemsize if shapes.quantization else 0
     angles = config["max_position_embeddings"] * shapes.head * 4
@@ -122,7 +124,7 @@ def estimate(request: Request, no_sglang: str) -> Description:
     # SGLang's models of these families ignore a sliding window.
     plain = replace(shapes, window=0, quantization=None if integers else shapes.quantization)
     sites = list(dense_sites(plain, machine, _biased(config)))
-    sites = [integers.site(site) if integers and site.op == "linear" else site for site in sites]
+    sites = [quantized_site(site, integers) if integers and site.op == "linear" else site for site in sites]
     model, needs = Model(shapes, sites), _needs(config, shapes, sites, machine, flags.tp_size)
     backend = attention_backend(machine, model, flags.attention_backend).backend
     fit = _fit(needs, flags, request, request.memory_gib, backend) if request.memory_gib else memory.UNKNOWN

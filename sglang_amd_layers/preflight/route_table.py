@@ -9,19 +9,18 @@ from typing import NamedTuple
 from ..checks.cases import site_cases
 from ..hardware.machine import Machine
 from ..hardware.targets import COMPILED_TARGETS
-from ..models.dense import as_model
-from ..models.model import Model, ModelShapes
+from ..models.model import Model
 from ..models.sites import PHASES, Site
 from ..ops import all_ops
 from ..ops.attention import aiter_attention
 from ..ops.attention.attention import IN_BACKEND
-from ..ops.quantization.fp8_linear import LEFT_TO_AITER
+from ..ops.quantization.linear import LEFT_TO_AITER
 from ..routing.op import findings, library_of
 from ..server.defaults import Attention, attention_backend, heads_of
 
 
 @dataclass
-class Choice:
+class RouteInfo:
     route: str
     why: str
     evidence: str
@@ -31,8 +30,8 @@ class Choice:
 @dataclass
 class Layer:
     name: str
-    decode: Choice
-    prefill: Choice
+    decode: RouteInfo
+    prefill: RouteInfo
     limit_tokens: int | None = None
     """The tokens in one batch from which a GEMM is split, or in a KV pool too large for AITER's attention."""
     routes: dict[str, list[str]] = field(default_factory=dict)
@@ -52,20 +51,20 @@ def evidence(op: str, route: str, machine: Machine) -> str:
 
 class _Outcome(NamedTuple):
     op: str
-    choice: Choice
+    info: RouteInfo
     routes: set[str]
     limit_tokens: int | None = None
 
 
-def _choice(op: str, route: str, why: str, machine: Machine, rejected: dict[str, str] | None = None) -> Choice:
-    return Choice(
-        route, why, evidence(all_ops()[op].judged_as if op in all_ops() else op, route, machine), rejected or {}
+def _info(op: str, route: str, why: str, machine: Machine, rejected: dict[str, str] | None = None) -> RouteInfo:
+    return RouteInfo(
+        route, why, evidence(all_ops()[op].checked_as if op in all_ops() else op, route, machine), rejected or {}
     )
 
 
 def _only(route: str, site: Site, why: str, machine: Machine, limit_tokens: int | None = None) -> _Outcome:
     """For a site that takes one route at any number of rows."""
-    return _Outcome(site.op, _choice(site.op, route, why, machine), {route}, limit_tokens)
+    return _Outcome(site.op, _info(site.op, route, why, machine), {route}, limit_tokens)
 
 
 def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
@@ -74,7 +73,7 @@ def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
         return _only("stock", site, site.stock, machine)
     if not (cases := [case for case in site_cases(site) if case.phase == phase]):
         return None
-    _, call = cases[0].call()
+    call = cases[0].call()
     limit = call.limit_tokens(machine)
     if site.stock:
         return _only("stock", site, site.stock, machine, limit)
@@ -82,8 +81,8 @@ def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
     shown = decisions[0]
     # Variants of a refused route only repeat its reason.
     rejected = {name: why for name, why in shown.rejected.items() if name == library_of(name) != "stock"}
-    choice = _choice(site.op, shown.route, shown.why, machine, rejected)
-    return _Outcome(site.op, choice, {decision.route for decision in decisions}, limit)
+    info = _info(site.op, shown.route, shown.why, machine, rejected)
+    return _Outcome(site.op, info, {decision.route for decision in decisions}, limit)
 
 
 def _in_backend(ours: _Outcome, site: Site, machine: Machine, attention: Attention) -> _Outcome:
@@ -95,16 +94,16 @@ def _in_backend(ours: _Outcome, site: Site, machine: Machine, attention: Attenti
         return ours
     if attention.backend != "triton":
         return _only("stock", site, attention.why, machine)
-    rejected = ours.choice.rejected | ({"aiter": attention.why} if machine.target.is_amd else {})
-    return ours._replace(choice=replace(ours.choice, why=attention.why, rejected=rejected))
+    rejected = ours.info.rejected | ({"aiter": attention.why} if machine.target.is_amd else {})
+    return ours._replace(info=replace(ours.info, why=attention.why, rejected=rejected))
 
 
 def _layers(name: str, decodes: list[_Outcome], prefills: list[_Outcome]) -> list[Layer]:
     """One row, or one more for each further route that sites of this name take."""
 
     def by_route(outcomes: list[_Outcome]) -> list[list[_Outcome]]:
-        routes = dict.fromkeys(outcome.choice.route for outcome in outcomes)
-        return [[outcome for outcome in outcomes if outcome.choice.route == route] for route in routes]
+        routes = dict.fromkeys(outcome.info.route for outcome in outcomes)
+        return [[outcome for outcome in outcomes if outcome.info.route == route] for route in routes]
 
     columns = by_route(decodes or prefills), by_route(prefills or decodes)
     layers = []
@@ -116,15 +115,12 @@ def _layers(name: str, decodes: list[_Outcome], prefills: list[_Outcome]) -> lis
         limit = min(filter(None, (outcome.limit_tokens for outcome in prefill)), default=None)
         label = name if number == 1 else f"{name} ({number})"
         listed = {op: sorted(names) for op, names in routes.items()}
-        layers.append(Layer(label, decode[0].choice, prefill[0].choice, limit, listed))
+        layers.append(Layer(label, decode[0].info, prefill[0].info, limit, listed))
     return layers
 
 
-def outlook(
-    shapes: Model | ModelShapes, machine: Machine, asked_backends: Mapping[str, str] | None = None
-) -> list[Layer]:
+def route_table(model: Model, machine: Machine, asked_backends: Mapping[str, str] | None = None) -> list[Layer]:
     """`asked_backends` holds the attention backend that the user named for a phase."""
-    model = as_model(shapes, machine)
     backends = {phase: attention_backend(machine, model, (asked_backends or {}).get(phase)) for phase in PHASES}
     named: dict[str, dict[str, list[_Outcome]]] = {}
     for site in model.sites:
@@ -141,7 +137,7 @@ def outlook(
 def default_libraries(model: Model, machine: Machine) -> set[tuple[str, str]]:
     """The (op, library) pairs that serve the model in a process that has adopted no plan."""
     pairs = {(site.op, "aiter") for site in model.sites if site.calls_aiter or site.stock == LEFT_TO_AITER}
-    for layer in outlook(model, machine):
+    for layer in route_table(model, machine):
         for op in layer.routes.keys() & all_ops().keys():
-            pairs |= {(all_ops()[op].judged_as, library_of(route)) for route in layer.routes[op]}
+            pairs |= {(all_ops()[op].checked_as, library_of(route)) for route in layer.routes[op]}
     return pairs

@@ -80,13 +80,22 @@ class Tensors:
         return list(packed.split(heads, dim=1))
 
 
+def tensors_in(arguments: Arguments) -> dict[str, Tensor]:
+    """By name. Those inside a named tuple, such as a weight, are named as in "weight.scale"."""
+    found = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    for name, value in arguments.items():
+        if hasattr(value, "_asdict"):
+            found |= {f"{name}.{part}": tensor for part, tensor in tensors_in(value._asdict()).items()}
+    return found
+
+
 Build = Callable[[Tensors], Arguments]
 
 
 @dataclass(frozen=True)
 class Examples:
     build: Callable[..., Arguments]
-    """(tensors, rows, **a site's facts) -> the arguments of the op's public function."""
+    """(tensors, rows, **a site's facts) -> the arguments of the op's function."""
     decode_rows: tuple[int, ...] = (1, 13, 40)
     prefill_rows: tuple[int, ...] = (PREFILL_TOKENS,)
     """Between them these reach every launch config, route limit and timing key. `explain` shows the first of each."""
@@ -94,21 +103,21 @@ class Examples:
     """Whether `tune` times its routes."""
     mutates: tuple[str, ...] = ()
     """The arguments that hold the result, for an op that works in place."""
-    exact: Callable[[Arguments], Tensor | list[Tensor]] = field(kw_only=True)
+    oracle: Callable[[Arguments], Tensor | list[Tensor]] = field(kw_only=True)
     """The float64 results, already sampled, from code that no route shares."""
     sample: Callable[[Tensor], Tensor] = lambda result: result
     unbiased: bool = False
     """Whether a result that is rounded towards zero fails the check."""
     faults: Callable[[Machine, Mapping[str, Any]], Iterable[tuple[str, Build]]] = lambda machine, facts: ()
     """Named calls on which faults have shown before, given the facts of one of the model's sites."""
-    trial: Callable[..., Arguments] | None = None
+    stress_case: Callable[..., Arguments] | None = None
     """(tensors, **a site's facts) -> one more call, past each round of the kernels' loops. It is never timed."""
     options: tuple[Mapping[str, Any], ...] = ()
     """The facts of a few small sites, which between them use every argument and compile-time branch of the op.
 
     One may also give `rows`, to reach a kernel that is for that many.
     """
-    turns: Callable[[Arguments], list[Arguments]] | None = None
+    rotations: Callable[[Arguments], list[Arguments]] | None = None
     """For timing an op that reads only a part of its weights: calls on the same weights that read other parts."""
     rounded_steps: int = 0
     """For a chain of kernels that hand on steps in the first result's dtype: how many. Every result bears them."""

@@ -1,23 +1,38 @@
 """Picks a route for a call. Can it run, did it pass here and is it fastest are asked apart, in that order."""
 
 import inspect
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, asdict, dataclass, fields
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import msgspec
 import torch
 
 from ..hardware.machine import Machine
 from ..settings import STRICT, settings
 from ..utils.layout import Layout, layout_key
-from .examples import Examples
+from .examples import Arguments, Examples
 
 # Keys hold exact shapes, so that no bucket can carry a route past a size limit. This bounds what that costs.
 _MAX_REMEMBERED = 4096
-# How the reason for a bar begins when the route's check did not finish. Such a bar lasts for one run.
+# How the reason begins for a route that is disabled because its check did not finish. That lasts for one run.
 NOT_CHECKED = "not checked yet"
+
+
+def _as_fact(value: Any) -> Any:
+    """A tensor, or its `layout_key`, as a `Layout`. In a named tuple, such as a weight, each field is taken alike."""
+    value = layout_key(value) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, Layout) or not isinstance(value, tuple):
+        return value
+    return type(value)(*map(_as_fact, value)) if hasattr(value, "_fields") else Layout(*value)
+
+
+def _layouts(facts: Iterable[Any]) -> Iterator[Layout]:
+    for fact in facts:
+        if isinstance(fact, tuple):
+            yield from [fact] if isinstance(fact, Layout) else _layouts(fact)
 
 
 @dataclass(frozen=True)
@@ -25,7 +40,7 @@ class Call:
     """The facts of one call. Fields are named after the op's parameters, tensors as their `Layout`."""
 
     def __post_init__(self) -> None:
-        devices = {str(value.device) for value in vars(self).values() if isinstance(value, Layout)}
+        devices = {str(layout.device) for layout in _layouts(vars(self).values())}
         if len(devices) > 1:
             raise ValueError(f"The tensors are on {' and '.join(sorted(devices))}. Move them to one device.")
         self.validate()
@@ -35,7 +50,7 @@ class Call:
 
     @property
     def device(self) -> torch.device:
-        return next(value.device for value in vars(self).values() if isinstance(value, Layout))
+        return next(_layouts(vars(self).values())).device
 
     @property
     def timing_key(self) -> str:
@@ -48,6 +63,8 @@ class Call:
 
 
 C = TypeVar("C", bound=Call)
+F = TypeVar("F", bound=Callable[..., Any])
+Adapter = Callable[..., Arguments]
 
 
 @dataclass(frozen=True)
@@ -55,17 +72,21 @@ class Route(Generic[C]):
     name: str
     refusal: Callable[[C, Machine], str | None]
     run: Callable[..., Any]
-    tiles: Callable[[C, Machine], Any] | None = None
+    config: Callable[[C, Machine], Any] | None = None
     variant_of: str | None = None
-    """The plain route through the same library. A failed check bars the two together."""
+    """The plain route through the same library. A failed check disables the two together."""
     copies: bool = False
     splits: bool = False
-    doubt: Callable[[C, Machine], str | None] = lambda call, machine: None
+    needs_check: Callable[[C, Machine], str | None] = lambda call, machine: None
     """Why its source says that it is inexact for a call. It then serves only where `doctor` has passed it."""
 
     @property
     def library(self) -> str:
         return self.variant_of or self.name
+
+
+def hand_over() -> None:
+    """Stands for SGLang's own kernel, which the layer calls itself when it is given this."""
 
 
 @dataclass(frozen=True)
@@ -74,30 +95,31 @@ class Decision:
     rejected: dict[str, str]
     """The routes that cannot or may not run this call, each with the reason."""
     why: str
-    tiles: Any = None
+    config: Any = None
 
 
-@dataclass
-class Findings:
-    """What `doctor` and `tune` learned on this machine. They can bar and reorder routes, but not enable one."""
+class Findings(msgspec.Struct):
+    """What `doctor` and `tune` learned on this machine. They can disable and reorder routes, but not enable one."""
 
-    passed: dict[str, list[str]] = field(default_factory=dict)
+    passed: dict[str, list[str]] = msgspec.field(default_factory=dict)
     """op -> libraries"""
-    barred: dict[str, dict[str, str]] = field(default_factory=dict)
+    disabled: dict[str, dict[str, str]] = msgspec.field(default_factory=dict, name="barred")
     """op -> library -> reason"""
-    fastest: dict[str, dict[str, str]] = field(default_factory=dict)
+    fastest: dict[str, dict[str, str]] = msgspec.field(default_factory=dict)
     """op -> timing key -> route"""
-    variations: dict[str, dict[str, str]] = field(default_factory=dict)
-    """op -> timing key -> the named change to our kernel's launch config that was fastest"""
+    configs: dict[str, dict[str, list[dict[str, Any]]]] = msgspec.field(default_factory=dict)
+    """op -> timing key -> the fields of each launch config that beat our kernel's default on one of those calls"""
 
 
 @dataclass(slots=True)
-class Tally:
+class CallCount:
     why: str
     calls: int = 0
 
 
 OPS: dict[str, "Op[Any]"] = {}
+# What `explain` takes: each op's function, and the public ones that only adapt their arguments for it.
+_ENTRY_POINTS: dict[Callable[..., Any], tuple["Op[Any]", Adapter]] = {}
 _findings = Findings()
 
 
@@ -111,47 +133,61 @@ class Op(Generic[C]):
         name: str,
         call_type: type[C],
         routes: Sequence[Route[C]],
+        examples: Examples,
         order: Callable[[C, Machine], Sequence[str]] | None = None,
-        judged_as: str | None = None,
-        examples: Examples | None = None,
+        checked_as: str | None = None,
     ) -> None:
-        """`order` gives the default preference, if not that of `routes`. `judged_as` shares another op's findings."""
+        """`order` gives the default preference, if not that of `routes`. `checked_as` shares another op's findings."""
         self.name = name
         self.call_type = call_type
         self.routes = {route.name: route for route in routes}
         self.order = order or (lambda call, machine: list(self.routes))
-        self.judged_as = judged_as or name
-        self._examples = examples
+        self.checked_as = checked_as or name
+        self.examples = examples
+        self._function: Callable[..., Any] | None = None
+        self._trying: Any = None
         self._defaults = {fact.name: None if fact.default is MISSING else fact.default for fact in fields(call_type)}
         self.planned: set[str] | None = None
         """In a server, the routes of the model's sites."""
-        self.tallies: dict[str, Tally] = {}
-        self._seen: dict[tuple[Any, ...], tuple[Callable[..., Any], Tally]] = {}
+        self.counts: dict[str, CallCount] = {}
+        self._seen: dict[tuple[Any, ...], tuple[Callable[..., Any], CallCount]] = {}
         OPS[name] = self
 
-    @property
-    def examples(self) -> Examples:
-        if self._examples is None:
-            raise ValueError(f"{self.name} was defined without `examples`, so it cannot be checked or explained.")
-        return self._examples
+    def entry_point(self, function: F) -> F:
+        """Marks the function that makes this op's calls. Its parameters are the facts, and its examples' keys."""
+        self._function = function
+        return self.adapted(dict)(function)
+
+    def adapted(self, adapter: Adapter) -> Callable[[F], F]:
+        """Marks a public function. `adapter` turns its arguments into those of the op's own function."""
+
+        def register(function: F) -> F:
+            _ENTRY_POINTS[function] = self, adapter
+            return function
+
+        return register
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The public function, which stands beside the op's `Call` and has the name that it is judged by."""
-        return getattr(sys.modules[self.call_type.__module__], self.judged_as)
+        return self._function or OPS[self.checked_as].function
+
+    def call(self, **arguments: Any) -> C:
+        """The facts of calling `function` with these arguments."""
+        given = _with_defaults(self.function, **arguments)
+        return self.describe(*(given.get(fact.name, fact.default) for fact in fields(self.call_type)))
 
     def describe(self, *facts: Any) -> C:
-        return self.call_type(*(Layout(*fact) if isinstance(fact, tuple) else fact for fact in facts))
+        return self.call_type(*map(_as_fact, facts))
 
     def rejections(self, call: C, machine: Machine, found: Findings, forced: str | None = None) -> dict[str, str]:
         """route -> why it may not run this call"""
         rejected = {name: why for name, route in self.routes.items() if (why := route.refusal(call, machine))}
         for name in self.routes.keys() - rejected.keys():
-            library, doubt = self.routes[name].library, self.routes[name].doubt(call, machine)
-            if failure := found.barred.get(self.judged_as, {}).get(library):
-                rejected[name] = f"barred by a check on this machine: {failure}"
-            elif doubt and name != forced and library not in found.passed.get(self.judged_as, ()):
-                rejected[name] = f"{doubt}, and `doctor` has not passed it here"
+            library, needs_check = self.routes[name].library, self.routes[name].needs_check(call, machine)
+            if failure := found.disabled.get(self.checked_as, {}).get(library):
+                rejected[name] = f"disabled by a check on this machine: {failure}"
+            elif needs_check and name != forced and library not in found.passed.get(self.checked_as, ()):
+                rejected[name] = f"{needs_check}, and `doctor` has not passed it here"
         return rejected
 
     def choose(self, call: C, machine: Machine, forced: str | None = None) -> Decision:
@@ -163,8 +199,8 @@ class Op(Generic[C]):
             raise ValueError(f"Route {forced!r} cannot run this {self.name} call: {rejected[forced]}.")
         candidates = [
             (forced, "forced"),
-            (settings().prefer.get(self.judged_as), "preferred by a setting"),
-            (found.fastest.get(self.judged_as, {}).get(call.timing_key), "fastest when tuned here"),
+            (settings().prefer.get(self.checked_as), "preferred by a setting"),
+            (found.fastest.get(self.checked_as, {}).get(call.timing_key), "fastest when tuned here"),
         ]
         defaults = self.order(call, machine)
         passed_over = next((rejected[name] for name in defaults[:1] if name in rejected), None)
@@ -173,14 +209,28 @@ class Op(Generic[C]):
         route, why = next(allowed, (None, ""))
         if route is None:
             raise ValueError(f"No route can run this {self.name} call: {rejected}")
-        tiles = route.tiles(call, machine) if route.tiles else None
-        if route.name == "triton" and tiles:
-            tiles = tiles.variations().get(found.variations.get(self.judged_as, {}).get(call.timing_key), tiles)
-        return Decision(route.name, rejected, why, tiles)
+        config = route.config(call, machine) if route.config else None
+        if route.name == "triton" and config:
+            # A stored config counts only if `tune` could have chosen it for this call.
+            tuned = found.configs.get(self.checked_as, {}).get(call.timing_key)
+            winners = (one for one in config.candidates().values() if asdict(one) in tuned) if tuned else iter(())
+            config = self._trying or next(winners, config)
+        return Decision(route.name, rejected, why, config)
+
+    @contextmanager
+    def trying(self, config: Any) -> Iterator[None]:
+        """Within this, our kernel is launched with `config`. None leaves it its own."""
+        self._trying = config
+        self.forget()
+        try:
+            yield
+        finally:
+            self._trying = None
+            self.forget()
 
     def bind(self, decision: Decision) -> Callable[..., Any]:
         run = self.routes[decision.route].run
-        return run if decision.tiles is None else partial(run, tiles=decision.tiles)
+        return run if decision.config is None else partial(run, config=decision.config)
 
     def select(self, *key: Any) -> Callable[..., Any]:
         """The function that runs a call, given its facts in field order and then a forced route or None."""
@@ -191,7 +241,7 @@ class Op(Generic[C]):
             decision = self.choose(call, Machine.detect(call.device), forced)
             if len(self._seen) >= _MAX_REMEMBERED:
                 self._seen.clear()
-            seen = self._seen[key] = self.bind(decision), self._tally(decision.route, decision.why)
+            seen = self._seen[key] = self.bind(decision), self._count(decision.route, decision.why)
         seen[1].calls += 1
         return seen[0]
 
@@ -202,23 +252,23 @@ class Op(Generic[C]):
     def count_stock(self, why: str) -> None:
         """Records a call that a layer handed to SGLang's own code."""
         if not torch.compiler.is_compiling():
-            self._tally("stock", why).calls += 1
+            self._count("stock", why).calls += 1
 
     def is_planned(self, route: str) -> bool:
         """A split past the size limit counts as its plain route."""
         plain = self.routes[route].library if route in self.routes and self.routes[route].splits else route
         return self.planned is None or not self.planned.isdisjoint((route, plain))
 
-    def _tally(self, route: str, why: str) -> Tally:
-        if route not in self.tallies:
+    def _count(self, route: str, why: str) -> CallCount:
+        if route not in self.counts:
             if settings().strict and not self.is_planned(route):
                 raise RuntimeError(f"{self.name} fell back to {route} ({why}), which {STRICT} forbids.")
-            self.tallies[route] = Tally(why)
-        return self.tallies[route]
+            self.counts[route] = CallCount(why)
+        return self.counts[route]
 
     def forget(self) -> None:
         self._seen.clear()
-        self.tallies.clear()
+        self.counts.clear()
 
 
 def findings() -> Findings:
@@ -233,15 +283,18 @@ def adopt(found: Findings) -> None:
         op.forget()
 
 
-def call_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Op[Any], Call]:
-    """The op behind one of the package's functions, and the facts of calling it with these arguments."""
-    op = OPS.get(getattr(function, "__name__", ""))
-    if op is None or not function.__module__.startswith("sglang_amd_layers."):
-        raise ValueError(f"{function!r} is not a routed op. Pass rms_norm, linear or another of this package's ops.")
+def _with_defaults(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Arguments:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    values = [bound.arguments.get(fact.name, fact.default) for fact in fields(op.call_type)]
-    return op, op.describe(*(layout_key(value) if isinstance(value, torch.Tensor) else value for value in values))
+    return bound.arguments
+
+
+def call_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Op[Any], Call]:
+    """The op behind one of the package's functions, and the facts of calling it with these arguments."""
+    if function not in _ENTRY_POINTS:
+        raise ValueError(f"{function!r} is not a routed op. Pass rms_norm, linear or another of this package's ops.")
+    op, adapter = _ENTRY_POINTS[function]
+    return op, op.call(**adapter(**_with_defaults(function, *args, **kwargs)))
 
 
 def explain(function: Callable[..., Any], *args: Any, machine: Machine | None = None, **kwargs: Any) -> Decision:

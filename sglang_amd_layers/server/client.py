@@ -1,17 +1,14 @@
-"""Talks to a running SGLang server."""
+"""Talks to a running SGLang server. It uses no proxy, and a redirect to another host does not take the key along."""
 
 import asyncio
 import email.utils
-import http.client
 import os
 import resource
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
@@ -26,46 +23,7 @@ from .keys import clean
 _ATTEMPTS = 3
 _LONGEST_WAIT = 30
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
-# A proxy set for downloads must not stand between us and the server.
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_given_key: ContextVar[str | None] = ContextVar("api_key", default=None)
-
-
-@contextmanager
-def using_key(key: str | None) -> Iterator[None]:
-    """For every request in the block. Without one, it is looked for in the environment."""
-    earlier = _given_key.set(key)
-    try:
-        yield
-    finally:
-        _given_key.reset(earlier)
-
-
-def _key() -> tuple[str, str]:
-    """Where it is from, and the key. Both are empty if there is none."""
-    places = {"--api-key": _given_key.get()} | {name: os.environ.get(name) for name in API_KEYS}
-    for place, value in places.items():
-        if key := clean(value, place):
-            return place, key
-    return "", ""
-
-
-def _headers() -> dict[str, str]:
-    key = _key()[1]
-    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-
-
-def _open(url: str, body: bytes | None, timeout: float) -> Any:
-    request = urllib.request.Request(url, body)
-    for name, value in _headers().items():
-        # So that a redirect cannot take the key to another host.
-        request.add_unredirected_header(name, value)
-    return _DIRECT.open(request, timeout=timeout)
-
-
-def _needs_a_key() -> str:
-    refused = f", and refused the one in {place}" if (place := _key()[0]) else ""
-    return f"this server needs a key{refused}. Pass its key as --api-key, or set {API_KEY}"
+_NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 
 
 def base_url(host: str, port: int) -> str:
@@ -75,50 +33,6 @@ def base_url(host: str, port: int) -> str:
     if name.count(":") == 1:
         raise UserError(f"--host {host} holds a port. Pass the port as --port.")
     return f"{scheme or 'http'}://{f'[{name}]' if ':' in name and '[' not in name else name}:{port}"
-
-
-def get_json(url: str, path: str, timeout: float = 60) -> dict[str, Any]:
-    """Empty if the server answers, but not with a JSON object."""
-    try:
-        with _open(url + path, None, timeout) as response:
-            reply = load_json(response.read(), url + path)
-    except urllib.error.HTTPError as error:
-        if error.code == http.HTTPStatus.UNAUTHORIZED:
-            raise UserError(f"{url}: {_needs_a_key()}.") from None
-        return {}
-    except UserError:
-        raise
-    except ValueError:
-        return {}
-    except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise UserError(f"No server answers at {url} ({reason}). Start one, or check --host and --port.") from error
-    return reply if isinstance(reply, dict) else {}
-
-
-def post_json(url: str, path: str, body: Mapping[str, Any], timeout: float) -> Any:
-    try:
-        with _open(url + path, msgspec.json.encode(body), timeout) as response:
-            return load_json(response.read(), "Its reply")
-    except urllib.error.HTTPError as error:
-        raise UserError(f"A request to {path} failed: {_http_error(error.code, error.read())}") from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UserError(f"A request to {path} failed: {one_line(error)}") from error
-
-
-def _http_error(status: int, body: bytes) -> str:
-    if status == http.HTTPStatus.UNAUTHORIZED:
-        return f"HTTP {status}: {_needs_a_key()}"
-    # It goes into records, and a proxy's error may quote the request's headers.
-    return f"HTTP {status}: {' '.join(hide(body.decode(errors='replace'), [_key()[1]]).split())[:200]}"
-
-
-def is_ready(url: str) -> bool:
-    try:
-        with _DIRECT.open(f"{url}/health", timeout=60):
-            return True
-    except (OSError, http.client.HTTPException):
-        return False
 
 
 def rank_reports(server_info: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -166,25 +80,6 @@ def _asked_to_wait(retry_after: str) -> float:
     return 0
 
 
-async def _generate(session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]) -> Reply:
-    wait = 0.0
-    for attempt in range(_ATTEMPTS):
-        await asyncio.sleep(min(max(wait, 0.5 * attempt), _LONGEST_WAIT))
-        try:
-            async with session.post(f"{url}/generate", json=body) as response:
-                content, wait = await response.read(), _asked_to_wait(response.headers.get("Retry-After", ""))
-            reply = _reply(content) if response.status == 200 else Reply(error=_http_error(response.status, content))
-            if not reply.error or response.status not in (200, *_WORTH_RETRYING):
-                break
-        except TimeoutError:
-            reply = Reply(error="timed out")
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
-            reply = Reply(error=f"a reply that SGLang would not give: {failure}")
-        except aiohttp.ClientError as failure:
-            reply = Reply(error=f"{type(failure).__name__}: {failure}")
-    return reply
-
-
 def _allow_sockets(count: int) -> int:
     """Raises the limit on open files, which is commonly 1,024, and returns how many requests fit under it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -195,23 +90,112 @@ def _allow_sockets(count: int) -> int:
     return max(1, min(count, soft - spare))
 
 
-def generate_all(
-    url: str,
-    bodies: Mapping[int, Mapping[str, Any]],
-    parallel: int,
-    timeout: float,
-    on_reply: Callable[[int, Reply], None],
-) -> None:
-    """Calls `on_reply` exactly once for each body, as its reply or its last failure arrives."""
-    waiting = iter(bodies.items())
+class Client:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        """Without a key, one is looked for in the environment."""
+        self.url = url
+        places = {"--api-key": key} | {name: os.environ.get(name) for name in API_KEYS}
+        keys = ((place, clean(value, place)) for place, value in places.items())
+        self._key_place, self._key = next(((place, found) for place, found in keys if found), ("", ""))
 
-    async def work(session: aiohttp.ClientSession) -> None:
-        for key, body in waiting:
-            on_reply(key, await _generate(session, url, body))
+    def _session(self, timeout: float) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=timeout),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+        )
 
-    async def run() -> None:
-        limits, connector = aiohttp.ClientTimeout(total=timeout), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=limits, headers=_headers()) as session:
-            await asyncio.gather(*(work(session) for _ in range(_allow_sockets(min(parallel, len(bodies))))))
+    def _request(self, method: str, path: str, timeout: float, body: Any = None) -> tuple[int, bytes]:
+        async def send() -> tuple[int, bytes]:
+            async with self._session(timeout) as session, session.request(method, self.url + path, json=body) as reply:
+                return reply.status, await reply.read()
 
-    asyncio.run(run())
+        return asyncio.run(send())
+
+    def _needs_a_key(self) -> str:
+        refused = f", and refused the one in {self._key_place}" if self._key else ""
+        return f"this server needs a key{refused}. Pass its key as --api-key, or set {API_KEY}"
+
+    def _http_error(self, status: int, body: bytes) -> str:
+        if status == HTTPStatus.UNAUTHORIZED:
+            return f"HTTP {status}: {self._needs_a_key()}"
+        # It goes into records, and a proxy's error may quote the request's headers.
+        return f"HTTP {status}: {' '.join(hide(body.decode(errors='replace'), [self._key]).split())[:200]}"
+
+    def get(self, path: str, timeout: float = 60) -> dict[str, Any]:
+        """Empty if the server answers, but not with a JSON object."""
+        try:
+            status, content = self._request("GET", path, timeout)
+        except _NO_ANSWER as error:
+            raise UserError(
+                f"No server answers at {self.url} ({self._reason(error)}). Start one, or check --host and --port."
+            ) from None
+        if status == HTTPStatus.UNAUTHORIZED:
+            raise UserError(f"{self.url}: {self._needs_a_key()}.")
+        try:
+            reply = load_json(content, self.url + path) if status == HTTPStatus.OK else {}
+        except UserError:
+            raise
+        except ValueError:
+            return {}
+        return reply if isinstance(reply, dict) else {}
+
+    def post(self, path: str, body: Mapping[str, Any], timeout: float) -> Any:
+        try:
+            status, content = self._request("POST", path, timeout, body)
+            if status == HTTPStatus.OK:
+                return load_json(content, "Its reply")
+        except (*_NO_ANSWER, ValueError) as error:
+            raise UserError(f"A request to {path} failed: {self._reason(error)}") from None
+        raise UserError(f"A request to {path} failed: {self._http_error(status, content)}")
+
+    def _reason(self, error: Exception) -> str:
+        return "timed out" if isinstance(error, TimeoutError) else hide(one_line(error), [self._key])
+
+    def is_ready(self) -> bool:
+        try:
+            return self._request("GET", "/health", 60)[0] == HTTPStatus.OK
+        except _NO_ANSWER:
+            return False
+
+    async def _generate(self, session: aiohttp.ClientSession, body: Mapping[str, Any]) -> Reply:
+        wait = 0.0
+        for attempt in range(_ATTEMPTS):
+            await asyncio.sleep(min(max(wait, 0.5 * attempt), _LONGEST_WAIT))
+            try:
+                async with session.post(f"{self.url}/generate", json=body) as response:
+                    content, wait = await response.read(), _asked_to_wait(response.headers.get("Retry-After", ""))
+                reply = (
+                    _reply(content)
+                    if response.status == 200
+                    else Reply(error=self._http_error(response.status, content))
+                )
+                if not reply.error or response.status not in (200, *_WORTH_RETRYING):
+                    break
+            except TimeoutError:
+                reply = Reply(error="timed out")
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
+                reply = Reply(error=f"a reply that SGLang would not give: {failure}")
+            except aiohttp.ClientError as failure:
+                reply = Reply(error=f"{type(failure).__name__}: {failure}")
+        return reply
+
+    def generate_all(
+        self,
+        bodies: Mapping[int, Mapping[str, Any]],
+        parallel: int,
+        timeout: float,
+        on_reply: Callable[[int, Reply], None],
+    ) -> None:
+        """Calls `on_reply` exactly once for each body, as its reply or its last failure arrives."""
+        waiting = iter(bodies.items())
+
+        async def work(session: aiohttp.ClientSession) -> None:
+            for key, body in waiting:
+                on_reply(key, await self._generate(session, body))
+
+        async def run() -> None:
+            async with self._session(timeout) as session:
+                await asyncio.gather(*(work(session) for _ in range(_allow_sockets(min(parallel, len(bodies))))))
+
+        asyncio.run(run())

@@ -7,8 +7,7 @@ import torch
 from ..errors import UserError
 from ..hardware.libraries import how_to_get
 from ..hardware.machine import Machine
-from ..models.dense import as_model
-from ..models.model import Model, ModelShapes
+from ..models.model import Model
 from ..models.sites import PHASES
 from ..ops.attention import aiter_attention
 from ..settings import USE_AITER, settings, switch
@@ -84,11 +83,10 @@ def _aiter_refusal(machine: Machine, model: Model | None) -> str | None:
         return None
     refusals = (_site_refusal(facts, machine) for facts in _attention_facts(model))
     # MLA has other kernels than those that are checked.
-    return next(filter(None, refusals), None if _has_mla(model) else aiter_attention.backend_bar())
+    return next(filter(None, refusals), None if _has_mla(model) else aiter_attention.backend_failure())
 
 
-def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, asked: str | None = None) -> Attention:
-    model = as_model(shapes, machine) if shapes else None
+def attention_backend(machine: Machine, model: Model | None, asked: str | None = None) -> Attention:
     ours = "attention" in settings().hooks
     if asked:
         why = (
@@ -113,7 +111,7 @@ def attention_backend(machine: Machine, shapes: Model | ModelShapes | None, aske
         unchecked = "no check covers AITER's MLA attention"
         return Attention("triton", unchecked) if ours else Attention(None, "MLA stays on SGLang's own choice")
     for facts in _attention_facts(model):
-        if why := aiter_attention.backend_doubt(heads_of(facts).pool):
+        if why := aiter_attention.backend_needs_check(heads_of(facts).pool):
             return Attention("triton", why)
     if ours and aiter_attention.lost_to_ours():
         return Attention("triton", "faster than AITER's when tuned here")

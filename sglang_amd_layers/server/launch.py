@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 from ..errors import UserError, printable
 from ..settings import FLAG
-from ..utils.processes import tethered
+from ..utils.processes import supervised
 from ..utils.redaction import hide, secrets_in
-from .client import is_ready
+from .client import Client
 from .keys import split_off
 from .spellings import spellings
 
@@ -39,20 +39,22 @@ def launch_command(model: str, flags: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "sglang.launch_server", FLAG, "--model-path", model, *current_spellings(flags)]
 
 
-def free_port(wanted: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+@contextmanager
+def reserved_port(wanted: int = 0) -> Iterator[int]:
+    """A server can bind it meanwhile. No other start is given it, or that one's server could be taken for ours."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", wanted))
+            holder.bind(("127.0.0.1", wanted))
         except OSError as error:
             raise UserError(f"Port {wanted} is in use. Pass another as --port, or leave the flag out.") from error
-        return probe.getsockname()[1]
+        yield holder.getsockname()[1]
 
 
 def _wait_until_ready(process: "subprocess.Popen[bytes]", url: str, log: Path, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while process.poll() is None:
-        if is_ready(url):
+        if Client(url).is_ready():
             return
         if time.monotonic() > deadline:
             raise ServerFailed(f"The server was not ready after {seconds:.0f} s", log)
@@ -81,14 +83,17 @@ def running(
     startup_timeout: float = 1800,
 ) -> Iterator[str]:
     """Yields the URL of the server that `command` starts, on loopback."""
-    port = free_port(port)
-    url = f"http://127.0.0.1:{port}"
-    keyless, keys = split_off([*command, "--host", "127.0.0.1", "--port", str(port)])
+    keyless, keys = split_off(command)
     env = {**os.environ, **(env or {}), **keys}
     with (
+        reserved_port(port) as port,
         _log_without_secrets(log, command) as output,
-        tethered(keyless, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
-    ):
+        supervised(
+            [*keyless, "--host", "127.0.0.1", "--port", str(port)],
+            env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+        ) as process,
+    ):  # fmt: skip
+        url = f"http://127.0.0.1:{port}"
         _wait_until_ready(process, url, log, startup_timeout)
         try:
             yield url

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import reference
-from ..kernels.moe import reference as expert_twins
+from ..kernels.attention import reference as attention_reference
+from ..kernels.moe.reference import choose_experts
 from ..models.sites import TURNED_OFF
 from ..ops.activation import ACT_AND_MUL, act_and_mul
 from ..ops.attention.rope import QK_ROPE, qk_rope
@@ -53,7 +54,7 @@ def rotary_embedding(
     else:
         QK_ROPE.count_stock(TURNED_OFF)
         no_norm_or_write: Any = dict.fromkeys(("q_weight", "k_weight", "eps", "v", "k_cache", "v_cache", "slots"))
-        reference.qk_rope(q, k, cos_sin_cache, positions.flatten(), is_neox, **no_norm_or_write)
+        attention_reference.qk_rope(q, k, cos_sin_cache, positions.flatten(), is_neox, **no_norm_or_write)
 
 
 def topk_softmax(
@@ -61,8 +62,8 @@ def topk_softmax(
     moe_softcapping: float = 0.0, correction_bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     logits = (gating_output.float() / moe_softcapping).tanh() * moe_softcapping if moe_softcapping else gating_output
-    shares, ids = expert_twins.choose_experts(logits, topk_ids.shape[1], "softmax", renormalize, correction_bias, 1, 1)
-    topk_weights.copy_(shares)
+    weights, ids = choose_experts(logits, topk_ids.shape[1], "softmax", renormalize, correction_bias, 1, 1)
+    topk_weights.copy_(weights)
     topk_ids.copy_(ids)
 
 

@@ -14,6 +14,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def shown(tensor: Any) -> str:
+    """A tensor or a `Layout`, for an error."""
+    return "None" if tensor is None else f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}"
+
+
 def layout_key(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     """A `Layout`'s fields as a bare tuple, which is cheap enough to build on every call."""
     if tensor is None:

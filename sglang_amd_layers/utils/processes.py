@@ -40,7 +40,7 @@ def _kill_session(leader: int) -> None:
 
 
 @contextmanager
-def tethered(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+def supervised(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Starts a child that dies with all its descendants when the block ends, or when this process is killed outright.
 
     For the second, a watcher reads the child's id from a pipe, and acts when the pipe closes.

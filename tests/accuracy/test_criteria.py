@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sglang_amd_layers.accuracy.validation import criteria
-from sglang_amd_layers.accuracy.validation.criteria import Arm
+from sglang_amd_layers.accuracy.validation.criteria import ServerResult
 from sglang_amd_layers.accuracy.validation.parity import Trace, drift
 from sglang_amd_layers.accuracy.validation.report import as_markdown
 from sglang_amd_layers.accuracy.validation.validate import Validation
@@ -20,11 +20,11 @@ def score(correct, total, errors=0):
     )
 
 
-def arm(scale=1.0, noise=0.0, seed=1, prefill=0.0, decode=0.0):
+def server(scale=1.0, noise=0.0, seed=1, prefill=0.0, decode=0.0):
     """`prefill` and `decode` are errors in that phase alone."""
     truth, draw = random.Random(0), random.Random(seed)
     errors = [draw.gauss(0, noise) + (prefill if at < 500 else decode) for at in range(999)]
-    return Arm([Trace([7] * 1000, 500, [{7: -truth.uniform(0, 10) * scale + error} for error in errors])])
+    return ServerResult([Trace([7] * 1000, 500, [{7: -truth.uniform(0, 10) * scale + error} for error in errors])])
 
 
 def test_with_no_floor_a_score_is_not_judged_and_leaves_the_verdict_to_the_other_checks():
@@ -37,7 +37,7 @@ def test_with_no_floor_a_score_is_not_judged_and_leaves_the_verdict_to_the_other
 
 
 def from_the_truth(one):
-    return drift(one.traces, arm().traces)
+    return drift(one.traces, server().traces)
 
 
 @pytest.mark.parametrize(
@@ -55,21 +55,21 @@ def test_the_paired_test(stock, ours, margin, verdict):
     assert criteria.paired(stock, ours, margin).verdict == verdict
 
 
-def test_a_one_percent_tilt_shows_through_noise_that_passes():
-    assert drift(arm(noise=0.03).traces, arm().traces).within(0.06)
-    tilted = drift(arm(1.01, 0.03).traces, arm().traces)
-    assert tilted.worst < 0.06 and not tilted.within(0.06)
+def test_a_one_percent_slope_shows_through_noise_that_passes():
+    assert drift(server(noise=0.03).traces, server().traces).within(0.06)
+    sloped = drift(server(1.01, 0.03).traces, server().traces)
+    assert sloped.worst < 0.06 and not sloped.within(0.06)
 
 
 def test_nan_never_passes():
-    assert not drift(arm(math.nan).traces, arm().traces).within(math.inf)
+    assert not drift(server(math.nan).traces, server().traces).within(math.inf)
 
 
 @pytest.mark.parametrize("faulty, verdict", [("stock", Verdict.PASSED), ("ours", Verdict.FAILED)])
 def test_transformers_settles_whose_drift_it_is(faulty, verdict):
-    arms = {"stock": arm(noise=0.001), "ours": arm(noise=0.001, seed=2), faulty: arm(noise=0.5)}
+    servers = {"stock": server(noise=0.001), "ours": server(noise=0.001, seed=2), faulty: server(noise=0.5)}
     assert (
-        criteria.parity(arms["stock"], arms["ours"], 0.01, lambda one: drift(one.traces, arm().traces)).verdict
+        criteria.parity(servers["stock"], servers["ours"], 0.01, lambda one: drift(one.traces, server().traces)).verdict
         == verdict
     )
 
@@ -77,12 +77,12 @@ def test_transformers_settles_whose_drift_it_is(faulty, verdict):
 @pytest.mark.parametrize(
     "stock, ours, verdict",
     [
-        (arm(math.nan), arm(math.nan), Verdict.FAILED),
-        (arm(), arm(decode=-math.inf), Verdict.FAILED),
-        (arm(math.nan), arm(prefill=4, decode=4), Verdict.FAILED),
-        (arm(decode=1), arm(prefill=0.5), Verdict.FAILED),
-        (arm(prefill=4, decode=4), arm(prefill=1, decode=1), Verdict.NOT_JUDGED),
-        (arm(prefill=1, decode=1), arm(prefill=1, decode=1), Verdict.NOT_JUDGED),
+        (server(math.nan), server(math.nan), Verdict.FAILED),
+        (server(), server(decode=-math.inf), Verdict.FAILED),
+        (server(math.nan), server(prefill=4, decode=4), Verdict.FAILED),
+        (server(decode=1), server(prefill=0.5), Verdict.FAILED),
+        (server(prefill=4, decode=4), server(prefill=1, decode=1), Verdict.NOT_JUDGED),
+        (server(prefill=1, decode=1), server(prefill=1, decode=1), Verdict.NOT_JUDGED),
     ],
     ids=["both NaN", "ours infinite", "stock NaN", "each in another phase", "nearer but far", "both equally wrong"],
 )
@@ -92,8 +92,8 @@ def test_a_broken_stock_excuses_nothing(stock, ours, verdict):
 
 @pytest.mark.parametrize("prefill, decode, verdict", [(0.05, 0.09, Verdict.PASSED), (0.09, 0.05, Verdict.FAILED)])
 def test_each_phases_bound_follows_transformers_own_rounding(prefill, decode, verdict):
-    own, ours = from_the_truth(arm(prefill=0.03, decode=0.05)), arm(prefill=prefill, decode=decode)
-    assert criteria.parity(arm(), ours, 0.06, from_the_truth, lambda one: own).verdict == verdict
+    own, ours = from_the_truth(server(prefill=0.03, decode=0.05)), server(prefill=prefill, decode=decode)
+    assert criteria.parity(server(), ours, 0.06, from_the_truth, lambda one: own).verdict == verdict
 
 
 @pytest.mark.parametrize("detail", ["<h1>x</h1> in __init__", "it died:\n<h1>x</h1>\n```\n# in __init__\n[a](b)"])
@@ -114,11 +114,11 @@ def test_every_rank_must_have_run_our_routes():
         }
 
     assert (
-        criteria.routes_ran(Arm([], ranks=[rank(0, "triton"), rank(1, "triton")], world_size=2)).verdict
+        criteria.routes_ran(ServerResult([], ranks=[rank(0, "triton"), rank(1, "triton")], world_size=2)).verdict
         == Verdict.PASSED
     )
     assert (
         "rank 1 never ran our rms_norm"
-        in criteria.routes_ran(Arm([], ranks=[rank(0, "triton"), rank(1, "stock")], world_size=2)).detail
+        in criteria.routes_ran(ServerResult([], ranks=[rank(0, "triton"), rank(1, "stock")], world_size=2)).detail
     )
-    assert criteria.routes_ran(Arm([], ranks=[rank(0, "triton")], world_size=2)).verdict == Verdict.NOT_JUDGED
+    assert criteria.routes_ran(ServerResult([], ranks=[rank(0, "triton")], world_size=2)).verdict == Verdict.NOT_JUDGED

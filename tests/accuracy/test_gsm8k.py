@@ -17,9 +17,8 @@ import pytest
 from aiohttp import web
 
 from sglang_amd_layers.server import client
-from sglang_amd_layers.server.launch import free_port
 from tests.released.stored import FORMAT1, assert_keeps_the_format, released
-from tests.servers import PROBLEMS, cli, in_process
+from tests.servers import PROBLEMS, cli, free_port, in_process
 from tests.support import ROOT
 
 QUESTIONS = 1319

@@ -1,6 +1,6 @@
 """Compares every architecture that SGLang and transformers share: `python -m tests.agreement.sweep [architecture...]`.
 
-It stores what it finds in results.json, for the CPU or, under the ROCm rehearsal, for a GPU. From both it writes the
+It stores what it finds in results.json, for the CPU or, on a simulated GPU, for a GPU. From both it writes the
 manual's table and the list of configs that need no comparison on a user's machine.
 """
 

@@ -21,8 +21,8 @@ from tests.support import DEVICE
 )
 def test_a_peer_does_the_work_that_it_is_timed_on(grid, shape, peer, smaller):
     row = next(row for row in GRIDS[grid]() if row.case.layer == shape)
-    function, build = row.case.function, row.case.build
+    op, build = row.case.op, row.case.build
     case = replace(row.case, build=lambda make: build(make, **smaller), tensors=Tensors(torch.float16, torch.float16))
     arguments = case.arguments(DEVICE)
-    expected = expected_of(function, arguments)
-    assert mismatch(function, outputs_of(function, row.others[peer](arguments)(), arguments), expected) is None
+    expected = expected_of(op, arguments)
+    assert mismatch(op, outputs_of(op, row.others[peer](arguments)(), arguments), expected) is None

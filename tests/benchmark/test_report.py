@@ -43,7 +43,7 @@ def run_out_of_time():
 @pytest.mark.parametrize(
     "fail, error, message", [(lose_the_server, RuntimeError, "the server died"), (run_out_of_time, SystemExit, "143")]
 )
-def test_an_arm_that_fails_does_not_lose_those_before_it(tmp_path, monkeypatch, request, fail, error, message):
+def test_an_server_that_fails_does_not_lose_those_before_it(tmp_path, monkeypatch, request, fail, error, message):
     handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, handler))
 

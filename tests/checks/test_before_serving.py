@@ -11,7 +11,7 @@ from sglang_amd_layers.accuracy.validation import parity
 from sglang_amd_layers.accuracy.validation.reference import load_reference
 from sglang_amd_layers.checks import plan
 from sglang_amd_layers.errors import UserError
-from sglang_amd_layers.models.model import FALLBACK_SHAPES
+from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
 from sglang_amd_layers.settings import HOOKS, SKIP_CHECK, STOCK
 from tests import checkpoints
 from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, token_prompts
@@ -38,7 +38,7 @@ def last_words(model, *flags, env, tmp_path):
     return (tmp_path / "refused.log").read_text()
 
 
-def test_a_faulty_route_of_aiters_never_serves_and_stays_barred_for_another_model(tmp_path):
+def test_a_faulty_route_of_aiters_never_serves_and_stays_disabled_for_another_model(tmp_path):
     model, other = checkpoints.seeded(tmp_path / "model"), checkpoints.seeded(tmp_path / "other", hidden_size=512)
     env = instinct(AITER_DOUBLE_FAULT="rmsnorm:wrong:256")
     with serve(model, log=tmp_path / "server.log", env=env) as server:
@@ -52,7 +52,7 @@ def test_a_faulty_route_of_aiters_never_serves_and_stays_barred_for_another_mode
 
     assert status(env) == "barred"
     norm = json.loads(cli("explain", "--model", other, "--json", env=env).stdout)["layers"][0]
-    assert "barred" in norm["decode"]["rejected"]["aiter"]
+    assert "disabled" in norm["decode"]["rejected"]["aiter"]
     assert status(instinct()) == "passed"
 
 
@@ -80,13 +80,13 @@ def test_an_encoder_that_was_not_described_is_refused_until_its_prompts_are_whol
         assert len(server.post("/v1/embeddings", model="default", input="A GPU").json()["data"][0]["embedding"]) == 64
 
 
-def test_fp8_layers_that_mla_reads_back_go_to_no_barred_or_unfit_route(tmp_path, pretend):
+def test_fp8_layers_that_mla_reads_back_go_to_no_disabled_or_unfit_route(tmp_path, pretend):
     model, _ = checkpoints.seeded_fp8(tmp_path, "block", family="glm4_moe_lite")
     undescribed = instinct(PLANTED_FAULT="no description", **{SKIP_CHECK: "1"})
     assert f"Set {STOCK}=fp8." in last_words(model, env=undescribed, tmp_path=tmp_path)
     pretend("gfx942", "strict")
-    with plan.editing(Machine.detect(), FALLBACK_SHAPES) as stored:
-        stored.findings.barred["fp8_linear"] = {"aiter": "it hung"}
+    with plan.editing(Machine.detect(), Model(FALLBACK_SHAPES)) as stored:
+        stored.findings.disabled["fp8_linear"] = {"aiter": "it hung"}
     verdict = json.loads(cli("explain", "--model", model, "--json", env=instinct()).stdout)["verdict"]
     assert not verdict["starts"] and "it hung. Set SGLANG_USE_AITER=0" in verdict["why"][0]
 
@@ -101,7 +101,7 @@ def spoil(module):
 
 hooks.patches["sglang_amd_layers.ops.norm"] = spoil
 hooks.patches["sglang_amd_layers.checks.before_serving"] = lambda module: vars(module).update(
-    _PATIENCE=module.Patience(1200)
+    _TIMEOUTS=module.Timeouts(1200)
 )
 """
 

@@ -25,9 +25,9 @@ def instinct(fault, arch="gfx942"):
 
 def doctor(model, fault, *flags, arch="gfx942"):
     # Only a planted hang is to meet the limit, however busy the machine is.
-    patience = "--timeout", 60 if fault.endswith("hang") else 1200
+    timeouts = "--timeout", 60 if fault.endswith("hang") else 1200
     result = cli(
-        "doctor", "--model", model, "--json", *patience, *flags, env=instinct(fault, arch) | {"HF_TOKEN": "hf_secret"}
+        "doctor", "--model", model, "--json", *timeouts, *flags, env=instinct(fault, arch) | {"HF_TOKEN": "hf_secret"}
     )
     assert result.returncode == 0 and "hf_secret" not in result.stdout, result.stderr
     routes = json.loads(result.stdout)["routes"]
@@ -43,7 +43,7 @@ def doctor(model, fault, *flags, arch="gfx942"):
         slow("prefill:wrong", "extend_attention", "wrong numbers: 1.00% RMS error"),
     ],
 )
-def test_a_faulty_route_is_barred_and_no_other(model, fault, op, detail):
+def test_a_faulty_route_is_disabled_and_no_other(model, fault, op, detail):
     ((subject, (status, why)),) = doctor(model, fault).items()
     assert (subject, status) == ((op, "aiter"), "barred") and why.startswith(detail)
 
@@ -54,15 +54,15 @@ def test_one_percent_shows_in_bfloat16_too(model):
 
 
 @pytest.mark.full
-def test_n6_it_bars_aiters_inexact_kernels_which_were_no_defaults(model):
-    barred = doctor(model, "", "--dtype", "bfloat16", "--kv-cache-dtype", "fp8_e4m3", "--strict")
-    assert list(barred) == [("decode_attention", "aiter"), ("rms_norm", "aiter")]
+def test_n6_it_disables_aiters_inexact_kernels_which_were_no_defaults(model):
+    disabled = doctor(model, "", "--dtype", "bfloat16", "--kv-cache-dtype", "fp8_e4m3", "--strict")
+    assert list(disabled) == [("decode_attention", "aiter"), ("rms_norm", "aiter")]
 
 
 @pytest.mark.full
-def test_strict_fails_where_a_default_route_is_barred(model):
+def test_strict_fails_where_a_default_route_is_disabled(model):
     result = cli("doctor", "--model", model, "--strict", env=instinct("gemm:wrong"))
-    assert result.returncode == 1 and "Barred, though a default here: linear on aiter." in result.stderr
+    assert result.returncode == 1 and "Disabled, though a default here: linear on aiter." in result.stderr
 
 
 @pytest.mark.full

@@ -7,9 +7,9 @@ import pytest
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import before_serving, plan
-from sglang_amd_layers.checks.first_timings import due_races
-from sglang_amd_layers.checks.runner import Outcome
-from sglang_amd_layers.models.dense import as_model
+from sglang_amd_layers.checks.first_timings import due_timings
+from sglang_amd_layers.checks.tasks import Outcome
+from sglang_amd_layers.models.dense import dense_model
 from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
 from sglang_amd_layers.routing.op import Findings
 from sglang_amd_layers.settings import PREFER, SKIP_CHECK, settings
@@ -19,21 +19,24 @@ INSTINCT = Machine.for_arch("gfx942", {"aiter"})
 FEW, MORE = "8192 x 1024, up to 4 rows", "8192 x 1024, up to 16 rows"
 
 
-def pairs(machine, shapes=FALLBACK_SHAPES, **findings):
-    stored = replace(plan.Plan.blank(machine, shapes), findings=Findings(**findings))
-    return {(task.op, task.route, task.rival) for task in due_races(as_model(shapes, machine), machine, stored)}
+def pairs(machine, model=None, **findings):
+    model = model or dense_model(FALLBACK_SHAPES, machine)
+    stored = replace(plan.Plan.blank(machine, model.shapes), findings=Findings(**findings))
+    return {(task.op, task.route, task.baseline) for task in due_timings(model, machine, stored)}
 
 
 def test_ours_is_timed_against_the_route_that_would_serve():
-    assert pairs(RADEON) == pairs(INSTINCT, barred={"linear": {"aiter": "it hung"}}) == {("linear", "triton", "torch")}
+    assert (
+        pairs(RADEON) == pairs(INSTINCT, disabled={"linear": {"aiter": "it hung"}}) == {("linear", "triton", "torch")}
+    )
     assert pairs(INSTINCT, passed={"linear": ["aiter"]}) == {("linear", "triton", "aiter")}
     fp8 = replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True)
-    assert pairs(RADEON, fp8) - pairs(RADEON) == {("fp8_linear", "triton_dequantized", "triton")}
+    assert pairs(RADEON, dense_model(fp8, RADEON)) - pairs(RADEON) == {("fp8_linear", "triton_dequantized", "triton")}
 
 
 def test_nothing_is_timed_that_would_build_aiter_or_could_not_be_used(monkeypatch):
-    assert not pairs(INSTINCT) and not pairs(RADEON, barred={"linear": {"triton": "wrong numbers"}})
-    sites = [site for site in as_model(FALLBACK_SHAPES, RADEON).sites if site.op == "linear"]
+    assert not pairs(INSTINCT) and not pairs(RADEON, disabled={"linear": {"triton": "wrong numbers"}})
+    sites = [site for site in dense_model(FALLBACK_SHAPES, RADEON).sites if site.op == "linear"]
     deterministic = [replace(site, conditions={"torch_only": "deterministic mode"}) for site in sites]
     assert not pairs(RADEON, Model(FALLBACK_SHAPES, deterministic))
     monkeypatch.setenv(PREFER, "linear=torch")
@@ -43,36 +46,37 @@ def test_nothing_is_timed_that_would_build_aiter_or_could_not_be_used(monkeypatc
 
 @pytest.fixture
 def start(monkeypatch):
-    """Starts with every check passing and these (status, detail) for races. Gives the findings and the keys raced."""
+    """Starts with every check passing and these (status, winner) for timings. Gives the findings and those timed."""
 
     def run(results):
-        raced = []
+        timed = []
 
         def run_checks(shapes, tasks, *_):
-            raced.extend(task.case for task in tasks if task.rival)
-            return [Outcome(task, *results.get(task.case, ("passed", task.rival or ""))) for task in tasks]
+            timed.extend(task.case for task in tasks if task.baseline)
+            ends = ((task, *results.get(task.case, ("passed", task.baseline))) for task in tasks)
+            return [Outcome(task, status, winner=winner) for task, status, winner in ends]
 
         monkeypatch.setattr(before_serving, "run_checks", run_checks)
-        return before_serving.findings_for_serving(RADEON, FALLBACK_SHAPES), raced
+        return before_serving.findings_for_serving(RADEON, dense_model(FALLBACK_SHAPES, RADEON)), timed
 
     return run
 
 
 def test_a_winner_is_kept_and_nothing_is_timed_twice(start):
-    found, raced = start({FEW: ("passed", "triton")})
-    assert found.fastest == {"linear": {FEW: "triton"}} and {FEW, MORE} < set(raced)
+    found, timed = start({FEW: ("passed", "triton")})
+    assert found.fastest == {"linear": {FEW: "triton"}} and {FEW, MORE} < set(timed)
     assert start({}) == (found, [])
 
 
-def test_a_race_that_crashed_bars_nothing_and_one_out_of_time_is_held_again(start):
-    found, _ = start({FEW: ("failed", "aborted"), MORE: ("not judged", "out of time")})
-    assert not found.fastest and not any(found.barred.values())
-    found, raced = start({MORE: ("passed", "triton")})
-    assert raced == [MORE] and found.fastest == {"linear": {MORE: "triton"}}
+def test_a_timing_that_crashed_disables_nothing_and_one_out_of_time_is_held_again(start):
+    found, _ = start({FEW: ("failed", None), MORE: ("not judged", None)})
+    assert not found.fastest and not any(found.disabled.values())
+    found, timed = start({MORE: ("passed", "triton")})
+    assert timed == [MORE] and found.fastest == {"linear": {MORE: "triton"}}
 
 
-def test_a_plan_from_before_races_keeps_its_timings(start):
-    with plan.editing(RADEON, FALLBACK_SHAPES) as stored:
+def test_a_plan_from_before_first_timings_keeps_its_timings(start):
+    with plan.editing(RADEON, Model(FALLBACK_SHAPES)) as stored:
         stored.findings.fastest = {"linear": {FEW: "triton"}}
     stored.path.write_text(json.dumps({k: v for k, v in json.loads(stored.path.read_text()).items() if k != "timed"}))
     assert start({})[0].fastest == {"linear": {FEW: "triton"}}

@@ -12,10 +12,12 @@ from filelock import FileLock
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import before_serving, plan
-from sglang_amd_layers.checks.runner import Outcome, Patience, Task, tasks_for
+from sglang_amd_layers.checks.runner import Timeouts, tasks_for
+from sglang_amd_layers.checks.tasks import Outcome, Task
 from sglang_amd_layers.checks.timing import Timing, time_replays
-from sglang_amd_layers.checks.tune import Contest, groups_for, record_winners
-from sglang_amd_layers.models.dense import dense_sites
+from sglang_amd_layers.checks.tune import Ranking, groups_for, record_winners
+from sglang_amd_layers.kernels.norm import NormConfig
+from sglang_amd_layers.models.dense import dense_model, dense_sites
 from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model, ModelShapes
 from sglang_amd_layers.routing.op import Findings, adopt
 from sglang_amd_layers.server import defaults
@@ -29,22 +31,24 @@ TINY = ModelShapes(hidden=64, intermediate=64, q_heads=2, kv_heads=1, head=32, v
 @pytest.fixture(autouse=True)
 def no_deadline(monkeypatch):
     """A busy machine must not fail a test."""
-    monkeypatch.setattr(before_serving, "_PATIENCE", Patience(task=1200))
+    monkeypatch.setattr(before_serving, "_TIMEOUTS", Timeouts(task=1200))
     monkeypatch.setattr(plan, "LOCK_SECONDS", 1200)
 
 
 @pytest.fixture
 def stored():
-    with plan.editing(Machine.detect(), TINY) as made:
-        made.findings.barred["linear"] = {"aiter": "it hung"}
+    with plan.editing(Machine.detect(), Model(TINY)) as made:
+        made.findings.disabled["linear"] = {"aiter": "it hung"}
         made.findings.passed["linear"] = ["torch"]
     return made
 
 
 def test_a_plan_is_for_one_model_and_opens_as_editors_save_it(stored):
     stored.path.write_bytes(stored.path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    assert plan.load(Machine.detect(), TINY) == stored
-    assert plan.load(Machine.detect(), replace(TINY, head=64)).findings == Findings(barred=stored.findings.barred)
+    assert plan.load(Machine.detect(), Model(TINY)) == stored
+    assert plan.load(Machine.detect(), Model(replace(TINY, head=64))).findings == Findings(
+        disabled=stored.findings.disabled
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,42 +65,42 @@ def test_a_plan_is_for_one_model_and_opens_as_editors_save_it(stored):
 def test_a_damaged_plan_is_ignored_with_a_warning(stored, caplog, spoil, warning):
     stored.path.write_text(spoil(stored.path.read_text()))
     with caplog.at_level(logging.WARNING):
-        assert plan.load(Machine.detect(), TINY).findings == Findings()
-        assert plan.load(Machine.detect(), replace(TINY, head=64)).findings == Findings()
+        assert plan.load(Machine.detect(), Model(TINY)).findings == Findings()
+        assert plan.load(Machine.detect(), Model(replace(TINY, head=64))).findings == Findings()
     assert caplog.text.count(warning) == 2
 
 
 @pytest.mark.parametrize("changed", ["kernels", "triton", "sglang", "aiter", "torch", "sglang-amd-layers"])
-def test_an_upgrade_voids_passes_and_no_bar(pretend, caplog, changed):
+def test_an_upgrade_voids_passes_and_no_disabling(pretend, caplog, changed):
     pretend("gfx942", "strict")
-    with plan.editing(Machine.detect(), TINY) as made:
-        made.findings.barred["rms_norm"] = {"aiter": "it hung", "triton": "it aborted"}
+    with plan.editing(Machine.detect(), Model(TINY)) as made:
+        made.findings.disabled["rms_norm"] = {"aiter": "it hung", "triton": "it aborted"}
         made.findings.passed["linear"] = ["triton"]
         made.versions[changed] = "an older one"
     for shapes in (TINY, FALLBACK_SHAPES):
-        assert plan.load(Machine.detect(), shapes).findings == Findings(barred=made.findings.barred)
+        assert plan.load(Machine.detect(), Model(shapes)).findings == Findings(disabled=made.findings.disabled)
     assert f"stale: {changed} changed" in caplog.text
 
 
-def test_a_bar_outlasts_a_start_without_its_library(pretend, monkeypatch):
+def test_a_disabling_outlasts_a_start_without_its_library(pretend, monkeypatch):
     pretend("gfx942", "strict")
-    with plan.editing(Machine.detect(), TINY) as made:
-        made.findings.barred["rms_norm"] = {"aiter": "it hung"}
-    with plan.editing(replace(Machine.detect(), libraries={}), TINY) as without:
+    with plan.editing(Machine.detect(), Model(TINY)) as made:
+        made.findings.disabled["rms_norm"] = {"aiter": "it hung"}
+    with plan.editing(replace(Machine.detect(), libraries={}), Model(TINY)) as without:
         without.findings.passed["linear"] = ["triton"]
-    assert plan.load(Machine.detect(), TINY).findings.barred == made.findings.barred
+    assert plan.load(Machine.detect(), Model(TINY)).findings.disabled == made.findings.disabled
 
 
 def test_a_new_field_of_the_shapes_loses_no_plan(stored):
     grown = make_dataclass("Grown", [("experts", int, 0)], bases=(ModelShapes,), frozen=True)
-    assert plan.load(Machine.detect(), grown(**vars(TINY))).findings == stored.findings
+    assert plan.load(Machine.detect(), Model(grown(**vars(TINY)))).findings == stored.findings
 
 
 def test_sites_that_passed_weaker_checks_are_checked_again(stored):
     older = json.loads(stored.path.read_text()) | {"checked": ["a site"]}
     del older["edition"]
     stored.path.write_text(json.dumps(older))
-    assert plan.load(Machine.detect(), TINY) == stored
+    assert plan.load(Machine.detect(), Model(TINY)) == stored
 
 
 def test_ctrl_c_keeps_what_was_found(monkeypatch):
@@ -108,16 +112,16 @@ def test_ctrl_c_keeps_what_was_found(monkeypatch):
 
     monkeypatch.setattr(plan, "each_outcome", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        plan.check_and_keep(Machine.detect(), TINY, tasks, Patience(), lambda count: None, pytest.fail)
-    found = plan.load(Machine.detect(), TINY).findings
-    assert found.passed == {"linear": ["aiter"], "rms_norm": []} and list(found.barred["rms_norm"]) == ["aiter"]
+        plan.check_and_keep(Machine.detect(), Model(TINY), tasks, Timeouts(), lambda count: None, pytest.fail)
+    found = plan.load(Machine.detect(), Model(TINY)).findings
+    assert found.passed == {"linear": ["aiter"], "rms_norm": []} and list(found.disabled["rms_norm"]) == ["aiter"]
 
 
 def findings_with_every_check_passing(monkeypatch):
     monkeypatch.setattr(
         before_serving, "run_checks", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks]
     )
-    return before_serving.findings_for_serving(Machine.detect(), TINY)
+    return before_serving.findings_for_serving(Machine.detect(), dense_model(TINY, Machine.detect()))
 
 
 def test_a_server_says_which_lock_it_waits_for_and_goes_on_without_it(stored, monkeypatch, caplog):
@@ -130,7 +134,7 @@ def test_a_server_says_which_lock_it_waits_for_and_goes_on_without_it(stored, mo
         server.join(120)
         assert found
     assert f"Waiting up to 1 s for {lock}" in caplog.text
-    assert found[0].barred["linear"] == {"aiter": "it hung"} and found[0].passed["rms_norm"] == ["triton"]
+    assert found[0].disabled["linear"] == {"aiter": "it hung"} and found[0].passed["rms_norm"] == ["triton"]
 
 
 def test_a_plan_that_cannot_be_saved_does_not_stop_a_server(tmp_path, monkeypatch, caplog):
@@ -143,22 +147,22 @@ def test_a_plan_that_cannot_be_saved_does_not_stop_a_server(tmp_path, monkeypatc
 
 def test_writers_that_start_together_lose_nothing():
     def add(op):
-        with plan.editing(Machine.detect(), TINY) as mine:
+        with plan.editing(Machine.detect(), Model(TINY)) as mine:
             mine.findings.passed[op] = ["triton"]
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add, "abcdefgh"))
-    assert sorted(plan.load(Machine.detect(), TINY).findings.passed) == list("abcdefgh")
+    assert sorted(plan.load(Machine.detect(), Model(TINY)).findings.passed) == list("abcdefgh")
 
 
 @ON_THE_CPU
-def test_the_quick_check_bars_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
+def test_the_quick_check_disables_a_wrong_kernel_of_ours_and_runs_once(monkeypatch):
     for name, value in doubled(PLANTED_FAULT="norm").items():
         monkeypatch.setenv(name, value)
     machine = Machine.detect()
     model = Model(TINY, [site for site in dense_sites(TINY, machine) if site.op in ("rms_norm", "linear")])
     found = before_serving.findings_for_serving(machine, model)
-    assert [op for op, barred in found.barred.items() if barred] == ["rms_norm"]
+    assert [op for op, disabled in found.disabled.items() if disabled] == ["rms_norm"]
     assert found.passed["linear"] == ["triton"]
     monkeypatch.setattr(before_serving, "run_checks", None)
     assert before_serving.findings_for_serving(machine, model) == found
@@ -172,36 +176,42 @@ def test_a_site_that_the_plan_has_not_seen_is_checked_though_its_op_passed():
         for names in ((), {"o_proj"})
     )
     before_serving.findings_for_serving(machine, plain)
-    before = plan.load(machine, TINY).checked
+    before = plan.load(machine, Model(TINY)).checked
     before_serving.findings_for_serving(machine, biased)
-    assert {*plan.load(machine, TINY).checked} - {*before} == {biased.sites[1].digest}
+    assert {*plan.load(machine, Model(TINY)).checked} - {*before} == {biased.sites[1].digest}
 
 
 def test_a_kernel_left_unchecked_does_not_serve_and_is_not_stored(monkeypatch):
-    monkeypatch.setattr(before_serving, "_PATIENCE", Patience(total=0))
+    monkeypatch.setattr(before_serving, "_TIMEOUTS", Timeouts(total=0))
     assert (
         "not checked yet"
-        in before_serving.findings_for_serving(Machine.detect(), TINY).barred["decode_attention"]["triton"]
+        in before_serving.findings_for_serving(Machine.detect(), dense_model(TINY, Machine.detect())).disabled[
+            "decode_attention"
+        ]["triton"]
     )
-    assert plan.load(Machine.detect(), TINY).findings == Findings()
+    assert plan.load(Machine.detect(), Model(TINY)).findings == Findings()
 
 
 def test_doctor_and_tune_cover_the_fp8_kernels():
     shapes = replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True, kv_dtype="fp8_e4m3")
     radeon = Machine.for_arch("gfx1100")
-    routes = {task.route for task in tasks_for(shapes, radeon) if task.op == "fp8_linear"}
+    routes = {task.route for task in tasks_for(dense_model(shapes, radeon), radeon) if task.op == "fp8_linear"}
     assert routes == {"triton", "triton_dequantized", "torch"}
-    timed = {(op.name, call.timing_key) for op, call in (group[0].call() for group in groups_for(shapes, radeon))}
+    timed = {
+        (op.name, call.timing_key)
+        for op, call in ((group[0].op, group[0].call()) for group in groups_for(dense_model(shapes, radeon), radeon))
+    }
     assert {"fp8_linear", "decode_attention"} <= {op for op, _ in timed}
     assert all(key.endswith("8-bit KV") for op, key in timed if "attention" in op)
 
 
-def contest(op, ours, default="aiter", noise=0.0):
-    return Contest(
+def ranking(op, ours, default="aiter", noise=0.0):
+    return Ranking(
         op,
         "key",
         default,
         {default: [Timing(100, noise)] * 2, "triton, more keys": [Timing(time, noise) for time in ours]},
+        {"triton, more keys": [NormConfig(2, 1)] * 2},
     )
 
 
@@ -209,20 +219,25 @@ def contest(op, ours, default="aiter", noise=0.0):
     "ours, noise, promoted", [((90, 90), 0, True), ((99, 99), 0, False), ((90, 90), 0.08, False), ((50, 110), 0, False)]
 )
 def test_ours_is_promoted_only_beyond_the_noise(ours, noise, promoted):
-    record_winners([contest("linear", ours, noise=noise)], findings := Findings())
-    assert (findings.fastest, findings.variations) == (
-        ({"linear": {"key": "triton"}}, {"linear": {"key": "more keys"}}) if promoted else ({}, {})
+    record_winners([ranking("linear", ours, noise=noise)], findings := Findings())
+    assert (findings.fastest, findings.configs) == (
+        ({"linear": {"key": "triton"}}, {"linear": {"key": [{"block_m": 2, "warps": 1}]}}) if promoted else ({}, {})
     )
 
 
 @pytest.mark.parametrize(
-    "prefill, barred, backend", [(80, {}, "triton"), (120, {}, "aiter"), (120, {"aiter": "it hung"}, "triton")]
+    "prefill, disabled, backend", [(80, {}, "triton"), (120, {}, "aiter"), (120, {"aiter": "it hung"}, "triton")]
 )
-def test_aiters_backend_yields_if_it_is_barred_or_loses_both_phases(prefill, barred, backend):
-    findings = Findings(barred={"extend_attention": barred})
-    record_winners([contest("decode_attention", (80, 80)), contest("extend_attention", (prefill, prefill))], findings)
+def test_aiters_backend_yields_if_it_is_disabled_or_loses_both_phases(prefill, disabled, backend):
+    findings = Findings(disabled={"extend_attention": disabled})
+    record_winners([ranking("decode_attention", (80, 80)), ranking("extend_attention", (prefill, prefill))], findings)
     adopt(findings)
-    assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), FALLBACK_SHAPES).backend == backend
+    assert (
+        defaults.attention_backend(
+            Machine.for_arch("gfx942", {"aiter"}), dense_model(FALLBACK_SHAPES, Machine.detect())
+        ).backend
+        == backend
+    )
 
 
 @ON_THE_CPU

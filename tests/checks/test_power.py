@@ -9,6 +9,8 @@ import torch
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import all_cases
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
+from sglang_amd_layers.checks.tasks import Task
+from sglang_amd_layers.models.dense import dense_model
 from sglang_amd_layers.models.model import ModelShapes
 from tests.support import DEVICE, ROOT
 
@@ -24,13 +26,14 @@ def every_op_is_ours(pretend):
 
 
 def cases_of(op, **shapes):
-    return [case for case in all_cases(replace(TINY, **shapes), Machine.detect()) if case.function.__name__ == op]
+    model = dense_model(replace(TINY, **shapes), Machine.detect())
+    return [case for case in all_cases(model, Machine.detect()) if case.op.name == op]
 
 
 def problem_with(case, run):
     arguments = case.arguments(DEVICE)
-    expected = expected_of(case.function, arguments)
-    return mismatch(case.function, outputs_of(case.function, run(case.function, **arguments), arguments), expected)
+    expected = expected_of(case.op, arguments)
+    return mismatch(case.op, outputs_of(case.op, run(case.op.function, **arguments), arguments), expected)
 
 
 def sound(op, **arguments):
@@ -69,8 +72,9 @@ def squares_in_float16(op, x, weight, eps=1e-6, residual=None):
     return normed.to(x.dtype) if residual is None else (normed.to(x.dtype), total.to(x.dtype))
 
 
-def per_tensor_scale_ignored(op, scale, **arguments):
-    return sound(op, scale=torch.ones_like(scale) if scale.numel() == 1 else scale, **arguments)
+def per_tensor_scale_ignored(op, weight, **arguments):
+    scale = torch.ones_like(weight.scale) if weight.scale.numel() == 1 else weight.scale
+    return sound(op, weight=weight._replace(scale=scale), **arguments)
 
 
 def wrong_from_41_to_127_rows(op, **arguments):
@@ -118,8 +122,8 @@ def test_doctor_sees(fault):
 
 def test_a_comparison_of_nothing_is_an_error():
     case = cases_of("qk_rope")[0]
-    outputs = outputs_of(case.function, None, {"a name that is not listed": torch.ones(4)})
-    assert "nothing was compared" in mismatch(case.function, outputs, outputs)
+    outputs = outputs_of(case.op, None, {"a name that is not listed": torch.ones(4)})
+    assert "nothing was compared" in mismatch(case.op, outputs, outputs)
 
 
 def code_run_by(function):
@@ -139,10 +143,10 @@ def test_every_op_has_an_oracle_that_shares_no_code_with_its_routes():
 
     # Only SGLang's kernels serve the delta rule. Its torch route is their oracle, and is itself held to transformers.
     for op in (op for op in all_ops().values() if op.name != "delta_rule"):
-        assert op.examples.exact and op.examples.options, op.name
+        assert op.examples.oracle and op.examples.options, op.name
         for site in option_sites(op.name, "float16"):
             arguments = site_cases(site, (2, 4), shrink=1)[0].arguments(DEVICE)
-            oracle = code_run_by(lambda: op.examples.exact(arguments))  # noqa: B023
+            oracle = code_run_by(lambda: op.examples.oracle(arguments))  # noqa: B023
             route = code_run_by(lambda: sound(op.function, **arguments))  # noqa: B023
             assert oracle and route and not oracle & route
             assert not any("/kernels/" in code.co_filename for code in oracle)
@@ -161,5 +165,5 @@ def test_a_route_cannot_pass_by_luck_or_at_its_inputs_cost(monkeypatch, route, d
     from sglang_amd_layers.ops.norm import RMS_NORM
 
     monkeypatch.setitem(RMS_NORM.routes, "torch", replace(RMS_NORM.routes["torch"], run=route))
-    status, why = judge(cases_of("rms_norm", dtype="float32")[0], "torch")
-    assert status == "failed" and detail in why
+    outcome = judge(Task(0, "rms_norm", "norm", "torch"), cases_of("rms_norm", dtype="float32")[0])
+    assert outcome.status == "failed" and detail in outcome.detail

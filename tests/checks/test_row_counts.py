@@ -17,9 +17,9 @@ def configs_reached(cases, machine):
     """launch config -> a row count that takes it"""
     reached = {}
     for case in cases:
-        op, call = case.call()
+        op, call = case.op, case.call()
         if our_route(case, machine) == "triton":
-            reached.setdefault((op.name, op.choose(call, machine, "triton").tiles), case.rows)
+            reached.setdefault((op.name, op.choose(call, machine, "triton").config), case.rows)
     return reached
 
 

@@ -75,7 +75,9 @@ def test_the_launcher_is_refused_for_certain_by_any_config_that_it_would_read(tm
 @pytest.mark.full
 def test_a_model_that_takes_too_much_memory_to_build_is_refused(tmp_path, monkeypatch):
     """The real child, with a limit that importing SGLang already passes."""
-    program = "from sglang_amd_layers.plugin import describer\ndescriber.MAX_DESCRIBING_GIB = 0.1\ndescriber.main()"
+    program = (
+        "from sglang_amd_layers.plugin.dry_run import describer\ndescriber.MAX_DESCRIBING_GIB = 0.1\ndescriber.main()"
+    )
     (tmp_path / "cramped.py").write_text(program)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(ask, "_CHILD", "cramped")

@@ -12,7 +12,7 @@ from sglang_amd_layers.cli.report import as_markdown
 from sglang_amd_layers.ops import all_ops
 from tests import checkpoints
 from tests.released.stored import assert_keeps_the_format
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, rehearsal, serve
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, serve, simulated_gpu
 from tests.support import ROOT, doubled
 
 
@@ -84,7 +84,7 @@ def test_a_wheel_reports_and_serves_outside_the_checkout(wheel, tmp_path, monkey
 @pytest.mark.gpu
 @pytest.mark.full
 def test_on_a_gpu_a_wheel_times_every_op(wheel, tmp_path):
-    env = from_the_wheel(wheel, rehearsal("gfx1100", REHEARSE_ENFORCE_MEMORY="1"), tmp_path)
+    env = from_the_wheel(wheel, simulated_gpu("gfx1100", REHEARSE_ENFORCE_MEMORY="1"), tmp_path)
     found, markdown = report(tmp_path / "out", env=env)
     print(found["seconds"], markdown)
     assert found["conclusion"] == "This machine can serve." and not found["notes"]
@@ -100,7 +100,7 @@ def test_on_a_gpu_a_wheel_times_every_op(wheel, tmp_path):
 @pytest.mark.full
 def test_aiter_is_timed_where_it_passed(tmp_path):
     model = checkpoints.seeded(tmp_path / "model")
-    env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT="rmsnorm:wrong")
+    env = simulated_gpu("gfx950", "strict", AITER_DOUBLE_FAULT="rmsnorm:wrong")
     found, markdown = report(tmp_path / "out", "--model", model, env=env)
     print(found["seconds"], markdown)
     timed = {row["op"] for row in found["timings"] if "aiter" in row["microseconds"]}

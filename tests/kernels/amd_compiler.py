@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from torch.utils._pytree import tree_map
 
 from benchmark.amd_cost.compiler import compiling_for, our_route
 from sglang_amd_layers import Machine
@@ -20,7 +21,6 @@ from sglang_amd_layers.checks.cases import site_cases
 from sglang_amd_layers.models.sites import Site
 from sglang_amd_layers.preflight.ask import describe
 from sglang_amd_layers.preflight.description import Request
-from sglang_amd_layers.routing.op import call_of
 from tests import configs
 
 # (model, format, changes to its config, flags). Every site of theirs that our ops run is compiled.
@@ -58,15 +58,8 @@ VARIANTS = {
     "Qwen3-8B": {"n": 1000, "k": 1000},
     "FP8": {"n": 1000, "k": 1000},
     # Ragged tiles, and the other kinds of scale and zero point.
-    "4 bits in groups of 32": {
-        "n": 1000,
-        "k": 2880,
-        "bias": True,
-        "group": 64,
-        "zeros": True,
-        "scale_dtype": "float16",
-    },
-    "8 bits": {"n": 1000, "k": 2880, "group": 32, "zeros": True, "dtype": "float16", "scale_dtype": "float32"},
+    "4 bits in groups of 32": {"n": 1000, "k": 2880, "bias": True, "format": "int4 1x64 float16 zero_point"},
+    "8 bits": {"n": 1000, "k": 2880, "dtype": "float16", "format": "int8 1x32 float32 zero_point"},
 }
 
 
@@ -109,9 +102,10 @@ def odd_heads_on(arch):
 
 def bfloat16_scales_on(arch):
     """A server keeps scales in float16, but the public ops also take these."""
-    changes, sites = {"dtype": "bfloat16", "scale_dtype": "bfloat16"}, sites_on(arch, ["AWQ", "experts"])
+    format = "int4 1x128 bfloat16 zero_point"
+    changes, sites = {"dtype": "bfloat16", "format": format, "down_format": format}, sites_on(arch, ["AWQ", "experts"])
     return {
-        label: [varied(next(site for site in found if "scale_dtype" in site.facts), changes)]
+        label: [varied(next(site for site in found if "format" in site.facts), changes)]
         for label, found in sites.items()
     }
 
@@ -121,13 +115,12 @@ def distinct_calls(described, sites):
     seen = set()
     for model, site in ((label, one) for label in sites for one in sites[label]):
         for case in site_cases(site):
-            op, call = case.call()
+            op, call = case.op, case.call()
             if route := our_route(case, described):
-                tiles = op.choose(call, described, route).tiles
+                config = op.choose(call, described, route).config
                 # A GEMM's sizes only set how often its loop runs, unless they leave a ragged tile.
-                sizes = ("n", "k", "group") if site.facts.get("group", 0) > 512 else ("n", "k")
-                facts = {name: fact % 512 > 0 if name in sizes else fact for name, fact in site.facts.items()}
-                key = op.name, route, str(facts), tiles if route == "triton" else getattr(tiles, "native_fp8", None)
+                facts = {name: fact % 512 > 0 if name in ("n", "k") else fact for name, fact in site.facts.items()}
+                key = op.name, route, str(facts), config if route == "triton" else None
                 if key not in seen:
                     seen.add(key)
                     yield f"{model}: {case.layer} ({case.phase})", case, route
@@ -144,13 +137,15 @@ def in_huge_storage(arguments):
         huge = storages.setdefault(value.untyped_storage()._cdata, torch.empty(2**32, dtype=value.dtype, device="meta"))
         return huge.as_strided(value.shape, value.stride(), value.storage_offset())
 
-    return {name: moved(value) for name, value in arguments.items()}
+    return tree_map(moved, arguments)
 
 
 def facts_of(launch, target):
     assembly = launch.assembly
+    decode = launch.arguments.get("DOT_VECTOR") or launch.arguments.get("LOAD_TILE")
     return {
         "kernel": launch.kernel,
+        "packed": decode is not None and not decode.__module__.endswith("floats"),
         "registers": launch.resource("vgpr_count"),
         "spills": launch.spills,
         "lds": launch.lds_bytes,
@@ -169,16 +164,16 @@ def compile_all(arch, sites, only=""):
         for huge in (False, True) if re.search(only, label) else ():
             arguments = in_huge_storage(case.arguments("meta")) if huge else case.arguments("meta")
             with compiling_for(described) as launches:
-                case.function(**arguments, route=route)
-            op, call = call_of(case.function, **arguments)
-            tiles = str(op.choose(call, described, route).tiles)
+                case.op.function(**arguments, route=route)
+            op, call = case.op, case.op.call(**arguments)
+            config = str(op.choose(call, described, route).config)
             for launch in launches:
                 aligned = all(value.shape[-1] % 16 == 0 for name, value in arguments.items() if name in ("x", "q"))
                 yield {
                     "call": label,
                     "aligned": aligned,
                     "huge": huge,
-                    "tiles": tiles,
+                    "config": config,
                     **facts_of(launch, described.target),
                 }
 

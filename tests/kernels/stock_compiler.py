@@ -1,6 +1,6 @@
 """Compiles the Triton kernels of SGLang's that a server with the plugin hands calls to, for an AMD target.
 
-Run as `python -m tests.kernels.stock_compiler PATTERN` under the rehearsal, without TRITON_INTERPRET. Prints one JSON
+Run as `python -m tests.kernels.stock_compiler PATTERN` on a simulated GPU, without TRITON_INTERPRET. Prints one JSON
 line per code object of the calls whose names match. With `--stock`, the plugin's hooks are left out.
 """
 

@@ -9,19 +9,13 @@ import msgspec
 import pytest
 
 from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS
-from sglang_amd_layers.kernels.attention.configs import decode_tiles, extend_tiles
+from sglang_amd_layers.kernels.attention.heuristics import decode_config, extend_config
 from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, bfloat16_scales_on, odd_heads_on, sites_on
 from tests.support import ROOT, launched_kernels, slow
 
-MATRIX_KERNELS = {"_decode", "_extend", "_skinny_gemm", "_matrix_int_gemm", "_sorted_experts"}
-READ_INTEGERS = {
-    "_one_row_experts",
-    "_sorted_experts",
-    "_few_rows_int_gemm",
-    "_matrix_int_gemm",
-    "_dequantize_integers",
-}
-READ_WEIGHTS_OR_KV = {*MATRIX_KERNELS, "_one_row_gemm", "_dequantize", "_store_kv", "_rms_norm"} - READ_INTEGERS
+MATRIX_KERNELS = {"_decode", "_extend", "_gemm", "_experts_gemm"}
+READ_EXPERTS = {"_experts_gemv", "_experts_gemm"}
+READ_WEIGHTS_OR_KV = {"_decode", "_extend", "_gemm", "_gemv", "_dequantize", "_store_kv", "_rms_norm"}
 
 
 def code_objects(arch, sites):
@@ -44,20 +38,18 @@ def code_objects(arch, sites):
 def test_code_objects(arch, models, forked_describer):
     target = AMD_TARGETS[arch]
     objects = code_objects(arch, sites_on(arch, models))
-    # Without a matrix unit, integer weights stay with the few-rows kernel.
-    unused = set() if target.matrix_unit else {"_matrix_int_gemm"}
-    assert {found["kernel"] for found in objects} == launched_kernels() - unused
+    assert {found["kernel"] for found in objects} == launched_kernels()
     for found in objects:
         assert found["spills"] == 0 and not found["truncates"], found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
         if found["kernel"] in MATRIX_KERNELS:
             assert found["matrix"] == ([target.matrix_unit] if target.matrix_unit else []), found
-        if found["kernel"] in READ_WEIGHTS_OR_KV and found["aligned"]:
-            # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
-            assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
-        if found["kernel"] in READ_INTEGERS:
+        if found["packed"] or found["kernel"] in READ_EXPERTS:
             # Their scales and zero points are narrow. A few rows are multiplied as subnormal numbers.
             assert found["wide_loads"] >= 1 and found["keeps_subnormals"], found
+        elif found["kernel"] in READ_WEIGHTS_OR_KV and found["aligned"]:
+            # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
+            assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
 
 
 @pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1151")])
@@ -70,7 +62,7 @@ def test_odd_heads_fit_the_targets_with_the_fewest_registers(arch, forked_descri
 @pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1201")])
 def test_bfloat16_scales_are_multiplied_in_float32(arch, forked_describer):
     objects = code_objects(arch, bfloat16_scales_on(arch))
-    assert {"_dequantize_integers", "_sorted_experts"} <= {found["kernel"] for found in objects}
+    assert {"_dequantize", "_experts_gemm"} <= {found["kernel"] for found in objects}
     assert [found for found in objects if found["truncates"]] == []
 
 
@@ -79,5 +71,5 @@ def test_bfloat16_scales_are_multiplied_in_float32(arch, forked_describer):
 def test_a_part_of_k_gives_each_lane_128_bits(arch, head):
     """V's wide loads would hide narrower ones of K from the test above."""
     target = AMD_TARGETS[arch]
-    for tiles in (decode_tiles(target, 1, head, 2), extend_tiles(target, head)):
-        assert tiles.keys * min(head, tiles.depth) * 16 >= 128 * tiles.warps * target.wave_size
+    for config in (decode_config(target, 1, head, 2), extend_config(target, head)):
+        assert config.block_kv * min(head, config.block_dk) * 16 >= 128 * config.warps * target.wave_size

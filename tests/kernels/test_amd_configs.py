@@ -11,8 +11,10 @@ from triton.runtime.errors import OutOfResources
 from sglang_amd_layers import Machine, decode_attention, explain, fp8_linear, int_linear, linear
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
 from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS, H100
-from sglang_amd_layers.kernels.attention.configs import decode_tiles, extend_tiles, gemm_tiles
-from sglang_amd_layers.kernels.configs import LoopTiles
+from sglang_amd_layers.kernels.attention.heuristics import decode_config, extend_config
+from sglang_amd_layers.kernels.configs import LoopConfig
+from sglang_amd_layers.kernels.gemm.heuristics import gemm_config
+from sglang_amd_layers.kernels.quantization.format import FP8_BLOCKS
 from sglang_amd_layers.routing.op import Findings, adopt
 from tests.kernels.amd_compiler import QUICK_MODELS, distinct_calls, odd_heads_on, sites_on
 from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, quantized_integers, randn, slow
@@ -29,15 +31,17 @@ def configs_of(monkeypatch):
 
     if not torch.version.hip:
         # The other options are for AMD's compiler, and NVIDIA's refuses them.
-        monkeypatch.setattr(LoopTiles, "options", lambda tiles: {"num_warps": tiles.warps, "num_stages": tiles.stages})
+        monkeypatch.setattr(
+            LoopConfig, "options", lambda config: {"num_warps": config.warps, "num_stages": config.stages}
+        )
     return take
 
 
 def assert_right(label, case, route):
     arguments = case.arguments("cuda")
-    expected = expected_of(case.function, arguments)
-    result = case.function(**arguments, route=route)
-    assert mismatch(case.function, outputs_of(case.function, result, arguments), expected) is None, label
+    expected = expected_of(case.op, arguments)
+    result = case.op.function(**arguments, route=route)
+    assert mismatch(case.op, outputs_of(case.op, result, arguments), expected) is None, label
 
 
 @pytest.mark.gpu
@@ -56,11 +60,11 @@ def test_what_tune_tries_gives_the_right_numbers(arch, configs_of, monkeypatch, 
     sites, right = sites_on(arch, QUICK_MODELS), 0
     described = configs_of(arch)
     for label, case, route in distinct_calls(described, sites):
-        op, call = case.call()
-        tiles = op.choose(call, described, route).tiles
-        for name, varied in tiles.variations().items() if isinstance(tiles, LoopTiles) else ():
+        op, call = case.op, case.call()
+        config = op.choose(call, described, route).config
+        for name, varied in config.candidates().items() if isinstance(config, LoopConfig) else ():
             with monkeypatch.context() as patched:
-                patched.setitem(op.routes, route, replace(op.routes[route], tiles=lambda *_, varied=varied: varied))
+                patched.setitem(op.routes, route, replace(op.routes[route], config=lambda *_, varied=varied: varied))
                 adopt(Findings())
                 try:
                     assert_right(f"{label}, {name}", case, route)
@@ -122,7 +126,7 @@ def test_every_byte_reads_rightly_at_every_place_in_a_word(configs_of, dtype, fp
     values = torch.arange(256, dtype=torch.uint8).view(fp8).float().nan_to_num(0, 0, 0)
     weight = torch.stack([values.roll(37 * place) for place in range(64)], dim=1).to(DEVICE)
     picks, scale = torch.eye(4, 64, dtype=dtype, device=DEVICE), torch.ones(1, 1, device=DEVICE)
-    assert explain(fp8_linear, picks, weight.to(fp8), scale).tiles.fp8_words
+    assert explain(fp8_linear, picks, weight.to(fp8), scale).config.fp8_words
     result = torch.cat([fp8_linear(x, weight.to(fp8), scale) for x in picks.split(rows)])
     assert torch.equal(result.float(), weight[:, :4].T)
 
@@ -138,20 +142,22 @@ def test_a_nan_key_is_not_rounded_away(configs_of, dtype):
 
 def test_only_cdna_gets_options_that_nvidias_compiler_would_refuse():
     for target in (H100, *AMD_TARGETS.values()):
-        for tiles in (
-            gemm_tiles(target, 16, 4096, 4096, 1),
-            decode_tiles(target, 1, 128, 1),
-            extend_tiles(target, 128),
+        for config in (
+            gemm_config(target, 16, 4096, 4096, FP8_BLOCKS),
+            decode_config(target, 1, 128, 1),
+            extend_config(target, 128),
         ):
-            names = {name for one in (tiles, *tiles.variations().values()) for name in one.options()}
+            names = {name for one in (config, *config.candidates().values()) for name in one.options()}
             assert names == {"num_warps", "num_stages"} or target.matrix_unit == "mfma"
 
 
 def test_tune_tries_on_amd_what_was_only_estimated():
     mi300x, radeon = AMD_TARGETS["gfx942"], AMD_TARGETS["gfx1100"]
-    assert {"one launch", "more programs", "FP8 by bytes"} <= gemm_tiles(mi300x, 16, 4096, 4096, 1).variations().keys()
-    assert {"fewer rows", "larger matrix instructions", "fewer registers"} <= extend_tiles(
+    assert {"one launch", "more programs", "FP8 by bytes"} <= gemm_config(
+        mi300x, 16, 4096, 4096, FP8_BLOCKS
+    ).candidates().keys()
+    assert {"fewer rows", "larger matrix instructions", "fewer registers"} <= extend_config(
         mi300x, 128
-    ).variations().keys()
-    assert {"whole heads", "more waves"} <= decode_tiles(radeon, 1, 128, 2).variations().keys()
-    assert gemm_tiles(H100, 16, 4096, 4096, 1).variations().keys() == {"one more stage", "more columns"}
+    ).candidates().keys()
+    assert {"whole heads", "more waves"} <= decode_config(radeon, 1, 128, 2).candidates().keys()
+    assert gemm_config(H100, 16, 4096, 4096, FP8_BLOCKS).candidates().keys() == {"one more stage", "more columns"}

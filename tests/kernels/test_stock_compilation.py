@@ -9,7 +9,7 @@ import pytest
 import triton
 
 from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS
-from tests.servers import ON_THE_CPU, rehearsal
+from tests.servers import ON_THE_CPU, simulated_gpu
 from tests.support import ROOT, slow
 
 pytestmark = ON_THE_CPU
@@ -19,7 +19,7 @@ GEMMA_IMAGE = "masked attention, bfloat16, bfloat16 cache, head 256"
 
 def compile_calls(arch, pattern, *options):
     command = [sys.executable, "-m", "tests.kernels.stock_compiler", pattern, *options]
-    env = os.environ | rehearsal(arch, SGLANG_AMD_LAYERS="1")
+    env = os.environ | simulated_gpu(arch, SGLANG_AMD_LAYERS="1")
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 

@@ -52,7 +52,7 @@ def test_n8_n9_every_norm_option_gives_what_forward_native_gives(layers, pretend
     for actual in (norm(*arguments, quant_linear=None), norm.forward_hip(*arguments)):
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
     routed = options in NORM_OPTIONS[:7]
-    assert ("stock" not in RMS_NORM.tallies) == routed
+    assert ("stock" not in RMS_NORM.counts) == routed
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_each_norm_class_rounds_where_its_torch_form_does(layers, pretend, name,
         weight.normal_()
     results = norm(*arguments), norm.forward_native(*arguments)
     actual, expected = results if inputs == 1 else (normed for normed, _ in results)
-    assert (actual != expected).float().mean() < 0.01 and list(RMS_NORM.tallies) == ["triton"]
+    assert (actual != expected).float().mean() < 0.01 and list(RMS_NORM.counts) == ["triton"]
 
 
 @torch.no_grad()
@@ -100,7 +100,7 @@ def test_every_way_into_a_linear_layer_is_split(layers, pretend, monkeypatch):
     assert method.apply_into(layer, x, output, bias) is output
     assert_close(output, expected, 2)
     assert_close(method.apply_with_addend(layer, x, output, bias), 2 * expected, 2)
-    assert {route: tally.calls for route, tally in LINEAR.tallies.items()} == {"aiter_chunked": 3}
+    assert {route: count.calls for route, count in LINEAR.counts.items()} == {"aiter_chunked": 3}
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -114,7 +114,7 @@ def test_apply_into_within_the_limit(layers, pretend, biased):
 def test_a_layer_that_opts_out_of_aiter_stays_off_it(layers, pretend):
     aiter = pretend("gfx950", "strict")
     layers.linear.UnquantizedLinearMethod().apply(layer_of(randn(96, 64), skip_aiter_gemm=True), randn(2, 64))
-    assert not aiter.calls and list(LINEAR.tallies) == ["torch"]
+    assert not aiter.calls and list(LINEAR.counts) == ["torch"]
 
 
 @pytest.mark.parametrize("fp32, route", [(False, "torch_chunked"), (True, "stock")])
@@ -134,7 +134,7 @@ def test_the_lm_head_is_split_too(layers, pretend, monkeypatch, fp32, route):
         return LogitsProcessor._compute_lm_head(processor, part, *rest, **options)
 
     assert_close(layers.linear.compute_lm_head(stock, processor, x, head), linear_oracle(x, head.weight), 2)
-    assert list(LM_HEAD.tallies) == [route] and max(rows, default=0) * 96 * 4 < 2**14
+    assert list(LM_HEAD.counts) == [route] and max(rows, default=0) * 96 * 4 < 2**14
 
 
 def test_a_weak_reference_shares_memory_without_owning_it(layers):

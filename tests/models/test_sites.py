@@ -7,7 +7,7 @@ import pytest
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import model_cases, site_cases
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
-from sglang_amd_layers.models.dense import dense_sites
+from sglang_amd_layers.models.dense import dense_model, dense_sites
 from sglang_amd_layers.models.model import Model, ModelShapes
 from sglang_amd_layers.models.sites import Site, merged
 from sglang_amd_layers.ops import all_ops
@@ -42,12 +42,12 @@ def test_every_override_has_a_switch_and_every_preference_a_route():
 def test_an_example_passes_its_check_and_a_spoilt_result_does_not(op, huge_pool):
     case = first_case(op, huge_pool=huge_pool)
     arguments = case.arguments(DEVICE)
-    expected = expected_of(case.function, arguments)
-    outputs = outputs_of(case.function, case.function(**arguments, route="torch"), arguments)
-    assert mismatch(case.function, outputs, expected) is None
+    expected = expected_of(case.op, arguments)
+    outputs = outputs_of(case.op, case.op.function(**arguments, route="torch"), arguments)
+    assert mismatch(case.op, outputs, expected) is None
     for index in range(len(outputs)):
         spoilt = [output.flip(-1) if at == index else output for at, output in enumerate(outputs)]
-        assert mismatch(case.function, spoilt, expected)
+        assert mismatch(case.op, spoilt, expected)
 
 
 @ON_THE_CPU
@@ -59,8 +59,8 @@ def test_strict_mode_refuses_any_op_for_which_the_model_has_no_site(op, monkeypa
     monkeypatch.setenv(STRICT, "1")
     settings.cache_clear()
     report._plan_routes([site for name, site in SITES.items() if name != op])
-    _, call = first_case(op).call()
-    facts = [tuple(fact) if isinstance(fact, tuple) else fact for fact in vars(call).values()]
+    call = first_case(op).call()
+    facts = vars(call).values()
     with pytest.raises(RuntimeError, match=f"{op} fell back"):
         all_ops()[op].select(*facts, None)
     report._plan_routes([replace(SITES[op], conditions={})])
@@ -71,7 +71,7 @@ def test_strict_mode_refuses_any_op_for_which_the_model_has_no_site(op, monkeypa
 def test_decode_is_checked_without_the_window_that_its_kernel_never_gets():
     calls = [
         case.arguments("meta")
-        for case in model_cases(replace(TINY, window=8), RADEON, None)
+        for case in model_cases(dense_model(replace(TINY, window=8), RADEON), RADEON, None)
         if "attention" in case.layer
     ]
     assert {("qo_indptr" in call, call.get("window")) for call in calls} == {(False, None), (True, 8)}

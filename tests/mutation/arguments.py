@@ -1,5 +1,6 @@
 """Ways for a route to get one argument wrong, worked out from the argument's value."""
 
+import copy
 import inspect
 from functools import partial, wraps
 
@@ -29,9 +30,17 @@ def _tensor_faults(tensor):
         yield "rows shifted", lambda tensor: torch.cat([tensor[1:], tensor[:1]])
 
 
+def leaves(arguments):
+    """By name, as in "weight.scale" for a field of a named tuple."""
+    nested = {name: value._asdict() for name, value in arguments.items() if hasattr(value, "_asdict")}
+    fields = {f"{name}.{field}": value for name in nested for field, value in nested[name].items()}
+    return {name: value for name, value in arguments.items() if name not in nested} | fields
+
+
 def faults_of(op, name, value, other_values):
     """(what goes wrong, value -> wrong value). `other_values` are those that the op's other examples pass."""
-    default = inspect.signature(op.function).parameters[name].default
+    parameter = inspect.signature(op.function).parameters.get(name)
+    default = parameter.default if parameter else inspect.Parameter.empty
     if value is None or (not isinstance(value, torch.Tensor | bool) and value == default):
         return
     if name in op.examples.mutates:
@@ -49,13 +58,19 @@ def faults_of(op, name, value, other_values):
     elif isinstance(value, float):
         yield "a quarter larger", lambda value: value * 1.25
     else:
-        for other in sorted(set(other_values) - {value}):
+        for other in sorted(set(other_values) - {value}, key=str):
             yield f"{value} taken for {other}", lambda value, other=other: other
 
 
-def with_fault(function, name, spoil):
-    @wraps(function)
-    def faulty(**arguments):
-        return function(**arguments | {name: spoil(arguments[name])})
+def with_fault(op, leaf, spoil):
+    name, _, field = leaf.partition(".")
 
-    return faulty
+    @wraps(op.function)
+    def faulty(**arguments):
+        value = arguments[name]
+        spoilt = value._replace(**{field: spoil(getattr(value, field))}) if field else spoil(value)
+        return op.function(**arguments | {name: spoilt})
+
+    planted = copy.copy(op)
+    planted._function = faulty
+    return planted

@@ -33,10 +33,11 @@ def in_a_fork(function):
 
 
 def caught(case, route):
-    from sglang_amd_layers.checks.worker import FAILED, judge
+    from sglang_amd_layers.checks.tasks import FAILED, Task
+    from sglang_amd_layers.checks.worker import judge
 
-    status, detail = judge(case, route)
-    return detail if status == FAILED else None
+    outcome = judge(Task(0, case.op.name, case.layer, route), case)
+    return outcome.detail if outcome.status == FAILED else None
 
 
 def checks_of(op, dtype, due_before_serving):
@@ -48,19 +49,21 @@ def checks_of(op, dtype, due_before_serving):
     machine, model = Machine.detect(), Model(FALLBACK_SHAPES, cases.option_sites(op.name, dtype)[:1])
     every, tasks = cases.all_cases(model, machine), runner.tasks_for(model, machine)
     if due_before_serving:
-        needed, optional = before_serving.due_tasks(model, machine, plan.Plan.blank(machine, model))
+        needed, optional = before_serving.due_tasks(model, machine, plan.Plan.blank(machine, model.shapes))
         tasks = [task for task in tasks if task in needed + optional]
     return [(every[task.index], task.route) for task in tasks if every[task.index].phase == cases.EVERY_OPTION]
 
 
 def argument_mutants(op, cases):
     """fault -> the cases that pass the argument, each with the fault planted"""
-    passed = [case.arguments("meta") for case in cases]
+    passed = [arguments.leaves(case.arguments("meta")) for case in cases]
+    fields = {name for one in passed for name in one if "." in name}
+    whole = inspect.signature(op.function).parameters.keys() - {"route", *(name.partition(".")[0] for name in fields)}
     mutants = {}
-    for name in sorted(inspect.signature(op.function).parameters.keys() - {"route"}):
+    for name in sorted(whole | fields):
         values = [one.get(name) for one in passed]
         planted = [
-            (f"{op.name}: {name} {fault}", replace(case, function=arguments.with_fault(op.function, name, spoil)))
+            (f"{op.name}: {name} {fault}", replace(case, op=arguments.with_fault(op, name, spoil)))
             for case, value in zip(cases, values, strict=True)
             for fault, spoil in arguments.faults_of(op, name, value, values)
         ]
@@ -119,7 +122,7 @@ def main(part):
         sys.path.insert(0, folder)
         from sglang_amd_layers.ops import all_ops
 
-        ops = [op for op in all_ops().values() if op.name == op.judged_as]
+        ops = [op for op in all_ops().values() if op.name == op.checked_as]
         of_arguments = (one for op in ops for one in mutate_arguments(op))
         results = mutate_branches(ops, names) if part == "branches" else of_arguments
         for result in results:

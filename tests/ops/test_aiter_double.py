@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from sglang_amd_layers import Machine, decode_attention, rms_norm
+from sglang_amd_layers.models.dense import dense_model
 from sglang_amd_layers.models.model import FALLBACK_SHAPES
 from sglang_amd_layers.server import defaults
 from tests.support import ROOT, Pool, attention_oracle, doubled, norm_oracle, randn
@@ -40,9 +41,9 @@ def test_n6_its_norm_truncates_bfloat16_before_cdna4(pretend, arch, truncates):
 
 def test_its_decode_works_in_fp8_on_an_fp8_pool_so_our_backend_is_the_default(pretend):
     pretend("gfx942", "strict")
-    shapes = replace(FALLBACK_SHAPES, kv_dtype="fp8_e4m3")
-    assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), shapes).backend == "triton"
-    assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), shapes, "aiter").backend == "aiter"
+    model = dense_model(replace(FALLBACK_SHAPES, kv_dtype="fp8_e4m3"), Machine.detect())
+    assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), model).backend == "triton"
+    assert defaults.attention_backend(Machine.for_arch("gfx942", {"aiter"}), model, "aiter").backend == "aiter"
     assert decode_errors(torch.bfloat16)[0] < 0.004 and 0.03 < decode_errors(torch.float8_e4m3fnuz)[0] < 0.09
 
 

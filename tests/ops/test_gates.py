@@ -211,17 +211,17 @@ def test_every_refusal_has_a_boundary_above():
 
 
 @pytest.mark.parametrize(
-    "arch, doubted, trusted",
+    "arch, unchecked, trusted",
     [("gfx942", norm(), norm(dtype=F16)), ("gfx950", decode(kv_dtype=F8), decode())],
     ids=["bfloat16 norm before CDNA4", "decode on an FP8 pool"],
 )
-def test_what_aiters_source_shows_to_be_inexact_serves_only_once_doctor_has_passed_it(arch, doubted, trusted):
+def test_what_aiters_source_shows_to_be_inexact_serves_only_once_doctor_has_passed_it(arch, unchecked, trusted):
     machine = replace(Machine.for_arch(arch, {"aiter"}), device_name="Instinct")
 
     def route_of(call):
         op, facts = call_of(call[0], **call[1])
         return op.choose(facts, machine).route
 
-    assert (route_of(doubted), route_of(trusted)) == ("triton", "aiter")
-    adopt(Findings(passed={doubted[0].__name__: ["aiter"]}))
-    assert route_of(doubted) == "aiter"
+    assert (route_of(unchecked), route_of(trusted)) == ("triton", "aiter")
+    adopt(Findings(passed={unchecked[0].__name__: ["aiter"]}))
+    assert route_of(unchecked) == "aiter"

@@ -9,12 +9,12 @@ import pytest
 
 from tests import checkpoints
 from tests.rehearsal.site import call_log
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, simulated_gpu
 from tests.support import doubled
 
 ON = {"SGLANG_AMD_LAYERS": "1"}
 CPU = doubled(**NO_INTERPRETER, SGLANG_CPU_OMP_THREADS_BIND="0|1")
-REHEARSED = pytest.mark.gpu, pytest.mark.full
+SIMULATED = pytest.mark.gpu, pytest.mark.full
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ REHEARSED = pytest.mark.gpu, pytest.mark.full
     [
         pytest.param("model_batch", [], doubled(**NO_INTERPRETER) | ON, "torch", marks=[ON_THE_CPU, pytest.mark.full]),
         pytest.param("one_batch", ["--amd-layers", "--tp", "2"], CPU, "torch", marks=[ON_THE_CPU, pytest.mark.full]),
-        pytest.param("model_batch", [], rehearsal("gfx1100", **ON), "triton", marks=REHEARSED),
-        pytest.param("model_batch", [], rehearsal("gfx950", "strict", **ON), "aiter", marks=REHEARSED),
+        pytest.param("model_batch", [], simulated_gpu("gfx1100", **ON), "triton", marks=SIMULATED),
+        pytest.param("model_batch", [], simulated_gpu("gfx950", "strict", **ON), "aiter", marks=SIMULATED),
     ],
     ids=["cpu", "two ranks", "gfx1100", "gfx950"],
 )

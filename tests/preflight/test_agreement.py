@@ -8,9 +8,9 @@ import pytest
 from sglang_amd_layers.checks.cases import routed_sites
 from sglang_amd_layers.cli.options import description_of, machine_for
 from sglang_amd_layers.hardware import environment
-from sglang_amd_layers.preflight.route_table import outlook
+from sglang_amd_layers.preflight.route_table import route_table
 from tests import configs
-from tests.servers import ON_THE_CPU, in_process, rehearsal
+from tests.servers import ON_THE_CPU, in_process, simulated_gpu
 from tests.support import slow
 
 pytestmark = pytest.mark.usefixtures("forked_describer")
@@ -40,10 +40,10 @@ def hide_sglang(monkeypatch):
 def test_sglangs_rocm_branches_build_the_same_model(tmp_path, monkeypatch, model, form):
     model, absent = configs.write(tmp_path, model, form), machine_for("gfx1151", aiter=False)
     described = description_of(model, [], absent, memory_gib=24)
-    for name, value in rehearsal("gfx1151").items():
+    for name, value in simulated_gpu("gfx1151").items():
         monkeypatch.setenv(name, value)
-    rehearsed = description_of(model, [], replace(absent, device_name="Simulated GPU"), memory_gib=24)
-    assert described.model and rehearsed == described
+    simulated = description_of(model, [], replace(absent, device_name="Simulated GPU"), memory_gib=24)
+    assert described.model and simulated == described
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_estimate_agrees_with_sglang(tmp_path, hide_sglang, model, form, car
     hide_sglang()
     estimated = description_of(model, flags, machine, card)
     assert estimated.estimated and not built.estimated
-    assert outlook(estimated.model, machine) == outlook(built.model, machine)
+    assert route_table(estimated.model, machine) == route_table(built.model, machine)
     assert [site.digest for site in routed_sites(estimated.model)] == [
         site.digest for site in routed_sites(built.model)
     ]

@@ -20,8 +20,8 @@ pytestmark = [ON_THE_CPU, pytest.mark.usefixtures("forked_describer")]
 # Each architecture, with the default of the config class that it asks for, if SGLang has that.
 _REGISTERED = """
 import inspect, json
-from sglang_amd_layers.plugin import comparer
-from sglang_amd_layers.processes import private_stdout
+from sglang_amd_layers.plugin.dry_run import comparer
+from sglang_amd_layers.utils.processes import private_stdout
 replies = private_stdout()
 comparer.load_sglang()
 from sglang.srt.models.registry import ModelRegistry

@@ -36,13 +36,17 @@ def experts_of(description):
     "method, flags, facts",
     [
         (None, ["--tp-size", "2"], {"experts": 128, "width": 384, "ranks": 1}),
-        (None, ["--quantization", "fp8"], {"weights": "fp8", "groups": 1, "scale_rows": 1}),
-        (FORMATS["fp8"], [], {"weights": "fp8", "groups": 16, "down_groups": 6, "scale_rows": 128}),
+        (None, ["--quantization", "fp8"], {"format": "fp8 1x0 float32"}),
+        (FORMATS["fp8"], [], {"format": "fp8 128x128 float32", "down_format": "fp8 128x128 float32"}),
         (FORMATS["awq"], ["--tp-size", "2", "--ep-size", "2"], {"experts": 64, "width": 768, "ranks": 2}),
         # A rank's 192 inputs end inside a group of 128.
-        (FORMATS["awq"], ["--tp-size", "4"], {"weights": "int4", "width": 192, "groups": 16, "down_groups": 3}),
-        (FORMATS["gptq act-order"], [], {"weights": "int4", "top_k": 1, "zeros": False}),
-        (FORMATS["gptq"] | {"dynamic": {r"+:.*\.experts\.": {"bits": 8}}}, [], {"weights": "int8"}),
+        (
+            FORMATS["awq"],
+            ["--tp-size", "4"],
+            {"width": 192, "format": "int4 1x128 float16 zero_point", "down_format": "int4 1x64 float16 zero_point"},
+        ),
+        (FORMATS["gptq act-order"], [], {"format": "int4 1x128 float16", "top_k": 1}),
+        (FORMATS["gptq"] | {"dynamic": {r"+:.*\.experts\.": {"bits": 8}}}, [], {"format": "int8 1x128 float16"}),
     ],
 )
 def test_the_experts_site(tmp_path, method, flags, facts):
@@ -55,7 +59,7 @@ def test_the_experts_site(tmp_path, method, flags, facts):
 )
 def test_experts_that_a_checkpoint_skips_stay_in_16_bits(tmp_path, method):
     site = experts_of(described(tmp_path, method))
-    assert not site.stock and "weights" not in site.facts
+    assert not site.stock and "format" not in site.facts
 
 
 @pytest.mark.parametrize(
@@ -100,7 +104,9 @@ def test_aiter_keeps_what_it_serves_and_is_checked_first(tmp_path, model, form, 
     description = described(tmp_path, FORMATS.get(form), model=model, machine=machine)
     assert (experts_of(description).stock is None) == is_ours
     assert all(site.stock for site in description.model.sites if site.op == "choose_experts")
-    tasks, _ = before_serving.due_library_tasks(description.model, machine, Plan.blank(machine, description.model), {})
+    tasks, _ = before_serving.due_library_tasks(
+        description.model, machine, Plan.blank(machine, description.model.shapes), {}
+    )
     due = {task.op for task in tasks if task.route == "aiter"}
     assert "choose_experts" in due and ("experts" in due) != is_ours
     assert ("fp8_linear" in due) == ("fp8" in (form or ""))
@@ -109,7 +115,7 @@ def test_aiter_keeps_what_it_serves_and_is_checked_first(tmp_path, model, form, 
 def test_aiter_is_checked_at_the_width_that_sglang_pads_blocks_to(tmp_path):
     """A rank's share is 192 wide."""
     site = experts_of(described(tmp_path, FORMATS["fp8"], "--tp-size", "4", machine=MI300X))
-    assert site.calls_aiter and site.facts.items() >= {"width": 256, "down_groups": 2, "scale_rows": 128}.items()
+    assert site.calls_aiter and site.facts.items() >= {"width": 256, "down_format": "fp8 128x128 float32"}.items()
 
 
 def test_mla_gets_our_attention_beside_aiter_unless_asked_otherwise(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sglang_amd_layers import Machine
+from sglang_amd_layers.kernels.quantization.format import WeightFormat
 from sglang_amd_layers.preflight.ask import describe
 from sglang_amd_layers.preflight.description import Request
 from tests import checkpoints, configs
@@ -22,7 +23,8 @@ def described(model):
 
 def integer_sites(description):
     assert description.verdict.starts, description.verdict.why
-    return {site.layer: site.facts["group"] for site in description.model.sites if site.op == "int_linear"}
+    sites = (site for site in description.model.sites if site.op == "int_linear")
+    return {site.layer: WeightFormat.named(site.facts["format"]).group for site in sites}
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 
 from sglang_amd_layers.cli.options import description_of, machine_for
+from sglang_amd_layers.kernels.quantization.format import WeightFormat
 from sglang_amd_layers.settings import STOCK
 from tests import configs
 from tests.configs import FORMATS
@@ -40,15 +41,16 @@ def auto_round(**extra_config):
 @pytest.mark.parametrize(
     "method, flags, layer, expected",
     [
-        (FORMATS["awq"] | {"lm_head": True}, [], "lm_head", {"n": 151936, "zeros": True}),
-        (FORMATS["awq"] | {"group_size": -1}, ["--tp-size", "2"], "o_proj", {"k": 2048, "group": 2048}),
-        (FORMATS["gptq"] | {"lm_head": True}, [], "lm_head", {"zeros": False, "scale_dtype": "float16"}),
+        (FORMATS["awq"] | {"lm_head": True}, [], "lm_head", {"n": 151936, "offset": "zero_point"}),
+        (FORMATS["awq"] | {"group_size": -1}, ["--tp-size", "2"], "o_proj", {"k": 2048, "group": 0}),
+        (FORMATS["gptq"] | {"lm_head": True}, [], "lm_head", {"offset": None, "scale": "float16"}),
         (FORMATS["gptq act-order"] | {"static_groups": True}, ["--tp-size", "2"], "o_proj", {"k": 2048}),
         (
             FORMATS["gptq"] | {"dynamic": {".*down_proj": {"bits": 8, "group_size": 64, "sym": False}}},
-            [], "down_proj", {"bits": 8, "group": 64, "zeros": True},
+            [], "down_proj", {"bits": 8, "group": 64, "offset": "zero_point"},
         ),
-        (FORMATS["auto-round"] | {"packing_format": "auto_round", "sym": False}, [], "o_proj", {"zeros": True}),
+        (FORMATS["auto-round"] | {"packing_format": "auto_round", "sym": False}, [], "o_proj",
+         {"offset": "zero_point"}),
         (auto_round(**{f".*\\.{part}_proj": {"bits": 8} for part in "qkv"}), [], "qkv_proj", {"bits": 8}),
         (auto_round(lm_head={"bits": 4, "group_size": 32}) | {"packing_format": "auto_round:auto_awq"}, [], "lm_head",
          {"group": 32}),
@@ -58,14 +60,15 @@ def auto_round(**extra_config):
         (compressed(TOKENS), [], "o_proj", {"bits": 4}),
         (compressed(targets=["Linear", "lm_head"]) | {"ignore": []}, [], "lm_head", {"group": 32}),
         (transformed(compressed(), "weight_input", "weight_output"), [], "o_proj", {"bits": 4}),
-        (FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], "o_proj", {"bits": 8, "group": 4096}),
+        (FORMATS["compressed int8"], ["--quantization", "w8a8_int8"], "o_proj", {"bits": 8, "group": 0}),
     ],
 )  # fmt: skip
 def test_a_layer_gets_the_site_that_its_settings_give(tmp_path, method, flags, layer, expected):
     description = described(tmp_path, method, *flags)
     assert description.verdict.starts, description.verdict.why
     (site,) = [site for site in description.model.sites if site.layer == layer]
-    assert (site.op, site.stock) == ("int_linear", None) and site.facts.items() >= expected.items()
+    facts = site.facts | vars(WeightFormat.named(site.facts["format"]))
+    assert (site.op, site.stock) == ("int_linear", None) and facts.items() >= expected.items()
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ _GEMMA_4 = {
     "moe_intermediate_size": 704, "sliding_window": 1024, "attention_k_eq_v": True, "num_global_key_value_heads": 2,
     "hidden_size_per_layer_input": 0,
 }  # fmt: skip
-_FAMILY = "test_families.py::test_on_a_rehearsed_radeon[{}-gfx1100"
-_EXPERTS = "TestOnARehearsedRadeon::test_a_checkpoint_agrees_with_transformers[{}]"
+_FAMILY = "test_families.py::test_on_a_simulated_radeon[{}-gfx1100"
+_EXPERTS = "TestOnASimulatedRadeon::test_a_checkpoint_agrees_with_transformers[{}]"
 # (model, format) in the README -> the config, and the GPU test that serves a small model of its family and format.
 ROWS = {
     ("Llama-3.2-3B", "16-bit"): ("Llama-3.2-3B", None, {}, "nothing_but_the_flag[gfx1100-llama]"),

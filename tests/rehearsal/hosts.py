@@ -1,4 +1,4 @@
-"""Hosts as people have them. Each function gives the variables that add one trait to the rehearsal."""
+"""Hosts as people have them. Each function gives the variables that add one trait to the simulated GPU."""
 
 import os
 from pathlib import Path
@@ -35,7 +35,7 @@ def system_rocm(folder, **gib_by_arch):
 
 
 def beside(index, arch):
-    """An integrated GPU of 512 MiB at this index. Only a rehearsal with no real GPU can have it."""
+    """An integrated GPU of 512 MiB at this index. Only a host with no real GPU can have it."""
     return {"REHEARSE_INTEGRATED_GPU": f"{index}:{arch}"}
 
 

@@ -94,14 +94,16 @@ def block_fp8():
     """What `doctor` says of SGLang's own block-FP8 layer, and whose that layer then is."""
     from sglang_amd_layers import Machine
     from sglang_amd_layers.checks import cases, runner, worker
+    from sglang_amd_layers.models.dense import dense_model
     from sglang_amd_layers.models.model import FALLBACK_SHAPES
-    from sglang_amd_layers.ops.quantization.fp8_linear import stock_fp8_reason
+    from sglang_amd_layers.ops.quantization.linear import stock_fp8_reason
     from sglang_amd_layers.routing.op import Findings, adopt
 
-    machine, shapes = Machine.detect(), replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True)
-    task = next(task for task in runner.tasks_for(shapes, machine) if task.subject == ("fp8_linear", "aiter"))
+    machine = Machine.detect()
+    model = dense_model(replace(FALLBACK_SHAPES, quantization="fp8", fp8_blocks=True), machine)
+    task = next(task for task in runner.tasks_for(model, machine) if task.subject == ("fp8_linear", "aiter"))
     worker.default_device = lambda: "cpu"
-    outcome = runner.Outcome(task, *worker.judge(cases.all_cases(shapes, machine)[task.index], task.route))
+    outcome = worker.judge(task, cases.all_cases(model, machine)[task.index])
     runner.record([outcome], found := Findings())
     adopt(found)
     return {"status": outcome.status, "detail": outcome.detail, "ours": not stock_fp8_reason(machine)}
@@ -119,12 +121,13 @@ def calls_to_aiter():
         model = Model(FALLBACK_SHAPES, [Site(name, op, facts, stock="AITER", calls_aiter=True)])
         calls = cases.all_cases(model, Machine.detect())
         tasks = [task for task in runner.tasks_for(model, Machine.detect()) if task.route == "aiter"]
-        found[name] = [worker.judge(calls[task.index], task.route) for task in tasks]
+        outcomes = (worker.judge(task, calls[task.index]) for task in tasks)
+        found[name] = [(outcome.status, outcome.detail) for outcome in outcomes]
     return found
 
 
-def build_once_barred():
-    """Builds the model as a scheduler does, with the bars of REHEARSE_BARS, by op, held against AITER."""
+def build_once_disabled():
+    """Builds the model as a scheduler does, with AITER disabled for the ops in REHEARSE_DISABLED."""
     from sglang.srt.server_args import prepare_server_args
 
     from sglang_amd_layers import Machine
@@ -133,6 +136,6 @@ def build_once_barred():
 
     args = prepare_server_args(sys.argv[1:])
     args.resolve_once()
-    adopt(Findings(barred={op: {"aiter": why} for op, why in json.loads(os.environ["REHEARSE_BARS"]).items()}))
+    adopt(Findings(disabled={op: {"aiter": why} for op, why in json.loads(os.environ["REHEARSE_DISABLED"]).items()}))
     build(args, Machine.detect())
     return "built"

@@ -11,23 +11,23 @@ from tests.servers import ON_THE_CPU
 pytestmark = ON_THE_CPU
 EXPERTS = {"experts": 4, "top_k": 2, "hidden": 256, "width": 128}
 GPT_OSS = {"activation": "clamped", "alpha": 1.702, "limit": 7.0, "interleaved": True, "bias": True}
-MXFP4 = {"weights": "mxfp4", "scale_dtype": "uint8", "hidden": 288, "width": 96, "groups": 9, "down_groups": 3}
+MXFP4 = {"format": "mxfp4 1x32 e8m0", "hidden": 288, "width": 96}
 GROUPED = {"scoring": "sigmoid", "bias_dtype": "float32", "groups": 4, "kept_groups": 2}
 ROUTER = {"experts": 32, "top_k": 4, "scoring": "softmax", "renormalize": True}
 HEADS = {"q_heads": 4, "kv_heads": 2, "head": 64, "rotated": 64, "table_dtype": "bfloat16"}
-LINEAR = {"n": 256, "k": 384, "bias": True, "blocks": False, "for_aiter": True}
+LINEAR = {"n": 256, "k": 384, "bias": True, "format": "fp8 1x0 float32", "for_aiter": True}
 # name -> the double's kernel, the op and the site's facts
 SITES = {
     "16 bits": ("experts", "experts", EXPERTS | {"experts": 12, "top_k": 8}),
     "two ranks": ("experts", "experts", EXPERTS | {"ranks": 2}),
-    "blocks": ("experts", "experts", EXPERTS | {"weights": "fp8", "groups": 2, "scale_rows": 128}),
-    "channels": ("experts", "experts", EXPERTS | {"weights": "fp8"}),
+    "blocks": ("experts", "experts", EXPERTS | {"format": "fp8 128x128 float32"}),
+    "channels": ("experts", "experts", EXPERTS | {"format": "fp8 1x0 float32"}),
     "MXFP4": ("experts", "experts", EXPERTS | MXFP4 | GPT_OSS),
     "softmax": ("router", "choose_experts", ROUTER),
     "groups": ("router", "choose_experts", ROUTER | GROUPED),
     "q and k": ("qk_rope", "qk_rope", HEADS | {"normed": True, "writes": True}),
     "FP8 by channel": ("fp8", "fp8_linear", LINEAR),
-    "FP8 by tensor": ("fp8", "fp8_linear", LINEAR | {"per_tensor": True}),
+    "FP8 by tensor": ("fp8", "fp8_linear", LINEAR | {"format": "fp8 0x0 float32"}),
 }
 
 
@@ -62,12 +62,12 @@ def saved(folder, architecture, config):
 
 
 def built(start, model, bars, *flags):
-    asked = {"probes": ["build_once_barred"], "REHEARSE_BARS": json.dumps(bars)}
-    return start("gfx950", "strict", "--model-path", model, *flags, **asked)["build_once_barred"]
+    asked = {"probes": ["build_once_disabled"], "REHEARSE_DISABLED": json.dumps(bars)}
+    return start("gfx950", "strict", "--model-path", model, *flags, **asked)["build_once_disabled"]
 
 
 @pytest.mark.full
-def test_a_barred_router_is_refused_only_where_ours_cannot_take_its_place(start, tmp_path):
+def test_a_disabled_router_is_refused_only_where_ours_cannot_take_its_place(start, tmp_path):
     model = saved(tmp_path, "Glm4MoeForCausalLM", transformers.Glm4MoeConfig(num_hidden_layers=2, head_dim=128))
     bars = {"choose_experts": "it hung"}
     assert built(start, model, bars, "--disable-shared-experts-fusion") == "built"

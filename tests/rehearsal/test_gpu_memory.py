@@ -7,9 +7,8 @@ import sys
 import pytest
 import torch
 
-from sglang_amd_layers.server.client import get_json
 from tests import checkpoints, configs
-from tests.servers import rehearsal, serve, token_prompts
+from tests.servers import serve, simulated_gpu, token_prompts
 from tests.within import answer
 
 pytestmark = [
@@ -21,7 +20,7 @@ CARDS = {16: ("RX 9070 XT", "gfx1201"), 24: ("RX 7900 XTX", "gfx1100")}
 
 
 def capped(gib):
-    return rehearsal(CARDS[gib][1], REHEARSE_MEMORY_GIB=str(gib), REHEARSE_ENFORCE_MEMORY="1", COLLECT_RARELY="")
+    return simulated_gpu(CARDS[gib][1], REHEARSE_MEMORY_GIB=str(gib), REHEARSE_ENFORCE_MEMORY="1", COLLECT_RARELY="")
 
 
 def test_the_cap_holds():
@@ -57,7 +56,7 @@ def test_the_server_has_the_predicted_memory_and_survives_its_limits(tmp_path, m
     predicted = answer("explain", folder, "--arch", CARDS[gib][0], env={})
     verdict, budget = predicted["verdict"], predicted["budget"]
     with serve(folder, "--load-format", "dummy", log=tmp_path / "server.log", env=capped(gib)) as server:
-        info = get_json(server.url, "/server_info")
+        info = server.client.get("/server_info")
         used, longest = info["internal_states"][0]["memory_usage"], info["max_req_input_len"] - 8
         print(f"{model} {form} at {gib} GiB: {verdict} {budget}; the server has {used} and takes {longest} tokens")
         assert verdict["weights_gib"] == pytest.approx(used["weight"], rel=0.02)

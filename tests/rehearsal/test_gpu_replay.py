@@ -1,4 +1,4 @@
-"""The check of the decode graphs at a server's start, under the rehearsal."""
+"""The check of the decode graphs at a server's start, on a simulated GPU."""
 
 import pytest
 import torch
@@ -7,9 +7,9 @@ from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.test_production import assert_greedy, write_adapter
-from tests.servers import rehearsal, serve, token_prompts
+from tests.servers import serve, simulated_gpu, token_prompts
 
-pytestmark = REHEARSED = [
+pytestmark = SIMULATED = [
     pytest.mark.gpu,
     pytest.mark.full,
     pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA"),
@@ -24,7 +24,7 @@ def radeon(model, *flags, folder, running=4, graphs=(1, 2, 4), arch="gfx1100", a
     """With few graphs and no check of the kernels, which other tests cover."""
     sizes = ["--max-total-tokens", "8192", "--max-running-requests", str(running)]
     sizes += ["--cuda-graph-bs-decode", *map(str, graphs)]
-    env = rehearsal(arch, aiter, SGLANG_AMD_LAYERS_SKIP_CHECK="1", **variables)
+    env = simulated_gpu(arch, aiter, SGLANG_AMD_LAYERS_SKIP_CHECK="1", **variables)
     return serve(model, *flags, *sizes, log=folder / "server.log", env=env)
 
 

@@ -11,7 +11,7 @@ import torch
 from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
-from tests.servers import PROBLEMS, cli, rehearsal, serve, token_prompts
+from tests.servers import PROBLEMS, cli, serve, simulated_gpu, token_prompts
 from tests.support import ROOT
 from tests.within import answer
 
@@ -56,7 +56,7 @@ def assert_features_work(server):
 def test_a_radeon_serves_with_nothing_but_the_flag(tmp_path, arch, family):
     # Rows of 2 KiB are padded on gfx1151. The long prompt is over a small card's prefill chunk of 2,048 tokens.
     model = checkpoints.seeded(tmp_path / "model", family, hidden_size=1024)
-    with serve(model, log=tmp_path / f"{arch}-{family}.log", env=rehearsal(arch, **STRICT)) as server:
+    with serve(model, log=tmp_path / f"{arch}-{family}.log", env=simulated_gpu(arch, **STRICT)) as server:
         reference = load_reference(model).cuda()
         assert server.error(reference, PROMPTS).within(DRIFT_BOUNDS["float16"])
         assert server.error(reference, token_prompts(2300)).within(DRIFT_BOUNDS["float16"])
@@ -79,7 +79,7 @@ def test_bfloat16_is_as_close_to_transformers_as_stock(tmp_path):
     reference = load_reference(model).cuda()
 
     def error(name, **variables):
-        with serve(model, log=tmp_path / f"{name}.log", env=rehearsal("gfx1100", **variables)) as server:
+        with serve(model, log=tmp_path / f"{name}.log", env=simulated_gpu("gfx1100", **variables)) as server:
             return server.error(reference, token_prompts(*range(20, 500, 60)), 64)
 
     with ThreadPoolExecutor() as pool:
@@ -93,7 +93,7 @@ def test_bfloat16_is_as_close_to_transformers_as_stock(tmp_path):
 @pytest.mark.parametrize("head, backend", [(128, "aiter"), (96, "triton")])
 def test_instinct_keeps_aiter_inside_its_contract(tmp_path, arch, head, backend):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=head)
-    with serve(model, log=tmp_path / f"{arch}-{head}.log", env=rehearsal(arch, "strict", **STRICT)) as server:
+    with serve(model, log=tmp_path / f"{arch}-{head}.log", env=simulated_gpu(arch, "strict", **STRICT)) as server:
         assert server.error(load_reference(model), PROMPTS).within(BF16)
         assert server.ranks()[0]["attention_backend"] == backend
         routes = server.routes()
@@ -106,7 +106,7 @@ def test_instinct_keeps_aiter_inside_its_contract(tmp_path, arch, head, backend)
 
 def test_an_fp8_pool_gets_our_backend_on_an_instinct(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", head_dim=128)
-    env = rehearsal("gfx950", "strict", **STRICT)
+    env = simulated_gpu("gfx950", "strict", **STRICT)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=env) as server:
         error = server.error(load_reference(model), PROMPTS)
         assert server.routes()["decode_attention"] == {"triton"}
@@ -115,9 +115,9 @@ def test_an_fp8_pool_gets_our_backend_on_an_instinct(tmp_path):
 
 
 @pytest.mark.parametrize("fault, status, route", [("", "passed", "stock"), ("fp8:wrong", "barred", "triton")])
-def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fault, status, route):
+def test_ours_serves_block_fp8_if_doctor_disables_sglangs_call_to_aiter(tmp_path, fault, status, route):
     model, dequantized = checkpoints.seeded_fp8(tmp_path, "block", torch.bfloat16, head_dim=96, num_key_value_heads=4)
-    env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault, **STRICT)
+    env = simulated_gpu("gfx950", "strict", AITER_DOUBLE_FAULT=fault, **STRICT)
     found = {(row["op"], row["library"]): row["status"] for row in answer("doctor", model, env=env)["routes"]}
     assert found.pop(("fp8_linear", "aiter")) == status and set(found.values()) == {"passed"}
     with serve(model, log=tmp_path / "fp8.log", env=env) as server:
@@ -130,7 +130,9 @@ def test_ours_serves_block_fp8_if_doctor_bars_sglangs_call_to_aiter(tmp_path, fa
 @pytest.mark.parametrize("fault, is_ours", [("", False), ("qk_rope:halved", True)])
 def test_ours_norms_and_turns_if_aiters_fused_kernel_fails(tmp_path, fault, is_ours):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=128)
-    with serve(model, log=tmp_path / "qk.log", env=rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault)) as server:
+    with serve(
+        model, log=tmp_path / "qk.log", env=simulated_gpu("gfx950", "strict", AITER_DOUBLE_FAULT=fault)
+    ) as server:
         assert server.error(load_reference(model), PROMPTS).within(BF16)
     assert ("Not using qk_rope on aiter" in server.log.read_text()) == is_ours
 
@@ -143,7 +145,7 @@ def test_a1_a_pool_too_large_for_aiter_gets_our_backend(tmp_path):
         "--max-total-tokens",
         "4200000",
         log=tmp_path / "pool.log",
-        env=rehearsal("gfx942", "strict", REHEARSE_MEMORY_GIB="18"),
+        env=simulated_gpu("gfx942", "strict", REHEARSE_MEMORY_GIB="18"),
     ) as server:
         assert server.error(load_reference(model), PROMPTS).within(BF16)
         assert server.routes()["decode_attention"] == {"triton"}
@@ -152,7 +154,7 @@ def test_a1_a_pool_too_large_for_aiter_gets_our_backend(tmp_path):
 
 def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16, head_dim=128)
-    env = rehearsal("gfx1100", MODEL=model)
+    env = simulated_gpu("gfx1100", MODEL=model)
     short = ["--data-path", PROBLEMS, "--max-new-tokens", "32", "--margin", "50", "--output", tmp_path / "out"]
     with (
         subprocess.Popen([ROOT / "scripts/validate_qwen3_8b.sh", *short], env=os.environ | env) as validation,
@@ -170,6 +172,6 @@ def test_the_qwen3_8b_scripts_on_a_seeded_checkpoint(tmp_path):
 def test_validate_holds_an_fp8_checkpoint_to_its_own_weights(tmp_path):
     model, _ = checkpoints.seeded_fp8(tmp_path, "block")
     short = ["--data-path", PROBLEMS, "--max-new-tokens", 32, "--margin", 50, "--output", tmp_path / "out"]
-    result = cli("validate", model, *short, env=rehearsal("gfx1100"))
+    result = cli("validate", model, *short, env=simulated_gpu("gfx1100"))
     print(result.stdout)
     assert result.returncode == 0 and "From transformers" in result.stdout, result.stderr

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
-from tests.servers import rehearsal
+from tests.servers import simulated_gpu
 from tests.within import FAMILIES, assert_serves_within, checkpoint
 
 pytestmark = [
@@ -16,7 +16,7 @@ BATCHES = [[300], [3, 40, 200, 9, 17], range(2, 50)]
 
 
 def radeon(arch, folder):
-    return rehearsal(arch, REHEARSE_MEMORY_GIB="6", TRITON_CACHE_DIR=str(folder / "triton"))
+    return simulated_gpu(arch, REHEARSE_MEMORY_GIB="6", TRITON_CACHE_DIR=str(folder / "triton"))
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import transformers
 from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
 from tests.rehearsal.chances import chance_of, truncated
-from tests.rehearsal.test_gpu_replay import CHECKED, REHEARSED, radeon
+from tests.rehearsal.test_gpu_replay import CHECKED, SIMULATED, radeon
 
-pytestmark = REHEARSED
+pytestmark = SIMULATED
 # So few that every continuation has an exact probability, and that a draft with dummy weights is often right.
 VOCABULARY = 16
 SIZES = {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1}

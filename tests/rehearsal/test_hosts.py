@@ -7,7 +7,7 @@ import pytest
 from tests import configs
 from tests.rehearsal import hosts
 from tests.rehearsal.hosts import QWEN3_8B
-from tests.servers import ON_THE_CPU, cli, rehearsal
+from tests.servers import ON_THE_CPU, cli, simulated_gpu
 from tests.support import slow
 
 pytestmark = ON_THE_CPU
@@ -62,7 +62,7 @@ def test_strix_halos_other_splits(start, tmp_path, split, carved_out, gib):
 @pytest.mark.parametrize("split, fits", [((62, 125, 120), False), ((96, 30, 26), True)], ids=["shared", "carve-out"])
 def test_the_verdict_on_strix_halo_counts_the_gpus_memory(tmp_path, split, fits):
     model = configs.write(tmp_path, "Llama-70B", num_hidden_layers=40)
-    result = cli("explain", "--model", model, "--json", env=rehearsal("gfx1151", **hosts.shared_memory(*split)))
+    result = cli("explain", "--model", model, "--json", env=simulated_gpu("gfx1151", **hosts.shared_memory(*split)))
     verdict = json.loads(result.stdout)["verdict"]
     assert 62 < verdict["weights_gib"] < 80 and verdict["fits"] is fits, verdict
 
@@ -119,7 +119,7 @@ def test_the_engine_names_its_gpu_after_sglang_is_imported(start):
 
 @pytest.mark.full
 def test_a_dry_run_follows_the_gpu_that_is_named_and_points_to_it():
-    env = rehearsal("gfx1100", **hosts.beside(0, "gfx1036"), **CARD)
+    env = simulated_gpu("gfx1100", **hosts.beside(0, "gfx1036"), **CARD)
     assert "use it with --base-gpu-id 1" in cli("serve", QWEN3_8B, "--dry-run", env=env).stdout
     result = cli("serve", QWEN3_8B, "--dry-run", "--base-gpu-id", "1", env=env)
     assert "on gfx1100 (RDNA3)" in result.stdout and "fits in 24 GiB" in result.stdout, result.stdout + result.stderr

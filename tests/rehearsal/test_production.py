@@ -17,7 +17,7 @@ from sglang_amd_layers.accuracy.validation import parity
 from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.validation.reference import load_reference
 from tests import checkpoints
-from tests.servers import rehearsal, serve, token_prompts
+from tests.servers import serve, simulated_gpu, token_prompts
 from tests.within import compiled_files
 
 pytestmark = [
@@ -30,7 +30,7 @@ PROMPTS = token_prompts(3, 40, 200)
 
 
 def radeon(model, *flags, log, **variables):
-    return serve(model, *flags, log=log, env=rehearsal("gfx1100", **variables))
+    return serve(model, *flags, log=log, env=simulated_gpu("gfx1100", **variables))
 
 
 def assert_greedy(reference, tokens, generated):
@@ -82,9 +82,9 @@ def test_speculative_decoding(tmp_path, algorithm):
 def test_deterministic_mode(tmp_path):
     model = checkpoints.seeded(tmp_path / "model", dtype=torch.bfloat16)
     with radeon(model, "--enable-deterministic-inference", log=tmp_path / "deterministic.log") as server:
-        alone = parity.collect(server.url, PROMPTS[1:2])[0]
+        alone = parity.collect(server.client, PROMPTS[1:2])[0]
         for others in (2, 19):
-            assert parity.collect(server.url, [*token_prompts(*range(7, 7 + others)), PROMPTS[1]])[-1] == alone
+            assert parity.collect(server.client, [*token_prompts(*range(7, 7 + others)), PROMPTS[1]])[-1] == alone
         routes = server.routes()
     assert (routes["rms_norm"], routes["linear"], routes["decode_attention"]) == ({"triton"}, {"torch"}, {"stock"})
 
@@ -198,7 +198,7 @@ def test_mixed_load_on_a_full_pool(tmp_path, weights, kv):
 
     env = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "COLLECT_RARELY": ""}
     with radeon(model, *flags, log=tmp_path / f"soak-{weights}-{kv}.log", **env) as server:
-        parity.collect(server.url, token_prompts(200), 2)
+        parity.collect(server.client, token_prompts(200), 2)
         at_start, allocated, served = compiled(), [], 0
         for phase in range(3):
             with ThreadPoolExecutor(40) as clients:

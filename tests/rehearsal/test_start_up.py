@@ -92,7 +92,7 @@ def test_aiters_backend_does_not_serve_until_it_has_passed(start, tmp_path, flag
     hooks_off = ",".join({*HOOKS} - {"attention"})
     result = start("gfx942", "strict", *flags, SGLANG_AMD_LAYERS_STOCK=hooks_off, **variables)
     if flags:
-        assert "aiter attention backend cannot run here: barred by a check" in result["error"]
+        assert "aiter attention backend cannot run here: disabled by a check" in result["error"]
     else:
         assert result["attention"] == "triton"
 

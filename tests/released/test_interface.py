@@ -19,10 +19,10 @@ def takes_the_old_calls(old, new):
     def kept(before, now):
         return now == before or now.startswith(f"{before}=")
 
-    placed, named = ([one for one in old if one.startswith("*") == by_name] for by_name in (False, True))
+    by_place, named = ([one for one in old if one.startswith("*") == by_name] for by_name in (False, True))
     return (
         len(new) >= len(old)
-        and all(map(kept, placed, new))
+        and all(map(kept, by_place, new))
         and all(any(kept(before, now) for now in new) for before in named)
         and all("=" in now or any(kept(before, now) for before in old) for now in new)
     )

@@ -34,11 +34,13 @@ def old_plan(pretend):
 
 
 @ON_THE_CPU
-def test_explain_follows_an_old_plans_bar_and_timing(old_plan):
+def test_explain_follows_an_old_plans_disabling_and_timing(old_plan):
     answer = json.loads(cli("explain", "--model", FORMAT1, "--json", env=INSTINCT).stdout)
     assert_keeps_the_format("explain-with-plan", answer)
-    now, then = ({layer["name"]: layer for layer in one["layers"]} for one in (answer, released("explain-with-plan")))
-    assert "barred" in now["norm"]["decode"]["rejected"]["aiter"]
+    # The reason is given in other words.
+    earlier = json.loads(json.dumps(released("explain-with-plan")).replace("barred by", "disabled by"))
+    now, then = ({layer["name"]: layer for layer in one["layers"]} for one in (answer, earlier))
+    assert "disabled" in now["norm"]["decode"]["rejected"]["aiter"]
     assert now["qkv_proj"]["decode"]["why"] == "fastest when tuned here"
     assert all(now[name].items() >= then[name].items() for name in ("norm", "qkv_proj", "lm_head"))
     # Without Triton, SGLang's kernel cannot run either, so the "stock" that 4b65cd5 gave here was wrong.
@@ -72,7 +74,7 @@ def test_a_plan_named_after_a_config_without_its_defaults_is_still_found(old_pla
     stored["shapes"]["hidden"] = 512
     plan.Plan.blank(Machine.detect(), ModelShapes(**stored["shapes"])).path.write_text(json.dumps(stored))
     answer = json.loads(cli("explain", "--model", tmp_path, "--json", env=INSTINCT).stdout)
-    assert answer["shapes"]["head"] == 128 and "barred" in answer["layers"][0]["decode"]["rejected"]["aiter"]
+    assert answer["shapes"]["head"] == 128 and "disabled" in answer["layers"][0]["decode"]["rejected"]["aiter"]
 
 
 def test_explain_gives_the_released_answer_for_qwen3_8b():

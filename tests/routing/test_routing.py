@@ -49,7 +49,7 @@ def test_golden_routes(arch, libraries, routes):
     assert [explain(*call, machine=machine).route for call in CALLS.values()] == routes
 
 
-def test_findings_reorder_and_bar_but_never_enable(pretend, monkeypatch):
+def test_findings_reorder_and_disabling_but_never_enable(pretend, monkeypatch):
     monkeypatch.setenv("SGLANG_AMD_LAYERS_PREFER", "linear=aiter")
     pretend("gfx950", "strict")
     dense, odd = (rms_norm, randn(4, 64), randn(64)), (rms_norm, randn(4, 63), randn(63))
@@ -57,12 +57,12 @@ def test_findings_reorder_and_bar_but_never_enable(pretend, monkeypatch):
     adopt(
         Findings(
             fastest={"rms_norm": dict(zip(keys, ["torch", "aiter"], strict=True))},
-            variations={"rms_norm": {keys[1]: "?"}},
+            configs={"rms_norm": {keys[1]: [{"block_m": 0}]}},
         )
     )
     assert [explain(*call).route for call in (dense, odd)] == ["torch", "triton"]
     assert explain(*CALLS["huge output"]).route == "aiter_chunked"
-    adopt(Findings(barred={"rms_norm": {"aiter": "it hung"}}))
+    adopt(Findings(disabled={"rms_norm": {"aiter": "it hung"}}))
     decision = explain(*dense)
     assert decision.route == "triton" and "it hung" in decision.rejected["aiter_copy"]
     assert explain(*dense, machine=Machine.for_arch("gfx950", {"aiter"})).route == "aiter"

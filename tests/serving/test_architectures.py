@@ -22,7 +22,7 @@ FORMATS = {
     "awq": (configs.FORMATS["awq"] | {"group_size": 64}, lambda weight: checkpoints.as_awq(weight, 64)[0]),
     "compressed": (configs.FORMATS["compressed int4"], packing.compressed(packing.integers(32))),
 }
-REHEARSED = pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+SIMULATED = pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
 
 
 def stored(folder, family, form):
@@ -43,8 +43,8 @@ def stored(folder, family, form):
     "family, serving",
     [
         pytest.param("devstral", on_the_cpu, marks=ON_THE_CPU, id="devstral-cpu"),
-        pytest.param("devstral", on_a_radeon, marks=REHEARSED, id="devstral-gfx1100"),
-        pytest.param("nemotron_h", on_a_radeon, marks=REHEARSED, id="nemotron-gfx1100"),
+        pytest.param("devstral", on_a_radeon, marks=SIMULATED, id="devstral-gfx1100"),
+        pytest.param("nemotron_h", on_a_radeon, marks=SIMULATED, id="nemotron-gfx1100"),
     ],
 )
 def test_it_serves_as_transformers_does(tmp_path, family, serving, form):
@@ -57,7 +57,7 @@ def test_it_serves_as_transformers_does(tmp_path, family, serving, form):
 @pytest.mark.full
 @pytest.mark.parametrize(
     "serving",
-    [pytest.param(on_the_cpu, marks=ON_THE_CPU, id="cpu"), pytest.param(on_a_radeon, marks=REHEARSED, id="gfx1100")],
+    [pytest.param(on_the_cpu, marks=ON_THE_CPU, id="cpu"), pytest.param(on_a_radeon, marks=SIMULATED, id="gfx1100")],
 )
 def test_starcoder2_keeps_to_its_window(tmp_path, serving):
     model = checkpoints.seeded(tmp_path / "model", "starcoder2", sliding_window=16)

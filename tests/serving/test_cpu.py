@@ -32,7 +32,7 @@ STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
 
 
 def assert_greedy_tokens_match(server, reference, prompts, new_tokens):
-    for trace in parity.collect(server.url, prompts, new_tokens):
+    for trace in parity.collect(server.client, prompts, new_tokens):
         greedy = reference(torch.tensor([trace.tokens[:-1]])).logits[0].argmax(-1)
         assert trace.tokens[trace.prompt_length :] == greedy[-new_tokens:].tolist()
 

@@ -11,12 +11,12 @@ import torch
 from huggingface_hub import snapshot_download
 
 from tests import checkpoints
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, in_process, rehearsal, serve
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, cli, in_process, serve, simulated_gpu
 from tests.serving.test_quantized import STRICT
 from tests.support import ROOT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-REHEARSED = pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
+SIMULATED = pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
 # They share their first token, and the last is longer than a tile of keys and than the prefill chunk that is asked for.
 TEXTS = ["A GPU", "Radeon cards serve language models too.", "A token attends to the ones after it as well. " * 8]
 
@@ -70,7 +70,7 @@ MODELS = {
     [
         *(pytest.param(name, "float32", NO_INTERPRETER, "torch", marks=ON_THE_CPU, id=name) for name in MODELS),
         pytest.param("mean", "float16", {}, "triton", marks=ON_THE_CPU, id="interpreted"),
-        pytest.param("mean", "float16", rehearsal("gfx1100"), "triton", marks=REHEARSED, id="gfx1100"),
+        pytest.param("mean", "float16", simulated_gpu("gfx1100"), "triton", marks=SIMULATED, id="gfx1100"),
     ],
 )
 def test_embeddings_are_those_of_sentence_transformers(tmp_path, pooling, dtype, env, route):

@@ -13,7 +13,7 @@ from sglang_amd_layers.server.launch import ServerFailed
 from tests import checkpoints
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
 from tests.quantized_checkpoints import EXPERT_NAMES, pair
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, serve, simulated_gpu, token_prompts
 from tests.serving.test_quantized import on_a_radeon, on_the_cpu
 from tests.support import DEVICE
 
@@ -99,7 +99,7 @@ class TestOnTheCpu:
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
-class TestOnARehearsedRadeon:
+class TestOnASimulatedRadeon:
     @pytest.mark.parametrize("name", [*EVERY_KIND, "deepseek_v3"])
     def test_a_checkpoint_agrees_with_transformers(self, tmp_path, name):
         model, flags = checkpoint(tmp_path, name), (REPORT_CHOICES, "--decode-log-interval", "8")
@@ -123,7 +123,7 @@ class TestOnARehearsedRadeon:
 
     def test_deterministic_mode(self, tmp_path):
         with on_a_radeon(checkpoint(tmp_path, "moe-awq"), tmp_path, "--enable-deterministic-inference") as server:
-            assert parity.collect(server.url, PROMPTS[2:3])[0] == parity.collect(server.url, PROMPTS)[2]
+            assert parity.collect(server.client, PROMPTS[2:3])[0] == parity.collect(server.client, PROMPTS)[2]
             assert expert_routes(server) == [{"triton"}] * 2
 
     def test_torch_compile(self, tmp_path):
@@ -137,12 +137,12 @@ class TestOnARehearsedRadeon:
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
-class TestOnARehearsedInstinct:
+class TestOnASimulatedInstinct:
     """No `doctor` has run. A planted fault would show in the numbers, if its kernel served."""
 
     @staticmethod
     def serving(tmp_path, model, dtype, fault=""):
-        env = rehearsal("gfx950", "strict", AITER_DOUBLE_FAULT=fault)
+        env = simulated_gpu("gfx950", "strict", AITER_DOUBLE_FAULT=fault)
         flags = REPORT_CHOICES, "--dtype", dtype, "--attention-backend", "triton"
         return serve(model, *flags, log=tmp_path / "instinct.log", env=env)
 

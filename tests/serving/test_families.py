@@ -12,7 +12,7 @@ from tests.damage import Checkpoint
 from tests.expert_choices import NOTHING_TO_PIN, REPORT_CHOICES, traces_with_the_same_experts
 from tests.packing import mtp_tensors
 from tests.quantized_checkpoints import MLA_NAMES, pair
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, serve, simulated_gpu, token_prompts
 from tests.serving.test_quantized import STRICT
 from tests.support import doubled
 
@@ -43,7 +43,7 @@ def traces_and_exact(server, reference, prompts, prefix, has_experts):
     if prefix:
         server.post("/generate", input_ids=prefix, sampling_params={"max_new_tokens": 1})
     traces = parity.collect_together(
-        server.url, [prefix + one for one in prompts], [len(prefix)] * len(prompts), 24, 600
+        server.client, [prefix + one for one in prompts], [len(prefix)] * len(prompts), 24, 600
     )
     return traces, reference_traces(reference, traces), 0
 
@@ -88,8 +88,8 @@ def test_qwen3_5_in_gptq_with_its_gates_and_decays_in_16_bits(tmp_path):
 @pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
 @pytest.mark.parametrize("arch, dtype", [("gfx1100", "float16"), ("gfx1201", "bfloat16")])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_on_a_rehearsed_radeon(tmp_path, name, arch, dtype):
-    env = rehearsal(arch, TRITON_PRINT_AUTOTUNING="1")
+def test_on_a_simulated_radeon(tmp_path, name, arch, dtype):
+    env = simulated_gpu(arch, TRITON_PRINT_AUTOTUNING="1")
     flags = "--decode-log-interval", "8", "--cuda-graph-bs-decode", "1", "4", "--max-total-tokens", "8192"
     routes, log = serve_and_compare(tmp_path, name, dtype, *flags, "--max-running-requests", "4", env=env)
     fused = [] if name in MLA else ["qk_rope"]
@@ -107,6 +107,6 @@ def test_mtp_in_16_bits_beside_a_target_and_a_head_in_gptq(tmp_path):
     checkpoint.configure(FORMATS["gptq"]).quantize("_proj|lm_head", checkpoints.as_gptq).tensors |= draft
     flags = "--speculative-algorithm", "NEXTN", "--max-total-tokens", "8192", "--max-running-requests", "4"
     with serve(
-        checkpoint.save(), "--dtype", "float16", *flags, log=tmp_path / "server.log", env=rehearsal("gfx1100")
+        checkpoint.save(), "--dtype", "float16", *flags, log=tmp_path / "server.log", env=simulated_gpu("gfx1100")
     ) as server:
         assert server.error(load_reference(str(checkpoint.folder)), PROMPTS).within(DRIFT_BOUNDS["float16"])

@@ -148,7 +148,7 @@ def test_a_checkpoint_without_its_tower_serves_text_alone(tmp_path):
 @pytest.mark.full
 @pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
 @pytest.mark.parametrize("family", IMAGE)
-def test_on_a_rehearsed_radeon(tmp_path, family):
+def test_on_a_simulated_radeon(tmp_path, family):
     model = seeded_with_a_tower(tmp_path / "model", family)
     # A chunk is shorter than Gemma's image.
     flags = "--max-total-tokens", "8192", "--max-running-requests", "4", "--chunked-prefill-size", "128"

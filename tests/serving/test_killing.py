@@ -10,10 +10,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from sglang_amd_layers.server.launch import free_port, launch_command
-from sglang_amd_layers.utils.processes import tethered
+from sglang_amd_layers.server.launch import launch_command
+from sglang_amd_layers.utils.processes import supervised
 from tests import checkpoints
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, unrepaired
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, free_port, unrepaired
 
 pytestmark = [ON_THE_CPU, pytest.mark.full]
 
@@ -30,7 +30,7 @@ def command_lines(processes):
 def survivors(command, env, stop, child="spawn_main", count=2):
     """Their command lines, three seconds after the launcher was stopped with `count` such children."""
     command, env = [*command, "--port", str(free_port())], os.environ | NO_INTERPRETER | env
-    with tethered(command, env=env, stdout=subprocess.DEVNULL) as launcher:
+    with supervised(command, env=env, stdout=subprocess.DEVNULL) as launcher:
         started = {}
         while sum(child in line for line in started.values()) < count:
             assert launcher.poll() is None

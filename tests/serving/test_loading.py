@@ -434,7 +434,7 @@ class TestDrafts:
 
 class TestSoundCheckpoints:
     @pytest.mark.parametrize("name", [*NAMES, *EXPERT_NAMES, *MLA_NAMES])
-    def test_each_tools_own_agrees_with_its_twin(self, load, name):
+    def test_each_tools_own_agrees_with_its_float_copy(self, load, name):
         model, twin = pair(name)
         assert drift(load(model, "--dtype", "float32", prompts=PROMPTS), exact(twin)) <= DRIFT_BOUNDS["float32"]
 

@@ -5,13 +5,13 @@ import select
 import socket
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglang_amd_layers.server.client import using_key
 from sglang_amd_layers.server.launch import launch_command
 from sglang_amd_layers.settings import API_KEY, CACHE
 from tests import checkpoints
@@ -153,8 +153,8 @@ def test_the_metrics_follow_the_routes(server):
     before = metric(server, "calls_total")
     server.post("/generate", bearer(KEY), text="Hello", sampling_params={"max_new_tokens": 2})
     for _ in range(600):
-        with using_key(KEY):
-            calls = {(route["op"], route["route"]): route["calls"] for route in server.ranks()[0]["routes"]}
+        (rank,) = replace(server, key=KEY).ranks()
+        calls = {(route["op"], route["route"]): route["calls"] for route in rank["routes"]}
         if metric(server, "calls_total") == calls:
             break
         time.sleep(0.2)

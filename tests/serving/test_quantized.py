@@ -14,7 +14,7 @@ from sglang_amd_layers.server.launch import ServerFailed
 from tests.damage import Checkpoint
 from tests.quantized_checkpoints import pair
 from tests.rehearsal.test_production import write_adapter
-from tests.servers import NO_INTERPRETER, ON_THE_CPU, rehearsal, serve, token_prompts
+from tests.servers import NO_INTERPRETER, ON_THE_CPU, serve, simulated_gpu, token_prompts
 from tests.support import slow
 
 STRICT = {"SGLANG_AMD_LAYERS_STRICT": "1"}
@@ -35,7 +35,7 @@ def on_the_cpu(model, folder, *flags, dtype="float16", env=NO_INTERPRETER):
 @contextmanager
 def on_a_radeon(model, folder, *flags, dtype="float16", **variables):
     log = folder / f"{Path(model).parent.name}-{dtype}.log"
-    with serve(model, "--dtype", dtype, *flags, log=log, env=rehearsal("gfx1100", **STRICT, **variables)) as server:
+    with serve(model, "--dtype", dtype, *flags, log=log, env=simulated_gpu("gfx1100", **STRICT, **variables)) as server:
         yield server
 
 
@@ -80,7 +80,7 @@ class TestOnTheCpu:
             slow("fp8-weights", "float16"),
         ],
     )
-    def test_a_checkpoint_agrees_with_its_twin(self, tmp_path, name, dtype):
+    def test_a_checkpoint_agrees_with_its_float_copy(self, tmp_path, name, dtype):
         model, twin = pair(name)
         with on_the_cpu(model, tmp_path, dtype=dtype) as server:
             assert server.error(load_reference(twin), SHORT).within(DRIFT_BOUNDS[dtype])
@@ -136,7 +136,7 @@ class TestOnTheCpu:
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.skipif(bool(torch.version.hip), reason="rehearses ROCm on NVIDIA")
-class TestOnARehearsedRadeon:
+class TestOnASimulatedRadeon:
     @pytest.mark.parametrize(
         "name, dtype",
         [
@@ -148,7 +148,7 @@ class TestOnARehearsedRadeon:
             ("quark", "float16"),
         ],
     )
-    def test_a_checkpoint_agrees_with_its_twin(self, tmp_path, name, dtype):
+    def test_a_checkpoint_agrees_with_its_float_copy(self, tmp_path, name, dtype):
         model, twin = pair(name)
         reference = load_reference(twin)
         with on_a_radeon(model, tmp_path, dtype=dtype) as server:

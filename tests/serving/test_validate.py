@@ -34,7 +34,7 @@ def validate(model, folder, *flags, **variables):
     return result.returncode, report, {check["name"]: check["verdict"] for check in report["checks"]}
 
 
-def test_a_model_with_a_tower_is_judged_and_its_probes_cross_its_lengths(tmp_path):
+def test_a_model_with_a_tower_is_judged_and_its_prompts_cross_its_lengths(tmp_path):
     model = Checkpoint(seeded_with_a_tower(tmp_path / "source", "mistral3"), tmp_path / "model")
     model.config["text_config"]["rope_parameters"] |= {"original_max_position_embeddings": 2048, "factor": 2.0}
     flags = "--dtype", "float32", "--max-new-tokens", 4, "--mm-attention-backend", "sdpa"
@@ -96,10 +96,10 @@ def test_a_quantized_checkpoint_is_held_to_its_own_weights(tmp_path, name, stock
     assert report["checks"][0]["verdict"] == "not judged" and "--min-accuracy" in report["checks"][0]["detail"]
     assert code == 0 and "From transformers" in report["checks"][2]["detail"]
     assert sorted(report["arms"]["stock"]["ranks"][0]["hooks"]) == stock_hooks
-    assert any("the stock arm kept" in note for note in report["notes"]) == bool(stock_hooks)
+    assert any("the stock server kept" in note for note in report["notes"]) == bool(stock_hooks)
 
 
-def test_without_transformers_the_stock_arm_borrows_no_layer(tmp_path):
+def test_without_transformers_the_stock_server_borrows_no_layer(tmp_path):
     """Nothing would then judge the borrowed ones."""
     model, _ = quantized_checkpoints.pair("compressed-mixed")
     result = cli("validate", model, *SHORT, "--no-transformers", "--output", tmp_path, env=NO_INTERPRETER)

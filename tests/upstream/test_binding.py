@@ -51,7 +51,7 @@ def test_parameters_in_another_order(by_name):
 def test_a_new_parameter_sends_the_call_to_sglang():
     (backend, names, calls), (call, _) = backend_over(lambda names: ["alibi", *names]), decode_call()
     backend._decode(*map((call | {"alibi": 0.5}).get, names))
-    assert calls[0]["alibi"] == 0.5 and DECODE.tallies["stock"].why == "uses alibi" and not call["o"].any()
+    assert calls[0]["alibi"] == 0.5 and DECODE.counts["stock"].why == "uses alibi" and not call["o"].any()
 
 
 def test_a_renamed_parameter_stops_the_start():

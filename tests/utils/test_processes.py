@@ -21,13 +21,13 @@ time.sleep(600)
 """
 STARTERS = {
     "server": """
-from sglang_amd_layers.accuracy.server import running
+from sglang_amd_layers.server.launch import running
 with running([sys.executable, "-m", "spawner"], Path("server.log")):
     pass
 """,
     "adopted": """
 import subprocess
-from sglang_amd_layers.processes import adopting
+from sglang_amd_layers.utils.processes import adopting
 with adopting():
     child = subprocess.Popen([sys.executable, "-m", "spawner"])
 child.wait()
@@ -35,12 +35,12 @@ child.wait()
     "check": """
 from sglang_amd_layers.checks import runner
 runner.__package__ = "spawning"
-with runner._child(None, runner.Patience(), float("inf")) as child:
+with runner._child(None, runner.Timeouts(), float("inf")) as child:
     child.reply(600)
 """,
     "description": """
 from sglang_amd_layers import Machine
-from sglang_amd_layers.describe import ask, description
+from sglang_amd_layers.preflight import ask, description
 ask._CHILD = "spawner"
 ask._run_child(description.Request("model", Machine.for_arch("gfx1100")))
 """,

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ...errors import UserError
-from ...server.client import Reply, generate_all, get_json, rank_reports
+from ...server.client import Client, Reply, rank_reports
 from ...settings import settings
 from ..verdict import Verdict
 from . import records
@@ -86,9 +86,9 @@ def _is_cut(text: str, finish: dict[str, Any]) -> bool:
     return finish.get("matched") == _STOPS[0] and (is_thinking or not has_answered)
 
 
-def _server_facts(url: str) -> dict[str, Any]:
+def _server_facts(client: Client) -> dict[str, Any]:
     """What tells this server's answers from another's. None where it does not say."""
-    model, info = get_json(url, "/model_info"), get_json(url, "/server_info")
+    model, info = client.get("/model_info"), client.get("/server_info")
     hooks = next((rank["hooks"] for rank in rank_reports(info)), False)
     facts = info | model | {"plugin": hooks if info else None}
     return {"model": model.get("model_path")} | {name: facts.get(name) for name in records.SERVER_FACTS}
@@ -141,7 +141,7 @@ def _score(
 
 
 def run(
-    url: str,
+    client: Client,
     problems: list[Problem],
     protocol: Protocol,
     path: Path | None,
@@ -153,7 +153,7 @@ def run(
     sampling = {"temperature": protocol.temperature, "max_new_tokens": protocol.max_new_tokens}
     header = {
         "format": records.FORMAT,
-        **_server_facts(url),
+        **_server_facts(client),
         "data": hashlib.sha256(msgspec.json.encode(problems)).hexdigest(),
         "num_shots": protocol.num_shots,
         "stop_at_new_question": protocol.stop_at_new_question,
@@ -179,6 +179,6 @@ def run(
             append(got[index])
             on_progress(len(got))
 
-        generate_all(url, bodies, protocol.parallel, protocol.timeout, keep)
+        client.generate_all(bodies, protocol.parallel, protocol.timeout, keep)
     tokens = sum(got[index].tokens for index in bodies)
     return _score(asked, got, protocol.num_shots, time.perf_counter() - started, tokens, path)

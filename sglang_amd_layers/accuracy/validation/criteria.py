@@ -8,7 +8,7 @@ from typing import Any
 from ..gsm8k.intervals import paired_difference
 from ..gsm8k.run import Score
 from ..verdict import Verdict
-from .parity import TILT_BOUND, Drift, Trace, drift
+from .parity import SLOPE_BOUND, Drift, Trace, drift
 
 DRIFT = "log-probability drift"
 # A server may be this many times as far from the exact result as transformers is, when it rounds to the same dtype.
@@ -16,15 +16,15 @@ CALIBRATION_FACTOR = 2
 
 
 @dataclass
-class Arm:
+class ServerResult:
     """What one server gave."""
 
     traces: list[Trace]
     score: Score | None = None
     ranks: list[dict[str, Any]] = field(default_factory=list)
     world_size: int = 1
-    probes: dict[str, list[Trace]] = field(default_factory=dict)
-    """`traces`, by the kind of probe."""
+    by_set: dict[str, list[Trace]] = field(default_factory=dict)
+    """`traces`, by prompt set."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def paired(stock: Score, ours: Score, margin_points: float) -> Check:
 
 def _beyond(limits: Drift, between: Drift, bound: float, ours: Drift, stock: Drift) -> Verdict:
     """Ours is too far from transformers. That is its own fault only where stock, on the same measure, is nearer."""
-    for measure, apart in (("prefill", bound), ("decode", bound), ("tilt", TILT_BOUND)):
+    for measure, apart in (("prefill", bound), ("decode", bound), ("slope", SLOPE_BOUND)):
         limit, difference, our_error, stock_error = (getattr(one, measure) for one in (limits, between, ours, stock))
         if our_error > limit and difference > apart and not our_error <= stock_error < math.inf:
             return Verdict.FAILED
@@ -89,35 +89,35 @@ def _beyond(limits: Drift, between: Drift, bound: float, ours: Drift, stock: Dri
 
 
 def parity(
-    stock: Arm, ours: Arm, bound: float, error_of: Callable[[Arm], Drift | None],
-    rounding_error_of: Callable[[Arm], Drift | None] = lambda arm: None,
+    stock: ServerResult, ours: ServerResult, bound: float, error_of: Callable[[ServerResult], Drift | None],
+    rounding_error_of: Callable[[ServerResult], Drift | None] = lambda server: None,
 ) -> Check:  # fmt: skip
-    """`error_of` gives an arm's drift from transformers, or None if that is not to be had.
+    """`error_of` gives a server's drift from transformers, or None if that is not to be had.
 
-    `rounding_error_of` gives that of transformers itself, on the arm's tokens, when it rounds as the server does.
+    `rounding_error_of` gives that of transformers itself, on the server's tokens, rounding as that does.
     """
     if not all(trace.is_finite for trace in ours.traces):
         too = "" if all(trace.is_finite for trace in stock.traces) else ", and so has stock: suspect the checkpoint"
         return Check(DRIFT, Verdict.FAILED, f"ours has NaN or infinite log-probabilities{too}")
     between = drift(ours.traces, stock.traces)
     if (our_error := error_of(ours)) is None:
-        detail = f"From stock, ours is {between}, against bounds of {bound:g} and {TILT_BOUND:.1%}"
-        # Infinite where stock is not finite, or where the arms chose different first tokens and so share no decode.
+        detail = f"From stock, ours is {between}, against bounds of {bound:g} and {SLOPE_BOUND:.1%}"
+        # Infinite where stock is not finite, or where the two chose different first tokens and so share no decode.
         is_unknown = between.prefill == math.inf or (between.decode == math.inf and between.prefill <= bound)
         return Check(DRIFT, Verdict.NOT_JUDGED if is_unknown else _passed_if(between.within(bound)), detail)
-    limits = Drift(bound, bound, TILT_BOUND, our_error.compared)
+    limits = Drift(bound, bound, SLOPE_BOUND, our_error.compared)
     if not our_error.within(bound) and (own := rounding_error_of(ours)) and math.isfinite(own.worst):
-        prefill, decode, tilt = (CALIBRATION_FACTOR * error for error in (own.prefill, own.decode, own.tilt))
-        limits = Drift(max(bound, prefill), max(bound, decode), max(TILT_BOUND, tilt), own.compared)
+        prefill, decode, slope = (CALIBRATION_FACTOR * error for error in (own.prefill, own.decode, own.slope))
+        limits = Drift(max(bound, prefill), max(bound, decode), max(SLOPE_BOUND, slope), own.compared)
     detail = f"From transformers, ours is {our_error}; the bounds are {limits}"
-    if our_error.prefill <= limits.prefill and our_error.decode <= limits.decode and our_error.tilt <= limits.tilt:
+    if our_error.prefill <= limits.prefill and our_error.decode <= limits.decode and our_error.slope <= limits.slope:
         return Check(DRIFT, Verdict.PASSED, detail)
     stock_error = error_of(stock) or between
     verdict = _beyond(limits, between, bound, our_error, stock_error)
-    return Check(DRIFT, verdict, f"{detail}; stock is {stock_error}. The arms differ by {between}")
+    return Check(DRIFT, verdict, f"{detail}; stock is {stock_error}. The two differ by {between}")
 
 
-def routes_ran(ours: Arm) -> Check:
+def routes_ran(ours: ServerResult) -> Check:
     name = "routes ran"
     if not ours.ranks:
         return Check(name, Verdict.FAILED, "the plugin did not load: no scheduler reports its routes")

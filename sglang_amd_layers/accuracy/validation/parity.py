@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UserError
-from ...server.client import Reply, generate_all, post_json
+from ...server.client import Client, Reply
 
 # Mean absolute differences that always count as rounding, by the server's dtype. A model may be shown to need more.
 DRIFT_BOUNDS = {"float32": 0.001, "float16": 0.01, "bfloat16": 0.06}
-# A 1% error in the final norm tilts log-probabilities by 1%, which bfloat16's noise would hide from the mean.
-TILT_BOUND = 0.004
+# A 1% error in the final norm scales log-probabilities by 1%, which bfloat16's noise would hide from the mean.
+SLOPE_BOUND = 0.004
 _TOP = 5
 
 
@@ -35,7 +35,7 @@ class Trace:
 class Drift:
     prefill: float
     decode: float
-    tilt: float
+    slope: float
     """The slope of the difference against the log-probability, less three standard errors."""
     compared: int
 
@@ -44,10 +44,10 @@ class Drift:
         return max(self.prefill, self.decode)
 
     def within(self, bound: float) -> bool:
-        return self.worst <= bound and self.tilt <= TILT_BOUND
+        return self.worst <= bound and self.slope <= SLOPE_BOUND
 
     def __str__(self) -> str:
-        return f"{self.prefill:.2g} in prefill, {self.decode:.2g} in decode, tilt {self.tilt:.2%}"
+        return f"{self.prefill:.2g} in prefill, {self.decode:.2g} in decode, slope {self.slope:.2%}"
 
 
 def _trace(meta: Mapping[str, Any], unscored: Sequence[int] = ()) -> Trace:
@@ -68,24 +68,26 @@ def _options(new_tokens: int) -> dict[str, Any]:
     return {"sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": _TOP}
 
 
-def collect(url: str, prompts: Sequence[str | list[int]], new_tokens: int = 24, timeout: float = 1800) -> list[Trace]:
+def collect(
+    client: Client, prompts: Sequence[str | list[int]], new_tokens: int = 24, timeout: float = 1800
+) -> list[Trace]:
     bodies = {
         index: {"text" if isinstance(prompt, str) else "input_ids": prompt, **_options(new_tokens)}
         for index, prompt in enumerate(prompts)
     }
     replies: dict[int, Reply] = {}
-    generate_all(url, bodies, len(bodies), timeout, replies.__setitem__)
+    client.generate_all(bodies, len(bodies), timeout, replies.__setitem__)
     if error := next((reply.error for reply in replies.values() if reply.error), None):
         raise UserError(f"A log-probability request failed: {error}")
     return [_trace(replies[index].meta or {}) for index in bodies]
 
 
 def collect_together(
-    url: str, prompts: list[list[int]], scored_from: list[int], new_tokens: int, timeout: float
+    client: Client, prompts: list[list[int]], scored_from: list[int], new_tokens: int, timeout: float
 ) -> list[Trace]:
     """In one request, so that the prompts share their batches."""
     body = _options(new_tokens) | {"input_ids": prompts, "logprob_start_len": scored_from}
-    replies = zip(post_json(url, "/generate", body, timeout), prompts, scored_from, strict=True)
+    replies = zip(client.post("/generate", body, timeout), prompts, scored_from, strict=True)
     return [_trace(reply["meta_info"], prompt[:start]) for reply, prompt, start in replies]
 
 
@@ -98,7 +100,7 @@ def _pairs(first: Trace, second: Trace) -> Iterator[tuple[bool, float, float]]:
             yield position > first.prompt_length, ours[token], theirs[token]
 
 
-def _tilt(pairs: list[tuple[bool, float, float]]) -> float:
+def _slope(pairs: list[tuple[bool, float, float]]) -> float:
     levels, differences = [(a + b) / 2 for _, a, b in pairs], [a - b for _, a, b in pairs]
     spread = statistics.pstdev(levels)
     if not spread:
@@ -116,4 +118,4 @@ def drift(first: Sequence[Trace], second: Sequence[Trace]) -> Drift:
         statistics.fmean([abs(a - b) for step, a, b in pairs if step == decode] or [math.inf])
         for decode in (False, True)
     )
-    return Drift(next(means), next(means), _tilt(pairs), len(pairs))
+    return Drift(next(means), next(means), _slope(pairs), len(pairs))

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from ...agreement.miniature import lengths_in
-from ...server.client import post_json, rank_reports
+from ...server.client import Client, rank_reports
 from ..gsm8k.dataset import Problem
 from ..gsm8k.run import Protocol, prompt_for
 from . import parity
@@ -25,7 +25,7 @@ _LARGEST_BATCH = 160
 
 @dataclass(frozen=True)
 class Limits:
-    """What the probes must cross, and stay within."""
+    """What the prompts must cross, and stay within."""
 
     dtype: str
     chunk: int
@@ -33,7 +33,7 @@ class Limits:
     longest_request: int
     requests: int
     fp8_kv: bool
-    turns: dict[str, int] = field(default_factory=dict)
+    boundaries: dict[str, int] = field(default_factory=dict)
     """The config's other lengths, past which the arithmetic changes."""
 
     @classmethod
@@ -49,7 +49,7 @@ class Limits:
             longest_request=server_info["max_req_input_len"],
             requests=state.get("effective_max_running_requests_per_dp") or _LARGEST_BATCH,
             fp8_kv=any("float8" in one.get("kv_dtype", "") for one in facts),
-            turns=lengths_in(config or {}),
+            boundaries=lengths_in(config or {}),
         )
 
 
@@ -59,25 +59,27 @@ def has_fp8_activations(ranks: list[dict[str, Any]]) -> bool:
 
 
 @dataclass
-class Probed:
+class Collected:
     traces: dict[str, list[Trace]] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
-    """What the probes could not reach on this server."""
+    """What the prompts could not reach on this server."""
 
 
 def _boundary(limits: Limits, new_tokens: int, gaps: list[str]) -> int:
     """The length from which the long prompt is scored."""
     room = min(_LONGEST_BOUNDARY, limits.longest_request - _AFTER_THE_BOUNDARY - new_tokens - 8)
-    lengths = {"prefill chunk": limits.chunk, "sliding window": limits.window} | limits.turns
-    gaps += [f"No probe is longer than the {name} of {size:,} tokens." for name, size in lengths.items() if size > room]
+    lengths = {"prefill chunk": limits.chunk, "sliding window": limits.window} | limits.boundaries
+    gaps += [
+        f"No prompt is longer than the {name} of {size:,} tokens." for name, size in lengths.items() if size > room
+    ]
     return max(1, min(room, max(1024, *(size for size in lengths.values() if size <= room))))
 
 
-def probe(url: str, problems: list[Problem], protocol: Protocol, limits: Limits) -> Probed:
-    """The prompts depend on `limits`, so arms that are to be compared must be given the same."""
-    new_tokens, probed = min(24, protocol.max_new_tokens + 1), Probed()
+def collect_all(client: Client, problems: list[Problem], protocol: Protocol, limits: Limits) -> Collected:
+    """The prompts depend on `limits`, so servers that are to be compared must be given the same."""
+    new_tokens, collected = min(24, protocol.max_new_tokens + 1), Collected()
     text = "".join(f"{prompt_for([], problem)} {problem.answer}\n\n" for problem in problems[:300])
-    first, *rest = post_json(url, "/tokenize", {"prompt": text}, protocol.timeout)["tokens"]
+    first, *rest = client.post("/tokenize", {"prompt": text}, protocol.timeout)["tokens"]
     corpus = cycle(rest)
 
     def prompt(length: int) -> list[int]:
@@ -85,23 +87,23 @@ def probe(url: str, problems: list[Problem], protocol: Protocol, limits: Limits)
         return [first, *islice(corpus, length - 1)]
 
     def together(prompts: list[list[int]], scored_from: list[int], steps: int = new_tokens) -> list[Trace]:
-        return parity.collect_together(url, prompts, scored_from, steps, protocol.timeout)
+        return parity.collect_together(client, prompts, scored_from, steps, protocol.timeout)
 
     starts = [f"{prompt_for([], problem)} {problem.answer[:40]}" for problem in problems[:_SHORT_PROMPTS]]
     few_shot = prompt_for(problems[: protocol.num_shots], problems[-1])
-    probed.traces[SHORT] = parity.collect(url, [*starts, few_shot], new_tokens, protocol.timeout)
+    collected.traces[SHORT] = parity.collect(client, [*starts, few_shot], new_tokens, protocol.timeout)
 
     # A server reuses its cache only up to the first token that is scored, so the others read none of it.
     prefixes = [size for size in _PREFIXES if size + _AFTER_A_PREFIX + new_tokens < limits.longest_request]
     prompts = [prompt(size + _AFTER_A_PREFIX) for size in prefixes]
     together([tokens[:size] for tokens, size in zip(prompts, prefixes, strict=True)], [0] * len(prefixes), steps=1)
-    probed.traces[CACHED] = together(prompts, prefixes)
-    if not any(trace.cached_tokens for trace in probed.traces[CACHED]):
-        probed.gaps.append("The server reused no cached prefix, as when its radix cache is off.")
+    collected.traces[CACHED] = together(prompts, prefixes)
+    if not any(trace.cached_tokens for trace in collected.traces[CACHED]):
+        collected.gaps.append("The server reused no cached prefix, as when its radix cache is off.")
 
-    boundary = _boundary(limits, new_tokens, probed.gaps)
-    probed.traces[LONG] = together([prompt(boundary + _AFTER_THE_BOUNDARY)], [boundary])
+    boundary = _boundary(limits, new_tokens, collected.gaps)
+    collected.traces[LONG] = together([prompt(boundary + _AFTER_THE_BOUNDARY)], [boundary])
 
     batch = [prompt(8 + index % 16) for index in range(min(limits.requests, _LARGEST_BATCH))]
-    probed.traces[BATCH] = together(batch, [0] * len(batch), min(8, new_tokens))
-    return probed
+    collected.traces[BATCH] = together(batch, [0] * len(batch), min(8, new_tokens))
+    return collected

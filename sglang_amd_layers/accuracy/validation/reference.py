@@ -49,7 +49,7 @@ def load_reference(model: str, trust_remote_code: bool = False, revision: str | 
         reference, loading = type(outline).from_pretrained(None, config=outline.config, state_dict=weights, **options)
     else:
         reference, loading = auto.from_pretrained(model, **source, **options)
-    # transformers would fill them with random values. No probe reaches a tower.
+    # transformers would fill them with random values. No prompt reaches a tower.
     if missing := sorted(name for name in loading["missing_keys"] if section_of(name) != TOWER):
         raise UserError(f"the checkpoint has no {missing[0]}")
     correct(reference)

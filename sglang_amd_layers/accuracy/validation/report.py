@@ -10,7 +10,7 @@ from ...settings import STOCK
 from ...utils.files import write_atomically
 from ...utils.markdown import as_text, table
 from ...utils.redaction import hide, secrets_in, without_secrets
-from .criteria import Arm
+from .criteria import ServerResult
 from .validate import Validation
 
 FORMAT = 1
@@ -29,12 +29,16 @@ def routes_of(ranks: list[dict[str, Any]]) -> str:
     return ", ".join(used or ["SGLang's own"])
 
 
-def _arm(arm: Arm) -> dict[str, Any]:
-    return {"score": arm.score and asdict(arm.score), "ranks": arm.ranks}
+def _server(server: ServerResult) -> dict[str, Any]:
+    return {"score": server.score and asdict(server.score), "ranks": server.ranks}
 
 
 def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) -> dict[str, Any]:
-    cuts = (f"In {name}, {arm.score.warning}" for name, arm in validation.arms.items() if arm.score and arm.score.cut)
+    cuts = (
+        f"In {name}, {server.score.warning}"
+        for name, server in validation.servers.items()
+        if server.score and server.score.cut
+    )
     secrets = secrets_in(validation.flags)
     return {
         "format": FORMAT,
@@ -47,7 +51,7 @@ def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) 
             for check in validation.checks
         ],
         "protocol": asdict(validation.protocol),
-        "arms": {name: _arm(arm) for name, arm in validation.arms.items()},
+        "arms": {name: _server(server) for name, server in validation.servers.items()},
         "versions": versions,
         "notes": [*notes, *validation.notes, *cuts],
     }
@@ -59,16 +63,23 @@ def as_markdown(report: dict[str, Any]) -> str:
         lines += [f"The `{hook}` hook is at fault: the failure goes away with `{STOCK}={hook}`.", ""]
     lines += [line for check in report["checks"] for line in _item(check)]
     rows = []
-    for name, arm in report["arms"].items():
-        score = arm["score"]
+    for name, server in report["arms"].items():
+        score = server["score"]
         strict = "none" if score["strict_accuracy"] is None else f"{score['strict_accuracy']:.3f}"
-        cells = name, f"{score['accuracy']:.3f}", strict, score["truncated"], score["errors"], routes_of(arm["ranks"])
+        cells = (
+            name,
+            f"{score['accuracy']:.3f}",
+            strict,
+            score["truncated"],
+            score["errors"],
+            routes_of(server["ranks"]),
+        )
         rows.append(cells)
-    lines += ["", *table(["Arm", "Classic", "Strict", "Truncated", "Errors", "Routes"], rows)]
+    lines += ["", *table(["Server", "Classic", "Strict", "Truncated", "Errors", "Routes"], rows)]
     places = {
         f"Routed for {rank['target']} and run on {rank['device']}."
-        for arm in report["arms"].values()
-        for rank in arm["ranks"]
+        for server in report["arms"].values()
+        for rank in server["ranks"]
     }
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     return "\n".join([*lines, "", *map(as_text, [*sorted(places), f"Versions: {versions}.", *report["notes"]]), ""])

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..quantization.fp8 import as_loadable
-from .configs import ExtendTiles
+from .configs import ExtendConfig
 from .heads import cut_head, load_parts, values_are_in_keys
 from .softmax import Scoring, as_slots, attend, normalise, scaled, start_softmax, store_rows
 
@@ -17,40 +17,43 @@ SEARCH_WIDTH = tl.constexpr(256)
 
 @triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["qo_indptr", "kv_indptr", "indices"])
 def _extend(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple,
-    qo_indptr: tl.tensor, kv_indptr: tl.tensor, indices: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    q: tl.tensor, q_strides: tl.tuple,  # [tokens, KV_HEADS * GROUP, d]
+    k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,  # [tokens, KV_HEADS, d or d_v]
+    k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple,  # [slots, ...]
+    qo_indptr: tl.tensor, kv_indptr: tl.tensor, indices: tl.tensor,  # [batch + 1], and the prefixes' slots
+    sinks: tl.tensor,  # [KV_HEADS * GROUP]
+    out: tl.tensor,  # [tokens, KV_HEADS * GROUP, d_v]
     batch: tl.tensor, scale: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
     CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, FP8: tl.constexpr,
-    IN_KEYS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, INDEX_STEP: tl.constexpr,
+    IN_KEYS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_KV: tl.constexpr, INDEX_STEP: tl.constexpr,
     ROUND_BY_ADDING: tl.constexpr, SCALAR_MASK: tl.constexpr,
 ) -> None:
-    first_column = tl.program_id(0) % HEAD.slices * (HEAD.parts * HEAD.columns)
+    first_column = tl.program_id(0) % HEAD.slices * (HEAD.parts * HEAD.block_dv)
     kv_head = (tl.program_id(0) // HEAD.slices % KV_HEADS).to(tl.int64)
     # Last block first: it has the most keys, so the short ones fill the tail.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // (KV_HEADS * HEAD.slices)
 
-    # Request r's blocks start at qo_indptr[r] * GROUP // ROWS + r, which leaves room for all of them.
+    # Request r's blocks start at qo_indptr[r] * GROUP // BLOCK_M + r, which leaves room for all of them.
     request = -1
     for base in tl.range(0, batch, SEARCH_WIDTH, num_stages=1):
         requests = base + tl.arange(0, SEARCH_WIDTH)
-        starts = tl.load(qo_indptr + requests, mask=requests < batch).to(tl.int32) * GROUP // ROWS + requests
+        starts = tl.load(qo_indptr + requests, mask=requests < batch).to(tl.int32) * GROUP // BLOCK_M + requests
         request += tl.sum(((requests < batch) & (starts <= block)).to(tl.int32))
     request = tl.maximum(request, 0)
     token_begin = tl.load(qo_indptr + request).to(tl.int32)
     new = tl.load(qo_indptr + request + 1).to(tl.int32) - token_begin
-    first_row = (block - token_begin * GROUP // ROWS - request) * ROWS
+    first_row = (block - token_begin * GROUP // BLOCK_M - request) * BLOCK_M
     if (first_row < 0) | (first_row >= new * GROUP):
         return
 
-    rows = first_row + tl.arange(0, ROWS)
+    rows = first_row + tl.arange(0, BLOCK_M)
     tokens = tl.minimum(rows // GROUP, new - 1)
     heads = kv_head * GROUP + rows % GROUP
     first_token = first_row // GROUP
-    end_token = tl.minimum((first_row + ROWS - 1) // GROUP + 1, new)
+    end_token = tl.minimum((first_row + BLOCK_M - 1) // GROUP + 1, new)
     q_starts = q + (token_begin + tokens).to(tl.int64) * q_strides[0] + heads * q_strides[1]
     query = load_parts(q_starts, q.dtype.element_ty, HEAD)
-    top, mass, total = start_softmax(sinks, heads, tokens < new, HEAD)
+    row_max, row_sum, acc = start_softmax(sinks, heads, tokens < new, HEAD)
     if not CAUSAL:
         # Every token sees what the last one does.
         first_token, end_token = new - 1, new
@@ -61,24 +64,24 @@ def _extend(
         prefix_begin = tl.maximum(prefix_begin, prefix_end + first_token - WINDOW + 1)
     k_cache += kv_head * k_cache_strides[1]
     v_cache += kv_head * v_cache_strides[1]
-    for start in range(prefix_begin, prefix_end, KEYS):
-        positions = start + tl.arange(0, KEYS)
+    for start in range(prefix_begin, prefix_end, BLOCK_KV):
+        positions = start + tl.arange(0, BLOCK_KV)
         slots = tl.load(indices + tl.minimum(positions, prefix_end - 1) * INDEX_STEP).to(tl.int64)
         if WINDOW:
             # One comparison per score, not two: on CDNA each one's result takes a pair of scalar registers.
             distances = tl.where(positions < prefix_end, prefix_end - positions, WINDOW)
             visible = distances[None, :] < WINDOW - tokens[:, None]
         elif SCALAR_MASK:
-            visible = (tl.arange(0, KEYS) < prefix_end - start)[None, :]
+            visible = (tl.arange(0, BLOCK_KV) < prefix_end - start)[None, :]
         else:
             visible = (positions < prefix_end)[None, :]
-        top, mass, total = attend(
-            top, mass, total, query, q_starts, k_cache + slots * k_cache_strides[0],
+        row_max, row_sum, acc = attend(
+            row_max, row_sum, acc, query, q_starts, k_cache + slots * k_cache_strides[0],
             v_cache + slots * v_cache_strides[0], first_column, visible, scale * k_scale, CAP, HEAD, FP8, IN_KEYS,
             ROUND_BY_ADDING,
         )
     # The cache holds V divided by v_scale, while the new tokens come unscaled.
-    total = scaled(total, v_scale)
+    acc = scaled(acc, v_scale)
 
     k += token_begin.to(tl.int64) * k_strides[0] + kv_head * k_strides[1]
     v += token_begin.to(tl.int64) * v_strides[0] + kv_head * v_strides[1]
@@ -88,15 +91,15 @@ def _extend(
         # Beside so wide a head a mask costs next to nothing, and a third loop would cost registers.
         masked_from = 0
     else:
-        masked_from = first_token // KEYS * KEYS
-        for start in range(0, masked_from, KEYS):
-            at = (start + tl.arange(0, KEYS)).to(tl.int64)
-            top, mass, total = attend(
-                top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
+        masked_from = first_token // BLOCK_KV * BLOCK_KV
+        for start in range(0, masked_from, BLOCK_KV):
+            at = (start + tl.arange(0, BLOCK_KV)).to(tl.int64)
+            row_max, row_sum, acc = attend(
+                row_max, row_sum, acc, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
                 first_column, None, scale, CAP, HEAD, None, False, ROUND_BY_ADDING,
             )
-    for start in range(masked_from, end_token, KEYS):
-        positions = start + tl.arange(0, KEYS)
+    for start in range(masked_from, end_token, BLOCK_KV):
+        positions = start + tl.arange(0, BLOCK_KV)
         at = tl.minimum(positions, end_token - 1).to(tl.int64)
         if WINDOW:
             visible = (tokens[:, None] - positions[None, :]).to(tl.uint32) < WINDOW
@@ -104,34 +107,34 @@ def _extend(
             visible = positions[None, :] <= tokens[:, None]
         else:
             visible = (positions < new)[None, :]
-        top, mass, total = attend(
-            top, mass, total, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
+        row_max, row_sum, acc = attend(
+            row_max, row_sum, acc, query, q_starts, k + at * k_strides[0], v + at * v_strides[0],
             first_column, visible, scale, CAP, HEAD, None, False, ROUND_BY_ADDING,
         )
 
     out += (token_begin.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD.v_size)
     offsets = (rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP * HEAD.v_size) + rows % GROUP * HEAD.v_size
-    store_rows(out + offsets, rows < new * GROUP, first_column, normalise(mass, total), HEAD)
+    store_rows(out + offsets, rows < new * GROUP, first_column, normalise(row_sum, acc), HEAD)
 
 
 def launch_extend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor,
     qo_indptr: torch.Tensor, kv_indptr: torch.Tensor, indices: torch.Tensor,
-    scoring: Scoring, out: torch.Tensor, tiles: ExtendTiles,
+    scoring: Scoring, out: torch.Tensor, config: ExtendConfig,
 ) -> None:
     tokens, q_heads, key = q.shape
     kv_heads = k.shape[1]
     group = q_heads // kv_heads
     batch = len(qo_indptr) - 1
-    head = cut_head(key, v.shape[2], tiles)
-    keys, widening = as_loadable(k_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
-    values, _ = as_loadable(v_cache, tiles.native_fp8, tiles.fp8_words, tiles.fp8_fused)
-    slots, step = as_slots(indices, tiles.low_words)
-    _extend[((tokens * group // tiles.rows + batch) * kv_heads * head.slices,)](
+    head = cut_head(key, v.shape[2], config)
+    keys, widening = as_loadable(k_cache, config.native_fp8, config.fp8_words, config.fp8_fused)
+    values, _ = as_loadable(v_cache, config.native_fp8, config.fp8_words, config.fp8_fused)
+    slots, step = as_slots(indices, config.low_words)
+    _extend[((tokens * group // config.block_m + batch) * kv_heads * head.slices,)](
         q, q.stride()[:2], k, k.stride()[:2], v, v.stride()[:2], keys, keys.stride()[:2], values, values.stride()[:2],
         qo_indptr, kv_indptr, slots, scoring.sinks, out,
         batch, scoring.scale, scoring.k_scale, scoring.v_scale, scoring.window, scoring.logit_cap,
         CAUSAL=scoring.causal, KV_HEADS=kv_heads, GROUP=group, HEAD=head.as_constant(), FP8=widening,
-        IN_KEYS=values_are_in_keys(k_cache, v_cache, head), ROWS=tiles.rows, KEYS=tiles.keys,
-        INDEX_STEP=step, ROUND_BY_ADDING=tiles.round_by_adding, SCALAR_MASK=tiles.scalar_mask, **tiles.options(),
+        IN_KEYS=values_are_in_keys(k_cache, v_cache, head), BLOCK_M=config.block_m, BLOCK_KV=config.block_kv,
+        INDEX_STEP=step, ROUND_BY_ADDING=config.round_by_adding, SCALAR_MASK=config.scalar_mask, **config.options(),
     )

@@ -4,17 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-_COLUMNS = 1024
+_BLOCK_N = 1024
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _store_kv(
     k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
     k_cache: tl.tensor, k_cache_stride: tl.tensor, v_cache: tl.tensor, v_cache_stride: tl.tensor, slots: tl.tensor,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     slot = tl.load(slots + token).to(tl.int64)
     keys = tl.load(k + token * k_stride + columns, mask=columns < WIDTH)
     values = tl.load(v + token * v_stride + columns, mask=columns < WIDTH)
@@ -28,7 +28,7 @@ def launch_store_kv(
 ) -> None:
     """Each token's heads are packed. A negative slot is skipped."""
     width = k.shape[1] * k.shape[2]
-    _store_kv[(len(k), triton.cdiv(width, _COLUMNS))](
+    _store_kv[(len(k), triton.cdiv(width, _BLOCK_N))](
         k, k.stride(0), v, v.stride(0), k_cache, k_cache.stride(0), v_cache, v_cache.stride(0), slots,
-        width, _COLUMNS, num_warps=2,
+        width, _BLOCK_N, num_warps=2,
     )

@@ -53,10 +53,10 @@ def _qk_rope(
     positions: tl.tensor, axis_stride: tl.tensor, axes: tl.tensor,
     k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
-    REST: tl.constexpr, NEOX: tl.constexpr, NORM_V: tl.constexpr, HEADS: tl.constexpr,
+    REST: tl.constexpr, NEOX: tl.constexpr, NORM_V: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:
-    q_blocks: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    blocks: tl.constexpr = q_blocks + (K_HEADS + HEADS - 1) // HEADS
+    q_blocks: tl.constexpr = (Q_HEADS + BLOCK_H - 1) // BLOCK_H
+    blocks: tl.constexpr = q_blocks + (K_HEADS + BLOCK_H - 1) // BLOCK_H
     token = (tl.program_id(0) // blocks).to(tl.int64)
     block = tl.program_id(0) % blocks
     pair, rest = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
@@ -69,11 +69,11 @@ def _qk_rope(
     sin = tl.load(angles + HALF, mask=live[0], other=0.0).to(tl.float32)
 
     if block < q_blocks:
-        heads = (block * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
+        heads = (block * BLOCK_H + tl.arange(0, BLOCK_H))[:, None].to(tl.int64)
         queries = q + token * q_strides[0] + heads * q_strides[1]
         _rotate_heads(queries, parts, live, heads < Q_HEADS, cos, sin, q_weight, eps, shift, HEAD)
     else:
-        heads = ((block - q_blocks) * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
+        heads = ((block - q_blocks) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None].to(tl.int64)
         real = heads < K_HEADS
         masks = real & live[0], real & live[1]
         if slots is not None:
@@ -111,6 +111,6 @@ def launch_qk_rope(
         *_with_strides(q), *_with_strides(k), *_with_strides(v), q_weight, k_weight, eps, shift, cos_sin,
         positions, positions.stride(0), axes, *_with_strides(k_cache), *_with_strides(v_cache), slots,
         Q_HEADS=q.shape[1], K_HEADS=k.shape[1], HEAD=head, HALF=half, PAIRS=triton.next_power_of_2(half),
-        REST=triton.next_power_of_2(max(1, head - 2 * half)), NEOX=neox, NORM_V=norm_v, HEADS=heads,
+        REST=triton.next_power_of_2(max(1, head - 2 * half)), NEOX=neox, NORM_V=norm_v, BLOCK_H=heads,
         num_warps=1 if head <= 64 else 2,
     )

@@ -34,17 +34,17 @@ class Scoring:
 
 @triton.jit
 def start_softmax(sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
-    """The running (maximum, denominator, parts of the weighted sum). A sink is one more key, whose value is zero."""
-    top = tl.full(heads.shape, NO_SCORE, tl.float32)
-    mass = tl.zeros(heads.shape, tl.float32)
+    """The running `row_max`, `row_sum` and `acc`, which is in parts. A sink is one more key, whose value is zero."""
+    row_max = tl.full(heads.shape, NO_SCORE, tl.float32)
+    row_sum = tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + heads, mask=has_sink, other=0.0).to(tl.float32) * LOG2_E
-        top = tl.where(has_sink, tl.maximum(sink, top), top)
-        mass = tl.where(has_sink, 1.0, mass)
-    total: tl.tuple = ()
+        row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
+        row_sum = tl.where(has_sink, 1.0, row_sum)
+    acc: tl.tuple = ()
     for _ in tl.static_range(HEAD.parts):
-        total += (tl.zeros((heads.shape[0], HEAD.columns), tl.float32),)
-    return top, mass, total
+        acc += (tl.zeros((heads.shape[0], HEAD.block_dv), tl.float32),)
+    return row_max, row_sum, acc
 
 
 def as_slots(indices: torch.Tensor, low_words: bool) -> tuple[torch.Tensor, int]:
@@ -66,7 +66,7 @@ def _narrowed(weights: tl.tensor, dtype: tl.constexpr, ROUND_BY_ADDING: tl.const
 
 @triton.jit
 def attend(
-    top: tl.tensor, mass: tl.tensor, total: tl.tuple, query: tl.tuple, q_starts: tl.tensor, k_starts: tl.tensor,
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tuple, query: tl.tuple, q_starts: tl.tensor, k_starts: tl.tensor,
     v_starts: tl.tensor, first_column: tl.tensor, visible: tl.tensor, scale: tl.tensor,
     CAP: tl.constexpr, HEAD: tl.constexpr, FP8: tl.constexpr, IN_KEYS: tl.constexpr, ROUND_BY_ADDING: tl.constexpr,
 ) -> tl.tuple:
@@ -80,44 +80,45 @@ def attend(
     else:
         # Where the registers cannot hold whole heads, the query is read again, a part at a time.
         scores = tl.zeros((q_starts.shape[0], k_starts.shape[0]), tl.float32)
-        for first in tl.range(0, HEAD.k_size, HEAD.depth, num_stages=1):
-            keys = load_rows(k_starts[:, None], first, HEAD.k_size, HEAD.depth, dtype, FP8)
-            scores = tl.dot(load_rows(q_starts[:, None], first, HEAD.k_size, HEAD.depth, dtype), tl.trans(keys), scores)
+        for first in tl.range(0, HEAD.k_size, HEAD.block_dk, num_stages=1):
+            keys = load_rows(k_starts[:, None], first, HEAD.k_size, HEAD.block_dk, dtype, FP8)
+            queries = load_rows(q_starts[:, None], first, HEAD.k_size, HEAD.block_dk, dtype)
+            scores = tl.dot(queries, tl.trans(keys), scores)
     if CAP > 0:
         scores = (2.0 * tl.sigmoid(scores * (scale * (2.0 / CAP))) - 1.0) * (CAP * LOG2_E)
     else:
         scores *= scale * LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, axis=1))
-    decay = tl.exp2(top - new_top)
-    weights = tl.exp2(scores - new_top[:, None])
-    new_total: tl.tuple = ()
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+    rescale = tl.exp2(row_max - new_max)
+    weights = tl.exp2(scores - new_max[:, None])
+    new_acc: tl.tuple = ()
     for part in tl.static_range(HEAD.parts):
-        column = first_column + part * HEAD.columns
-        values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.v_size, HEAD.columns, dtype, FP8)
-        new_total += (tl.dot(_narrowed(weights, dtype, ROUND_BY_ADDING), values, total[part] * decay[:, None]),)
-    return new_top, mass * decay + tl.sum(weights, axis=1), new_total
+        column = first_column + part * HEAD.block_dv
+        values = keys if IN_KEYS else load_rows(v_starts[:, None], column, HEAD.v_size, HEAD.block_dv, dtype, FP8)
+        new_acc += (tl.dot(_narrowed(weights, dtype, ROUND_BY_ADDING), values, acc[part] * rescale[:, None]),)
+    return new_max, row_sum * rescale + tl.sum(weights, axis=1), new_acc
 
 
 @triton.jit
-def scaled(total: tl.tuple, factor: tl.tensor) -> tl.tuple:
+def scaled(acc: tl.tuple, factor: tl.tensor) -> tl.tuple:
     parts: tl.tuple = ()
-    for part in tl.static_range(tl.constexpr(len(total))):
-        parts += (total[part] * factor,)
+    for part in tl.static_range(tl.constexpr(len(acc))):
+        parts += (acc[part] * factor,)
     return parts
 
 
 @triton.jit
-def normalise(mass: tl.tensor, total: tl.tuple) -> tl.tuple:
+def normalise(row_sum: tl.tensor, acc: tl.tuple) -> tl.tuple:
     """Zeros for a row that saw no key."""
-    return scaled(total, (1.0 / tl.where(mass == 0, 1.0, mass))[:, None])
+    return scaled(acc, (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None])
 
 
 @triton.jit
 def store_rows(
-    starts: tl.tensor, live: tl.tensor, first_column: tl.tensor, total: tl.tuple, HEAD: tl.constexpr
+    starts: tl.tensor, live: tl.tensor, first_column: tl.tensor, acc: tl.tuple, HEAD: tl.constexpr
 ) -> None:
     for part in tl.static_range(HEAD.parts):
-        columns = first_column + part * HEAD.columns + tl.arange(0, HEAD.columns)[None, :]
-        tl.store(starts[:, None] + columns, total[part], mask=live[:, None] & (columns < HEAD.v_size))
+        columns = first_column + part * HEAD.block_dv + tl.arange(0, HEAD.block_dv)[None, :]
+        tl.store(starts[:, None] + columns, acc[part], mask=live[:, None] & (columns < HEAD.v_size))

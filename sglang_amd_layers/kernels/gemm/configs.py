@@ -1,64 +1,52 @@
-"""Launch configs for integer weights. They were chosen as those of `tiles` were."""
+"""What can be chosen about a launch of the GEMV or the GEMM, and the changes that `tune` tries."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
-from triton import cdiv, next_power_of_2
+from ..configs import LoopConfig
 
-from ...hardware.targets import Target
-from ..configs import IntGemmTiles
-
-_MAX_SPLITS = 8
 # At four rows, plain multiply-adds cost AMD as much as the matrix unit's sixteen.
-_FEW_ROWS = 2
+GEMV_ROWS = 2
 
 
-def _nvidia(m: int, k: int, bits: int) -> IntGemmTiles:
-    if m == 1:
-        return IntGemmTiles(rows=1, columns=8, depth=(1024 if k % 2048 else 2048) * 4 // bits, warps=2, stages=1)
-    if m <= 32:
-        return IntGemmTiles(rows=max(16, next_power_of_2(m)), columns=64, depth=256, warps=4, stages=3)
-    return IntGemmTiles(rows=64, columns=128, depth=128, warps=4, stages=4)
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig(LoopConfig):
+    block_m: int
+    """Up to GEMV_ROWS takes the GEMV, which has no use for slices or split-K."""
+    block_n: int
+    block_k: int
+    slices: int = 1
+    """The parts of a block of K that a program's waves take side by side.
 
+    With several, packed codes are multiplied bare and their sums scaled. AMD has no time to scale each weight.
+    """
+    split_k: int = 1
+    """The programs that share K. Their results are added by a second launch."""
+    mask_rows: bool = False
+    """Otherwise the rows past M repeat the last one. A mask costs AMD a branch and a second set of registers."""
+    is_packed: bool = False
+    """Whether it is for packed codes, which gain from other changes than floats do."""
 
-def _amd(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTiles:
-    if m <= _FEW_ROWS or hardware.matrix_unit is None:
-        depth = hardware.wave_size * 128 // bits
-        # Two rows and the masks of a ragged last tile outgrow the registers.
-        rows = 1 if k % depth else min(m, _FEW_ROWS)
-        # On RDNA2, so do two rows and four columns of 4-bit codes.
-        columns = 2 if hardware.family == "RDNA2" and rows > 1 and bits == 4 else 4
-        return IntGemmTiles(rows=rows, columns=columns, depth=depth, warps=1, stages=1)
-    return amd_matrix_tiles(hardware, m, k, bits, group)
+    @property
+    def uses_matrix_unit(self) -> bool:
+        return self.block_m > GEMV_ROWS
 
+    def with_more_waves(self) -> Self:
+        slices = 2 * self.slices if self.slices > 1 else 1
+        return replace(self, warps=2 * self.warps, block_k=2 * self.block_k, slices=slices)
 
-def amd_matrix_tiles(hardware: Target, m: int, k: int, bits: int, group: int) -> IntGemmTiles:
-    # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
-    # fewest to spare.
-    if hardware.family.startswith("RDNA3"):
-        is_short = m > 16 or bits == 8
-    else:
-        is_short = hardware.family == "RDNA4" and m > 16 and (bits == 8 or k % 256 > 0)
-    span = 32 if group == 32 or is_short else 64
-    columns = 32 if is_short and m > 16 and k % (4 * span) else 64
-    return IntGemmTiles(
-        rows=16 if m <= 16 else 32, columns=columns, depth=4 * span, warps=4, stages=1, scales_sums=True
-    )
-
-
-def _split_to_fill(tiles: IntGemmTiles, programs: int, m: int, n: int, k: int) -> IntGemmTiles:
-    if not tiles.uses_matrix_unit:
-        return tiles
-    wanted = cdiv(programs, max(1, cdiv(n, tiles.columns) * cdiv(m, tiles.rows)))
-    return replace(tiles, splits=min(_MAX_SPLITS, next_power_of_2(min(wanted, cdiv(k, 2 * tiles.depth)))))
-
-
-def int_gemm_tiles(hardware: Target, m: int, n: int, k: int, bits: int, group: int) -> IntGemmTiles:
-    if not hardware.is_gpu:
-        rows = m if m <= _FEW_ROWS else 64
-        return IntGemmTiles(rows=rows, columns=256, depth=256, warps=1, stages=1, scales_sums=True)
-    if hardware.family == "NVIDIA":
-        # With more rows, adding up the splits costs more than idle units do.
-        programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
-        return _split_to_fill(_nvidia(m, k, bits), programs, m, n, k)
-    tiles = _split_to_fill(_amd(hardware, m, k, bits, group), 2 * hardware.compute_units, m, n, k)
-    return replace(tiles, is_estimated=True)
+    def candidates(self) -> dict[str, Self]:
+        found = super().candidates() if self.uses_matrix_unit or not self.is_packed else {}
+        if self.is_packed:
+            found["fewer columns"] = replace(self, block_n=self.block_n // 2)
+        else:
+            found["more columns"] = replace(self, block_n=2 * self.block_n)
+        if self.is_packed or self.is_estimated:
+            found["more waves"] = self.with_more_waves()
+            if self.uses_matrix_unit:
+                found["more programs"] = replace(self, split_k=2 * self.split_k)
+        if self.split_k > 1 and self.is_packed:
+            found["fewer programs"] = replace(self, split_k=self.split_k // 2)
+        elif self.split_k > 1:
+            found["one launch"] = replace(self, split_k=1)
+        return found

@@ -18,17 +18,17 @@ class Sorted(NamedTuple):
 
 
 @triton.jit
-def is_local(ids: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    return (ids >= 0) & (ids < EXPERTS)
+def is_local(topk_ids: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    return (topk_ids >= 0) & (topk_ids < EXPERTS)
 
 
-@triton.jit(do_not_specialize=["PAIRS", "ROWS", "BLOCKS"])
+@triton.jit(do_not_specialize=["PAIRS", "BLOCK_M", "BLOCKS"])
 def _sort_pairs(
-    ids: tl.tensor,
+    topk_ids: tl.tensor,
     order: tl.tensor,  # [PAIRS]
     blocks: tl.tensor,  # [BLOCKS, 3]
     PAIRS: tl.tensor,
-    ROWS: tl.tensor,
+    BLOCK_M: tl.tensor,
     BLOCKS: tl.tensor,
     CHUNK: tl.constexpr,
     BLOCKS_AT_ONCE: tl.constexpr,
@@ -37,59 +37,59 @@ def _sort_pairs(
     expert, lanes = tl.program_id(0), tl.arange(0, CHUNK)
     earlier = tl.zeros((CHUNK,), tl.int32)
     for start in range(0, PAIRS, CHUNK):
-        chosen = tl.load(ids + start + lanes, mask=start + lanes < PAIRS, other=-1)
+        chosen = tl.load(topk_ids + start + lanes, mask=start + lanes < PAIRS, other=-1)
         earlier += is_local(chosen, expert).to(tl.int32)
     begin = tl.sum(earlier)
     end = begin
     for start in range(0, PAIRS, CHUNK):
-        mine = (tl.load(ids + start + lanes, mask=start + lanes < PAIRS, other=-1) == expert).to(tl.int32)
+        mine = (tl.load(topk_ids + start + lanes, mask=start + lanes < PAIRS, other=-1) == expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(mine) - 1, start + lanes, mask=mine > 0)
         end += tl.sum(mine)
     # Each expert before this one has at most one block that is not full, so no two experts' blocks meet.
-    first = begin // ROWS + expert
-    stop = tl.where(expert + 1 < tl.num_programs(0), end // ROWS + expert + 1, BLOCKS)
+    first = begin // BLOCK_M + expert
+    stop = tl.where(expert + 1 < tl.num_programs(0), end // BLOCK_M + expert + 1, BLOCKS)
     for start in range(first, stop, BLOCKS_AT_ONCE):
         block = start + tl.arange(0, BLOCKS_AT_ONCE)
-        place = begin + (block - first) * ROWS
+        place = begin + (block - first) * BLOCK_M
         tl.store(blocks + 3 * block, expert, mask=block < stop)
         tl.store(blocks + 3 * block + 1, place, mask=block < stop)
         tl.store(blocks + 3 * block + 2, end - place, mask=block < stop)
 
 
-def launch_sort(ids: torch.Tensor, experts: int, rows: int) -> Sorted:
+def launch_sort(topk_ids: torch.Tensor, experts: int, rows: int) -> Sorted:
     """Into blocks of up to `rows`. Their number is a bound, so it does not depend on the choices."""
-    pairs, blocks = ids.numel(), ids.numel() // rows + experts
-    result = Sorted(ids.new_empty(pairs), ids.new_empty(blocks, 3))
-    _sort_pairs[(experts,)](ids, *result, pairs, rows, blocks, CHUNK=_PAIRS_AT_ONCE, BLOCKS_AT_ONCE=_BLOCKS_AT_ONCE)
+    pairs, blocks = topk_ids.numel(), topk_ids.numel() // rows + experts
+    result = Sorted(topk_ids.new_empty(pairs), topk_ids.new_empty(blocks, 3))
+    _sort_pairs[(experts,)](topk_ids, *result, pairs, rows, blocks, _PAIRS_AT_ONCE, _BLOCKS_AT_ONCE)
     return result
 
 
 @triton.jit
 def _add_pairs(
     results: tl.tensor,  # [tokens, TOP_K, N]
-    shares: tl.tensor,
-    ids: tl.tensor,  # [tokens, TOP_K]
+    topk_weights: tl.tensor,
+    topk_ids: tl.tensor,  # [tokens, TOP_K]
     out: tl.tensor,  # [tokens, N]
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     N: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_N,), tl.float32)
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         result = tl.load(results + pair * N + n, mask=n < N).to(tl.float32)
         # Nothing has written the result of another rank's expert.
-        total += tl.where(is_local(tl.load(ids + pair), EXPERTS), result * tl.load(shares + pair), 0.0)
-    tl.store(out + token * N + n, total, mask=n < N)
+        acc += tl.where(is_local(tl.load(topk_ids + pair), EXPERTS), result * tl.load(topk_weights + pair), 0.0)
+    tl.store(out + token * N + n, acc, mask=n < N)
 
 
 def launch_add_pairs(
-    results: torch.Tensor, shares: torch.Tensor, ids: torch.Tensor, experts: int, out: torch.Tensor
+    results: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, experts: int, out: torch.Tensor
 ) -> None:
     (tokens, n), columns = out.shape, 1024
     _add_pairs[(tokens, triton.cdiv(n, columns))](
-        results, shares, ids, out, EXPERTS=experts, TOP_K=ids.shape[1], N=n, COLUMNS=columns, num_warps=2
+        results, topk_weights, topk_ids, out, experts, topk_ids.shape[1], n, BLOCK_N=columns, num_warps=2
     )

@@ -23,8 +23,8 @@ def _in_best_groups(choice: tl.tensor, KEPT_GROUPS: tl.constexpr, BY_TWO: tl.con
 def _choose_experts(
     logits: tl.tensor,  # [tokens, GROUPS * SIZE]
     bias: tl.tensor,  # [GROUPS * SIZE]
-    shares: tl.tensor,
-    ids: tl.tensor,  # [tokens, TOP_K]
+    topk_weights: tl.tensor,
+    topk_ids: tl.tensor,  # [tokens, TOP_K]
     TOP_K: tl.constexpr,
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -54,8 +54,8 @@ def _choose_experts(
         slots, choice = tl.where(is_best, slot, slots), tl.where(is_best, -float("inf"), choice)
     if RENORMALIZE:
         scores /= tl.sum(tl.where(slots < TOP_K, scores, 0.0)) + 1e-20
-    tl.store(shares + token * TOP_K + slots, scores, mask=slots < TOP_K)
-    tl.store(ids + token * TOP_K + slots, expert, mask=slots < TOP_K)
+    tl.store(topk_weights + token * TOP_K + slots, scores, mask=slots < TOP_K)
+    tl.store(topk_ids + token * TOP_K + slots, expert, mask=slots < TOP_K)
 
 
 def launch_choose_experts(
@@ -65,16 +65,16 @@ def launch_choose_experts(
     renormalize: bool,
     groups: int,
     kept_groups: int,
-    shares: torch.Tensor,
-    ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
 ) -> None:
     size = logits.shape[1] // groups
     _choose_experts[(len(logits),)](
         logits,
         bias,
-        shares,
-        ids,
-        TOP_K=ids.shape[1],
+        topk_weights,
+        topk_ids,
+        TOP_K=topk_ids.shape[1],
         SOFTMAX=scoring == "softmax",
         RENORMALIZE=renormalize,
         GROUPS=groups,

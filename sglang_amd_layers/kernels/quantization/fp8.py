@@ -12,9 +12,9 @@ _GAINS = {torch.float8_e4m3fn: 256, torch.float8_e4m3fnuz: 128, torch.float8_e5m
 class Widening(NamedTuple):
     """A kernel's FP8 constant."""
 
-    gain: int = 0
+    fp8_gain: int = 0
     """The factor for a value whose bits lie in a float16: 2 ** (15 - exponent bias). 0 leaves it to Triton."""
-    fused: bool = False
+    fp8_fused: bool = False
     """Whether a word's float16 values are scaled by a float32 multiply-add too."""
 
 
@@ -45,12 +45,12 @@ def exactly(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _widen_bytes(values: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
-    if FP8.gain == 1:
+    if FP8.fp8_gain == 1:
         values = (values.to(tl.int16) << 8).to(tl.float16, bitcast=True)
-    elif FP8.gain:
+    elif FP8.fp8_gain:
         # The sign extends into bits 15 and 14; the mask clears bit 14, the top of float16's exponent.
         bits = (values.to(tl.int16) << 7) & -0x4080
-        values = bits.to(tl.float16, bitcast=True) * FP8.gain
+        values = bits.to(tl.float16, bitcast=True) * FP8.fp8_gain
     else:
         values = values.to(tl.float16)
     return exactly(values, dtype)
@@ -59,15 +59,15 @@ def _widen_bytes(values: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> t
 @triton.jit
 def _widen_odd_bytes(words: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
     """[...] -> [..., 2]. Bytes 1 and 3 already have their signs where two float16s do."""
-    if FP8.gain == 1:
+    if FP8.fp8_gain == 1:
         pairs = words & ~0x00FF00FF
     else:
         pairs = (words & ~0x7FFF7FFF) | ((words >> 1) & 0x3F803F80)
     values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    if dtype == tl.float16 and not FP8.fused:
-        return values * FP8.gain
+    if dtype == tl.float16 and not FP8.fp8_fused:
+        return values * FP8.fp8_gain
     else:
-        return exactly(tl.fma(values.to(tl.float32), float(FP8.gain), 0.0), dtype)
+        return exactly(tl.fma(values.to(tl.float32), float(FP8.fp8_gain), 0.0), dtype)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from ...errors import UserError
 from ...hardware.machine import Machine
 from ...ops.attention import aiter_attention
 from ...utils.layout import Layout, dense_key, layout_key
-from ..base import Built
+from ..base import BuiltModel
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
 
 def looks_ahead(model: Any, config: Any) -> bool:
     """Whether it embeds or classifies a prompt whose tokens also attend to the ones after them."""
-    layers = Built(model, config, Machine.detect(), config.dtype).modules(RadixAttention)
+    layers = BuiltModel(model, config, Machine.detect(), config.dtype).modules(RadixAttention)
     return not config.is_generation and any(
         one.module.attn_type.name != "DECODER" for one in layers if not one.in_tower
     )
@@ -46,7 +46,7 @@ def _refusal(runner: Any, is_asked: bool) -> str | None:
         k_cache, v_cache = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
         window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
         why = aiter_attention.backend_refusal(q, k_cache, v_cache, window, sinks, machine)
-        why = why or (None if is_asked else aiter_attention.backend_doubt(k_cache))
+        why = why or (None if is_asked else aiter_attention.backend_needs_check(k_cache))
         if why := why or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len):
             return why
     return None

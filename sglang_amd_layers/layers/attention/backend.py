@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ...kernels.attention.softmax import Scoring
 from ...models.sites import DECODE_PHASE, PREFILL_PHASE, Site
-from ...ops.attention.attention import DECODE, EXTEND, IN_BACKEND, hand_over, kernel_window
-from ...routing.op import Op
+from ...ops.attention.attention import DECODE, EXTEND, IN_BACKEND, kernel_window
+from ...routing.op import Op, hand_over
 from ...utils.layout import FP8_DTYPES, dtype_name, layout_key
-from ..base import AFTER, LAYERS, REPLACE, Built, Hook, Override
+from ..base import AFTER, LAYERS, REPLACE, BuiltModel, Hook, Override
 from ..binder import Binder
 from . import aiter_backend, vision
 from .decode_windows import short_windows
@@ -149,7 +149,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             return super()._update_decode_kv_buffers(*args, **kwargs)
 
 
-def _pool_of(layer: Any, built: Built) -> tuple[Tensor, Tensor]:
+def _pool_of(layer: Any, built: BuiltModel) -> tuple[Tensor, Tensor]:
     if built.runner and layer.attn_type.name == "DECODER":
         return built.runner.token_to_kv_pool.layer_router.read(layer.layer_id).kv()
     sizes = layer.qk_head_dim, layer.v_head_dim
@@ -157,7 +157,7 @@ def _pool_of(layer: Any, built: Built) -> tuple[Tensor, Tensor]:
     return keys, values
 
 
-def _layer_reason(layer: Any, built: Built, phase: str) -> str | None:
+def _layer_reason(layer: Any, built: BuiltModel, phase: str) -> str | None:
     """Why this layer's calls never reach our kernels."""
     # Before the server has a backend, the sites are those of ours, which is also what AITER's falls back to.
     if built.runner and (backend := getattr(built.runner, f"{phase}_attention_backend_str")) != "triton":
@@ -179,15 +179,15 @@ def _pools_the_whole_prompt(model: Any, config: Any) -> bool:
     return not config.is_generation and isinstance(pooler, Pooler) and pooler.pooling_type != PoolingType.LAST
 
 
-def is_encoder(built: Built) -> bool:
+def is_encoder(built: BuiltModel) -> bool:
     """Whether a prompt must be computed whole, in one pass."""
     return aiter_backend.looks_ahead(built.model, built.config) or _pools_the_whole_prompt(built.model, built.config)
 
 
-def sites(built: Built) -> Iterator[Site]:
+def sites(built: BuiltModel) -> Iterator[Site]:
     layers = list(built.modules(RadixAttention))
-    for placed in layers:
-        layer, sinks = placed.module, getattr(placed.parent, "sinks", None)
+    for named in layers:
+        layer, sinks = named.module, getattr(named.parent, "sinks", None)
         name = "MLA attention" if built.is_mla else "attention"
         if not built.is_mla and layer.qk_head_dim != layers[0].module.qk_head_dim:
             name += f", heads of {layer.qk_head_dim}"
@@ -199,7 +199,7 @@ def sites(built: Built) -> Iterator[Site]:
         calls: dict[Op[Any], Any] = {DECODE: facts, EXTEND: facts | {"window": layer.sliding_window_size + 1}}
         if layer.attn_type.name == "ENCODER_ONLY":
             calls = {EXTEND: calls[EXTEND] | {"causal": False}}
-        elif built.is_mla and placed.name == "attn_mha":
+        elif built.is_mla and named.name == "attn_mha":
             calls = {EXTEND: calls[EXTEND] | {"kv_dtype": built.dtype}}
         elif built.is_mla and layer.v_head_dim < layer.qk_head_dim:
             calls = {op: own | {"latent": True} for op, own in calls.items()}
@@ -213,7 +213,7 @@ def sites(built: Built) -> Iterator[Site]:
     masked = {
         "verifying a draft": get_spec().speculative_algorithm,
         "an image prompt": hasattr(built.model, "prepare_attn_masks"),
-        "bidirectional attention": any(placed.module.attn_type.name == "DECODER_BIDIRECTIONAL" for placed in layers),
+        "bidirectional attention": any(named.module.attn_type.name == "DECODER_BIDIRECTIONAL" for named in layers),
     }
     for use in (use for use, possible in masked.items() if possible):
         yield Site("masked attention", EXTEND.name, stock=f"{use} needs a custom mask", phases=(PREFILL_PHASE,))

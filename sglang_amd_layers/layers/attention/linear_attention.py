@@ -11,7 +11,7 @@ from ...hardware.machine import Machine
 from ...models.sites import Site
 from ...ops.attention.delta_rule import DELTA_RULE
 from ...routing.op import NOT_CHECKED, findings
-from ..base import Built, Override, Placed
+from ..base import BuiltModel, NamedModule, Override
 from ..baselines.delta_rule import settle_launch_config
 
 _NAME = "linear attention"
@@ -19,14 +19,14 @@ _NAME = "linear attention"
 _MIXERS = re.compile(r"MambaMixer\d|Lfm2\w*ShortConv")
 
 
-def _cpu_refusal(built: Built) -> str | None:
+def _cpu_refusal(built: BuiltModel) -> str | None:
     return (
         None if built.machine.runs_sglangs_kernels else "SGLang has no linear attention for a CPU. Serve it on a GPU."
     )
 
 
 def _failed_check(machine: Machine) -> str | None:
-    why = machine.device_name and findings().barred.get(DELTA_RULE.name, {}).get("stock")
+    why = machine.device_name and findings().disabled.get(DELTA_RULE.name, {}).get("stock")
     if not why:
         return None
     if why.startswith(NOT_CHECKED):
@@ -37,21 +37,21 @@ def _failed_check(machine: Machine) -> str | None:
     )
 
 
-def _unchecked(placed: Placed) -> str | None:
-    if not type(placed.parent).__name__.endswith("GatedDeltaNet") or placed.module.bias is not None:
+def _unchecked(named: NamedModule) -> str | None:
+    if not type(named.parent).__name__.endswith("GatedDeltaNet") or named.module.bias is not None:
         return f"this plugin leaves {_NAME} to SGLang"
     mamba = get_exec().mamba
     asked = {mamba.linear_attn_backend, mamba.linear_attn_decode_backend, mamba.linear_attn_prefill_backend}
     return next((f"SGLang's {backend} backend serves it" for backend in sorted(asked - {None, "triton"})), None)
 
 
-def sites(built: Built) -> Iterator[Site]:
-    if any(_MIXERS.fullmatch(type(placed.module).__name__) for placed in built.modules()):
+def sites(built: BuiltModel) -> Iterator[Site]:
+    if any(_MIXERS.fullmatch(type(named.module).__name__) for named in built.modules()):
         left = "this plugin leaves Mamba and short convolutions to SGLang"
         yield Site(_NAME, "linear_attention", stock=left, refusal=_cpu_refusal(built))
-    for placed in built.modules(RadixLinearAttention):
-        layer = placed.module
-        if why := _unchecked(placed):
+    for named in built.modules(RadixLinearAttention):
+        layer = named.module
+        if why := _unchecked(named):
             yield Site(_NAME, "linear_attention", stock=why, refusal=_cpu_refusal(built))
             continue
         facts = {

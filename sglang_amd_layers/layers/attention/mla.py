@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...hardware.machine import Machine
 from ...ops.gates import no_aiter
-from ..base import Built
+from ..base import BuiltModel, formats_of
 
 # The layer in which SGLang runs q_a_proj and kv_a_proj_with_mqa as one.
 JOINED = "fused_qkv_a_proj_with_mqa"
@@ -28,7 +28,7 @@ def absorbing(model: Any) -> list[Any]:
     return [part for part in model.modules() if hasattr(part, "w_kc") and hasattr(part, "kv_b_proj")]
 
 
-def reads_fp8_back(built: Built) -> bool:
+def reads_fp8_back(built: BuiltModel) -> bool:
     """Whether SGLang's code for MLA needs the FP8 layers in the form that its own method leaves them in."""
     has_kernels = built.machine.target.family == "NVIDIA" or not no_aiter(built.machine)
     return built.is_mla and (has_kernels or not loaders_of(built.model))
@@ -92,10 +92,10 @@ def _replace_products() -> None:
     rocm.rocm_absorb_v_bmm = partial(_expand_values, rocm.rocm_absorb_v_bmm)
 
 
-def absorb_rightly(model: Any, machine: Machine, is_ours: Callable[[Any], bool]) -> None:
-    """On a built model, so that no other imports DeepSeek's code. `is_ours` tells our quantized layers."""
+def absorb_rightly(model: Any, machine: Machine) -> None:
+    """On a built model, so that no other imports DeepSeek's code."""
     if machine.is_rocm and absorbing(model):
         _replace_products()
     for loader in loaders_of(model):
-        attentions = [part for part in absorbing(loader) if is_ours(part.kv_b_proj)]
+        attentions = [part for part in absorbing(loader) if formats_of(part.kv_b_proj)]
         loader.post_load_weights = partial(_post_load_weights, loader.post_load_weights, attentions)

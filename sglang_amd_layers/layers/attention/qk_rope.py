@@ -14,7 +14,7 @@ from ...ops.attention.rope import QK_ROPE, STORE_KV, qk_rope, stock_qk_rope_reas
 from ...ops.gates import no_aiter
 from ...settings import settings
 from ...utils.layout import dtype_name
-from ..base import AROUND, LAYERS, REPLACE, Built, Hook, Override
+from ..base import AROUND, LAYERS, REPLACE, BuiltModel, Hook, Override
 from ..norm_forms import stock_option
 from .block import attend, can_fuse, is_taken, norm_options, rotates_in_torch, take_blocks
 
@@ -75,12 +75,12 @@ def fuses_its_norms(layer: Any, machine: Machine | None = None) -> bool:
     return is_taken(layer, machine) or (_has_fused_step(layer, machine) and not hasattr(layer.rotary_emb, "axis_map"))
 
 
-def head_facts(attention: Any, built: Built) -> dict[str, Any]:
+def head_facts(attention: Any, built: BuiltModel) -> dict[str, Any]:
     heads = {"q_heads": attention.tp_q_head_num, "kv_heads": attention.tp_k_head_num, "head": attention.qk_head_dim}
     return {"dtype": built.dtype, **heads}
 
 
-def _fused_sites(layer: Any, built: Built) -> Iterator[Site]:
+def _fused_sites(layer: Any, built: BuiltModel) -> Iterator[Site]:
     machine, rope = built.machine, layer.rotary_emb
     facts = head_facts(layer.attn, built) | {"rotated": rope.rotary_dim, "neox": rope.is_neox_style}
     table_dtype = built.dtype if rotates_in_torch(layer) else dtype_name(rope.cos_sin_cache.dtype)
@@ -104,12 +104,12 @@ def _fused_sites(layer: Any, built: Built) -> Iterator[Site]:
             yield replace(site, facts=site.facts | axes | {"writes": True}, phases=(DECODE_PHASE,))
 
 
-def sites(built: Built) -> Iterator[Site]:
-    for placed in built.modules(RadixAttention):
-        if _has_fused_step(placed.parent, built.machine):
-            yield from _fused_sites(placed.parent, built)
-    for placed in () if built.is_mla else built.modules(RadixAttention):
-        facts = head_facts(placed.module, built) | {"kv_dtype": dtype_name(built.kv_dtype)}
+def sites(built: BuiltModel) -> Iterator[Site]:
+    for named in built.modules(RadixAttention):
+        if _has_fused_step(named.parent, built.machine):
+            yield from _fused_sites(named.parent, built)
+    for named in () if built.is_mla else built.modules(RadixAttention):
+        facts = head_facts(named.module, built) | {"kv_dtype": dtype_name(built.kv_dtype)}
         yield Site("KV write", STORE_KV.name, facts, stock=stock_qk_rope_reason(built.machine), optional=True)
 
 

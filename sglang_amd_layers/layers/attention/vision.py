@@ -12,7 +12,7 @@ from ...hardware.machine import Machine
 from ...models.sites import PREFILL_PHASE, Site
 from ...ops.attention.attention import EXTEND, extend_attention
 from ...ops.gates import no_aiter
-from ..base import REPLACE, Built, Hook, Placed
+from ..base import REPLACE, BuiltModel, Hook, NamedModule
 
 _TRITON_BACKEND = "VisionTritonAttention"
 
@@ -64,7 +64,7 @@ def _sizes(tower: Any) -> dict[str, int]:
     return {"q_heads": heads[0], "kv_heads": heads[1], "head": _padded(heads[2])}
 
 
-def _stock_reason(backend: Placed, machine: Machine) -> str | None:
+def _stock_reason(backend: NamedModule, machine: Machine) -> str | None:
     if machine.device_name or get_mm().mm_attention_backend:
         name = type(backend.module).__name__
         return None if name == _TRITON_BACKEND else f"SGLang's {name} serves it"
@@ -73,12 +73,12 @@ def _stock_reason(backend: Placed, machine: Machine) -> str | None:
     return None if machine.target.is_amd and takes_triton else f"SGLang has a library for it on {machine.target.name}"
 
 
-def sites(built: Built) -> Iterator[Site]:
-    for placed in (placed for placed in built.modules() if placed.name == "qkv_backend"):
-        if why := _stock_reason(placed, built.machine):
+def sites(built: BuiltModel) -> Iterator[Site]:
+    for named in (named for named in built.modules() if named.name == "qkv_backend"):
+        if why := _stock_reason(named, built.machine):
             yield Site("encoder attention", "encoder_attention", stock=why)
             continue
-        facts = {"dtype": built.dtype, **_sizes(placed.parent), "causal": False}
+        facts = {"dtype": built.dtype, **_sizes(named.parent), "causal": False}
         yield Site("encoder attention", EXTEND.name, facts, phases=(PREFILL_PHASE,), optional=True)
 
 

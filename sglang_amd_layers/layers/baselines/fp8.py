@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.quantization.fp8_linear import BLOCK, block_of
+from ...kernels.quantization.format import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNELS
+from ...kernels.quantization.weight import Weight
 from .kernels import set_up_sglang
 
 # A wider layer follows an activation, not a norm.
@@ -34,31 +35,32 @@ def per_channel_config() -> Any:
     return CompressedTensorsConfig.from_config({"format": "float-quantized", "config_groups": {"all": group}})
 
 
-def _loaded(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Any:
+def _loaded(weight: Weight, dtype: torch.dtype) -> Any:
     from sglang.srt.layers.linear import LinearBase
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
-    (n, k), block = weight.shape, block_of(weight.shape, scale.shape)
-    in_blocks = block == (BLOCK, BLOCK)
-    config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(block) if in_blocks else None)
+    n, k, in_blocks = weight.n, weight.k, weight.format == FP8_BLOCKS
+    config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2 if in_blocks else None)
     layer = torch.nn.Module()
-    outline = LinearBase(k, n, quant_config=per_channel_config() if block == (1, k) else config, prefix="layer")
+    outline = LinearBase(
+        k, n, quant_config=per_channel_config() if weight.format == FP8_CHANNELS else config, prefix="layer"
+    )
     vars(layer).update(quant_method=outline.quant_method, scheme=getattr(outline, "scheme", None))
-    with weight.device:
+    with weight.codes.device:
         outline.quant_method.create_weights(layer, k, [n], k, n, dtype, skip_block_quant_check=True, weight_loader=None)
-    layer.get_parameter("weight").data.copy_(weight)
+    layer.get_parameter("weight").data.copy_(weight.codes)
     kept = layer.get_parameter("weight_scale_inv" if in_blocks else "weight_scale").data
-    kept.copy_(scale.view(kept.shape))
+    kept.copy_(weight.scale.T.reshape(kept.shape))
     outline.quant_method.process_weights_after_loading(layer)
     return layer
 
 
-def calls(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> list[Callable[[], Tensor]]:
+def calls(x: Tensor, weight: Weight, bias: Tensor | None) -> list[Callable[[], Tensor]]:
     """Each way that a server feeds the layer. Loading may shuffle the weight, and SGLang then picks the kernel."""
     set_up_sglang()
     from sglang.srt.layers.quantization.fp8_activation import aiter_takes_fp8_group_input
 
-    layer = _loaded(weight, scale, x.dtype)
+    layer = _loaded(weight, x.dtype)
     multiply = partial(layer.quant_method.apply, layer)
     is_fed_by_a_norm = aiter_takes_fp8_group_input(layer) and x.dtype == torch.bfloat16 and x.shape[1] <= _WIDEST_NORM
     return [

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ...kernels.attention.softmax import Scoring
 from ...kernels.bfloat16 import multiply_in_float32
+from ...kernels.gemm.epilogue import Gating
+from ...kernels.quantization.weight import Weight
 
 # What SGLang sets triton_attention_num_kv_splits to on ROCm.
 _MAX_SPLITS = 16
@@ -99,14 +101,16 @@ def set_up_sglang() -> None:
 
 
 def prepare_experts(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None, activation: str = "silu", alpha: float = 0, limit: float = 0,
-    interleaved: bool = False,
+    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, gating: Gating,
 ) -> Callable[[], Tensor]:  # fmt: skip
-    """For 16-bit weights only. It writes over its input, so each call is charged a copy of x."""
+    """It writes over its input, so each call is charged a copy of x."""
+    if down.format.scale:
+        raise ValueError("SGLang's Triton experts are timed on 16-bit weights only")
     set_up_sglang()
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
 
-    clamped = {"gemm1_alpha": alpha, "gemm1_limit": limit, "gate_up_interleaved": interleaved}
-    gating = clamped if activation == "clamped" else {"activation": activation}
-    return lambda: fused_experts_impl(x.clone(), gate_up, down, shares, ids, gate_up_bias, down_bias, True, **gating)
+    clamped = {"gemm1_alpha": gating.alpha, "gemm1_limit": gating.limit, "gate_up_interleaved": gating.interleaved}
+    options = clamped if gating.kind == "clamped" else {"activation": gating.kind}
+    operands = gate_up.codes, down.codes, topk_weights, topk_ids, gate_up_bias, down_bias
+    return lambda: fused_experts_impl(x.clone(), *operands, True, **options)

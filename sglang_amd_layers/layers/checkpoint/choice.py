@@ -41,7 +41,7 @@ def formats_in(config: Any) -> Formats | None:
     return getattr(config, "layer_formats", None)
 
 
-def format_of(config: Any, name: str, is_head: bool = False) -> Any:
+def stored_format(config: Any, name: str, is_head: bool = False) -> Any:
     """Of one of the checkpoint's layers. None for 16 bits."""
     headers, formats = headers_in(config), config.layer_formats
     if headers is None:
@@ -71,7 +71,7 @@ def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> 
     layer.stored_layers = stored_layers(config, path)
     parts = layer.stored_layers or names.parts_of(path, config.packed_modules_mapping or {})
     try:
-        first, *others = (format_of(config, name, is_head) for name in parts)
+        first, *others = (stored_format(config, name, is_head) for name in parts)
         if first is None or any(other != first for other in others) or (is_head and _draft_shares_the_head()):
             return None if is_head else unquant.UnquantizedLinearMethod()
         method = formats.method(first, layer)
@@ -90,8 +90,8 @@ def expert_layers(config: Any, prefix: str, count: int, is_gated: bool) -> dict[
     if not is_gated:
         by_shard = {"w1": by_shard["w3"], "w2": by_shard["w2"]}
     for first, *others in by_shard.values() if formats_in(config) else ():
-        format = format_of(config, first)
-        if odd := next((name for name in others if format_of(config, name) != format), None):
+        format = stored_format(config, first)
+        if odd := next((name for name in others if stored_format(config, name) != format), None):
             raise UserError(
                 f"{odd} is not in the format of {first}, and a layer's experts run as one. Use a checkpoint whose "
                 "experts are all in one format."

@@ -12,9 +12,11 @@ from sglang.srt.layers.linear import LinearBase, ReplicatedLinear
 from torch import Tensor
 
 from ...errors import UserError
+from ...kernels.quantization.format import WeightFormat
+from ...kernels.quantization.weight import Weight
 from ..quantization.fp8 import CHECKPOINT_FORMAT, fp8_method
 from ..quantization.int_weights import int_scheme
-from .choice import format_of, formats_in, headers_in, stored_layers
+from .choice import formats_in, headers_in, stored_format, stored_layers
 from .harmless import is_for_activations
 from .headers import is_quantized
 
@@ -39,7 +41,7 @@ def _to_dequantize(model: Any, config: Any) -> set[str]:
     return {name for name in wide - packed if is_quantized(headers.layers.get(name, {}))}
 
 
-def _from_fp8(tensors: dict[str, Tensor], block: list[int] | None) -> Tensor:
+def _from_fp8(tensors: dict[str, Tensor], block: list[int] | None, dtype: torch.dtype) -> Tensor:
     weight, scale = (
         tensors.pop("weight"),
         tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"),
@@ -49,21 +51,24 @@ def _from_fp8(tensors: dict[str, Tensor], block: list[int] | None) -> Tensor:
     table = math.ceil(n / rows), math.ceil(k / columns)
     if weight.dtype != CHECKPOINT_FORMAT or scale.squeeze().shape != torch.empty(table, device="meta").squeeze().shape:
         raise ValueError(f"a weight of {(n, k)} in {weight.dtype} has scales of {tuple(scale.shape)}")
-    scale = scale.float().reshape(table)
-    return weight.float() * scale[torch.arange(n)[:, None] // rows, torch.arange(k) // columns]
+    return Weight(WeightFormat("fp", 8, columns, rows, "float32"), weight, scale.float().reshape(table).T).dequantize(
+        dtype
+    )
 
 
 def _dense(name: str, tensors: dict[str, Tensor], config: Any, dtype: torch.dtype) -> Tensor:
     """Takes from `tensors` those that it reads."""
     outline = LinearBase(1, 1)
-    outline.quant_method = config.layer_formats.method(format_of(config, name), outline)
+    outline.quant_method = config.layer_formats.method(stored_format(config, name), outline)
     if scheme := int_scheme(outline):
         n, k = scheme.sizes(tensors)
         with torch.device("meta"):
-            probe = ReplicatedLinear(k, n, bias=False, params_dtype=torch.float32, quant_config=config, prefix=name)
-        return probe.scheme.dequantized(probe, tensors, dtype)
+            meta_layer = ReplicatedLinear(
+                k, n, bias=False, params_dtype=torch.float32, quant_config=config, prefix=name
+            )
+        return meta_layer.scheme.dequantized(meta_layer, tensors, dtype)
     if method := fp8_method(outline):
-        return _from_fp8(tensors, method.weight_block_size).to(dtype)
+        return _from_fp8(tensors, method.weight_block_size, dtype)
     raise ValueError("its format has no reader here")
 
 

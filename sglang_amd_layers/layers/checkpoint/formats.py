@@ -13,7 +13,7 @@ from sglang.srt.layers.quantization import awq, fp8, gptq
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from sglang.srt.layers.quantization.quark import quark
 
-from ...ops.quantization.int_linear import BITS, K_MULTIPLE
+from ...kernels.quantization.format import CODES, WeightFormat
 from ..quantization import int_formats
 from .headers import Tensors
 from .rules import Rules, bare
@@ -66,7 +66,7 @@ class Packed:
         if any(len(shape) != 2 or 0 in shape for shape in shapes):
             return self
         (code_rows, _), (zero_rows, zero_words), (groups, n) = shapes
-        bits = next((bits for bits in BITS if 32 * zero_words == n * bits), None)
+        bits = next((bits for bits in CODES["int"].bits if 32 * zero_words == n * bits), None)
         if bits is None or zero_rows != groups:
             return self
         k = code_rows if self.packing == "awq" else code_rows * 32 // bits
@@ -75,9 +75,8 @@ class Packed:
         if groups == 1:
             return replace(self, bits=bits, group=-1)
         group, left_over = divmod(k, groups)
-        return (
-            self if left_over or group % K_MULTIPLE or group.bit_count() > 1 else replace(self, bits=bits, group=group)
-        )
+        is_readable = not left_over and group and not WeightFormat("int", bits, group).refusal(k)
+        return replace(self, bits=bits, group=group) if is_readable else self
 
 
 class PackedFormats(Formats):

@@ -156,7 +156,7 @@ class Ledger:
     ) -> Any:
         """Runs a parameter's loader. If that fails, the error's `load` says at what: it may be on another thread.
 
-        With no `place`, the loader takes exactly the parameter's shape, so the model has cut this rank's share itself.
+        With no `place`, the loader takes exactly the parameter's shape, so the model has cut this rank's part itself.
         """
         if self._thread.is_in_a_loader:  # One may call another, with a part of its tensor.
             return loader(param, loaded, *args, **kwargs)

@@ -81,7 +81,7 @@ def _linear_problem(slot: Slot, load: Load) -> str | None:
 
 
 def _stack_problem(slot: Slot, load: Load, stored: torch.Size, n: int, k: int) -> str | None:
-    """The model has cut this rank's share from the stack already. MXFP4 has two codes a byte, and a scale for 32."""
+    """The model has cut this rank's part from the stack already. MXFP4 has two codes a byte, and a scale for 32."""
     is_mxfp4 = load.dtype == torch.uint8
     each = {"weight": n * k // 2, "weight_scale": n * k // 32} if is_mxfp4 else {"weight": n * k, "weight_bias": n}
     if slot.part in each and math.prod(stored[1:]) != each[slot.part]:
@@ -112,7 +112,7 @@ def _experts_problem(slot: Slot, load: Load, stored: torch.Size) -> str | None:
 
 
 def _vector_problem(slot: Slot, load: Load, stored: torch.Size) -> str | None:
-    """Such as attention sinks or the decay of each head, from which a rank cuts its share."""
+    """Such as attention sinks or the decay of each head, from which a rank cuts its part."""
     if len(load.names) > 1 or load.shard is not None or not len(stored) == len(slot.shape) == 1:
         return None
     (size,), (own,), ranks = stored, slot.shape, get_parallel().tp_size

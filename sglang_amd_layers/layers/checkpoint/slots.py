@@ -77,8 +77,8 @@ class Slot:
         return load.shard if isinstance(load.shard, tuple) else (load.shard,)
 
     def _int_scheme(self) -> IntScheme | None:
-        probes = getattr(getattr(self.layer, "quant_method", None), "probes", None)
-        return int_scheme(probes["w2" if self.is_down else "w1"] if probes else self.layer)
+        linears = getattr(getattr(self.layer, "quant_method", None), "linears", None)
+        return int_scheme(linears["w2" if self.is_down else "w1"] if linears else self.layer)
 
     def is_needed(self, has_quantized_codes: bool, is_filled_elsewhere: bool) -> bool:
         """A model makes room for some things that not every checkpoint has. If one layer has them, all must."""

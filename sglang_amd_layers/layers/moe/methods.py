@@ -11,11 +11,11 @@ from sglang.srt.layers.quantization import unquant
 from torch import Tensor
 
 from ...hardware.machine import Machine
-from ...kernels.moe.experts import Gating, Matrices
+from ...kernels.gemm.epilogue import Gating
+from ...kernels.quantization.weight import Weight
 from ...ops.activation import KINDS
-from ...ops.attention.attention import hand_over
-from ...ops.gates import aiter_bar, no_aiter
-from ...ops.moe.experts import EXPERTS, routed_experts, select
+from ...ops.gates import aiter_failure, no_aiter
+from ...ops.moe.experts import EXPERTS, layer_experts
 
 ON_AITER = "AITER runs them"
 _OTHER_FORMS = ("no_combine", "no_combine_rows", "apply_router_weight_on_input", "swiglu_limit")
@@ -50,22 +50,21 @@ class RoutedExperts:
 
     stock_reason: str | None = None
     has_stock = False
-    weights = "plain"
-    """The format, as the op's example names it."""
     gating: Gating
 
-    def matrices(self, layer: Any, name: str) -> Matrices:
+    def weight(self, layer: Any, name: str) -> Weight:
         """`name` is SGLang's: w13 for the gate and up projections, and w2 for the down one."""
         raise NotImplementedError
 
-    def compute(self, layer: Any, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor | None:
+    def bias(self, layer: Any, name: str) -> Tensor | None:
+        return getattr(layer, f"{name}_weight_bias", None)
+
+    def compute(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
         """None leaves the call to SGLang."""
-        matrices, steady = (self.matrices(layer, "w13"), self.matrices(layer, "w2")), is_batch_invariant_mode_enabled()
-        if torch.compiler.is_compiling():
-            kind, *rest = self.gating
-            return routed_experts(x, shares, ids, *map(list, matrices), kind, *rest, steady, None)  # type: ignore
-        run = select(x, shares, ids, *matrices, self.gating, steady, self.has_stock)
-        return None if run is hand_over else run(x, shares, ids, *matrices, self.gating)
+        return layer_experts(
+            x, topk_weights, topk_ids, self.weight(layer, "w13"), self.weight(layer, "w2"), self.bias(layer, "w13"),
+            self.bias(layer, "w2"), self.gating, is_batch_invariant_mode_enabled(), self.has_stock,
+        )  # fmt: skip
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         x, chosen = dispatch_output.hidden_states, dispatch_output.topk_output
@@ -74,14 +73,16 @@ class RoutedExperts:
             return super().apply(layer, dispatch_output)  # type: ignore[misc]
         if not len(x):
             return StandardCombineInput(torch.empty_like(x))
-        shares, factor = chosen.topk_weights.float(), layer.moe_runner_config.routed_scaling_factor
-        out = self.compute(layer, x, shares if factor in (None, 1) else shares * factor, chosen.topk_ids.int())
+        topk_weights, factor = chosen.topk_weights.float(), layer.moe_runner_config.routed_scaling_factor
+        out = self.compute(
+            layer, x, topk_weights if factor in (None, 1) else topk_weights * factor, chosen.topk_ids.int()
+        )
         return super().apply(layer, dispatch_output) if out is None else StandardCombineInput(out)  # type: ignore[misc]
 
 
 class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod):
     def suits_aiter(self, layer: Any) -> bool:
-        """Whether SGLang gives AITER the layer, where no check has barred it."""
+        """Whether SGLang gives AITER the layer, where no check has disabled it."""
         machine, config = Machine.detect(), layer.moe_runner_config
         if no_aiter(machine) or not config.is_gated or super()._aiter_ck_moe_unsupported_reason(layer):
             return False
@@ -94,8 +95,10 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
         """With a reason, SGLang neither shuffles the weights for AITER nor gives it the layer."""
         if not layer.moe_runner_config.is_gated and not unsupported(vars(layer.moe_runner_config)):
             return "no check covers AITER's experts without a gate"
-        bar = None if unsupported(vars(layer.moe_runner_config)) else aiter_bar(EXPERTS.name, Machine.detect())
-        return super()._aiter_ck_moe_unsupported_reason(layer) or (bar and f"barred by a check on this machine: {bar}")
+        failure = None if unsupported(vars(layer.moe_runner_config)) else aiter_failure(EXPERTS.name, Machine.detect())
+        return super()._aiter_ck_moe_unsupported_reason(layer) or (
+            failure and f"disabled by a check on this machine: {failure}"
+        )
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         super().create_moe_runner(layer, moe_runner_config)
@@ -108,5 +111,5 @@ class UnquantizedFusedMoEMethod(RoutedExperts, unquant.UnquantizedFusedMoEMethod
         if not why_not_ours:
             self.gating = gating_of(moe_runner_config)
 
-    def matrices(self, layer: Any, name: str) -> Matrices:
-        return Matrices(getattr(layer, f"{name}_weight"), None, None, getattr(layer, f"{name}_weight_bias", None))
+    def weight(self, layer: Any, name: str) -> Weight:
+        return Weight.plain(getattr(layer, f"{name}_weight"))

@@ -14,7 +14,7 @@ from ...models.sites import Site
 from ...ops.gates import goes_to_aiter, no_aiter, only_aiter_refusal
 from ...ops.moe.router import ROUTER, SCORINGS, choose_experts
 from ...utils.layout import dtype_name
-from ..base import AROUND, LAYERS, Built, Hook, Override, child_of
+from ..base import AROUND, LAYERS, BuiltModel, Hook, Override, child_of
 
 _NAME = "MoE router"
 
@@ -77,17 +77,17 @@ def _refusal(config: Any, machine: Machine) -> str | None:
     return only_aiter_refusal("routers, which also choose its shared experts,", ROUTER.name, machine, fix)
 
 
-def sites(built: Built) -> Iterator[Site]:
-    any_experts = next((placed.module for placed in built.modules(FusedMoE)), None)
-    for placed in built.modules(topk.TopK):
-        config = placed.module.topk_config
+def sites(built: BuiltModel) -> Iterator[Site]:
+    any_experts = next((named.module for named in built.modules(FusedMoE)), None)
+    for named in built.modules(topk.TopK):
+        config = named.module.topk_config
         why, refusal = _machine_reason(built.machine) or _stock_reason(config), _refusal(config, built.machine)
         calls_aiter = built.machine.is_rocm and not no_aiter(built.machine) and not _is_the_models_own(config)
         if why and not calls_aiter:
             yield Site(_NAME, ROUTER.name, stock=why)
             continue
         # Some models keep their experts apart from the router.
-        bias, experts = config.correction_bias, child_of(placed.parent, FusedMoE) or any_experts
+        bias, experts = config.correction_bias, child_of(named.parent, FusedMoE) or any_experts
         count = len(bias) if bias is not None else getattr(experts, "num_global_routed_experts", config.top_k)
         facts = {"dtype": built.dtype, "experts": count, **_options(config)}
         facts["bias_dtype"] = None if bias is None else dtype_name(bias.dtype)

@@ -17,16 +17,16 @@ SCALING_THEMSELVES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSpar
 
 def own_factor(block: Any) -> float:
     """What the block makes of a 1 from its experts. With no tokens, it needs neither weights nor other ranks."""
-    probe, experts, router = map(copy.copy, (block, block.experts, block.topk))
+    linear, experts, router = map(copy.copy, (block, block.experts, block.topk))
     experts.forward = lambda *args, **kwargs: torch.ones(1, 1, dtype=torch.float64, device="cpu")
     router.empty_topk_output = lambda *args, **kwargs: None
-    vars(probe).update(
+    vars(linear).update(
         _modules=block._modules | {"experts": experts, "topk": router}, reduce_results=False,
         _fuse_shared_experts_inside_sbo=False,
     )  # fmt: skip
     no_tokens = torch.empty(0, 1, device="cpu")
     try:
-        out = probe.forward_normal(no_tokens) if hasattr(probe, "forward_normal") else probe.forward(no_tokens, None)
+        out = linear.forward_normal(no_tokens) if hasattr(linear, "forward_normal") else linear.forward(no_tokens, None)
         return out.item()
     except Exception as error:
         raise UserError(

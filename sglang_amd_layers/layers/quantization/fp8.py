@@ -8,26 +8,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.compressed_tensors import schemes
 from torch import Tensor
 
 from ...hardware.machine import Machine
+from ...kernels.quantization.format import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
+from ...kernels.quantization.weight import Weight
 from ...models.sites import Site
 from ...ops.gates import no_aiter
-from ...ops.quantization.fp8_linear import (
-    BLOCK,
-    FP8_LINEAR,
-    LEFT_TO_AITER,
-    MLA_READS_WEIGHTS,
-    routed_fp8_linear,
-    stock_fp8_reason,
-)
+from ...ops.quantization.linear import FP8_LINEAR, LEFT_TO_AITER, MLA_READS_WEIGHTS, stock_fp8_reason
 from ..attention.mla import reads_fp8_back
-from ..base import LAYERS, REPLACE, Built, Hook, Override
-from ..linear import adds_bias, rows_per_call
+from ..base import LAYERS, REPLACE, BuiltModel, Hook, Override
+from ..linear import adds_bias, within_the_limit
+from .method import multiply, shard_site
 from .stored_config import stored_problem
 
 CHECKPOINT_FORMAT = torch.float8_e4m3fn
@@ -35,8 +30,8 @@ Input = Tensor | tuple[Tensor, ...]
 
 
 def _stock_reason(block: Any) -> str | None:
-    if block is not None and list(block) != [BLOCK, BLOCK]:
-        return f"our kernel takes {BLOCK} x {BLOCK} blocks only"
+    if block is not None and list(block) != [FP8_BLOCK, FP8_BLOCK]:
+        return f"our kernel takes {FP8_BLOCK} x {FP8_BLOCK} blocks only"
     return stock_fp8_reason(Machine.detect())
 
 
@@ -56,21 +51,28 @@ def _keep_scale(layer: Any, scale: Tensor) -> None:
     layer.fp8_scale = layer.fp8_scale.copy_(scale) if hasattr(layer, "fp8_scale") else scale
 
 
-def _apply(
-    stock_reason: str | None, stock: Callable[[Any, Tensor | None], Tensor], layer: Any, x: Input, bias: Tensor | None
-) -> Tensor:
-    if isinstance(x, Tensor) and not stock_reason:
-        return routed_fp8_linear(x, layer.weight.data, layer.fp8_scale, bias, is_batch_invariant_mode_enabled(), None)
-    FP8_LINEAR.count_stock(stock_reason or "the input is already quantized")
-    rows = rows_per_call(x if isinstance(x, Tensor) else x[0], sum(layer.logical_widths), layer.orig_dtype)
-    if rows is None:
-        return stock(x, bias)
-    if not isinstance(x, Tensor):
-        raise RuntimeError(f"This FP8 GEMM would reach 2^31 bytes. Set --chunked-prefill-size to {rows} or less.")
-    return torch.cat([stock(part, bias) for part in x.flatten(0, -2).split(rows)]).unflatten(0, x.shape[:-1])
+def fp8_format(method: Any) -> WeightFormat:
+    """As our layers keep it, where a scale for a tensor is repeated for each of its channels."""
+    return FP8_CHANNELS if method.weight_block_size is None else FP8_BLOCKS
 
 
-class Fp8LinearMethod(fp8.Fp8LinearMethod):
+class _Fp8Reader:
+    """Goes before one of SGLang's methods or schemes."""
+
+    stock_reason: str | None = None
+
+    @property
+    def weight_formats(self) -> list[WeightFormat]:
+        return [] if self.stock_reason else [fp8_format(self)]
+
+    def _multiply(self, stock: Callable[..., Tensor], layer: Any, x: Input, bias: Tensor | None) -> Tensor:
+        if isinstance(x, Tensor) and not self.stock_reason:
+            return multiply(x, [Weight(fp8_format(self), layer.weight.data, layer.fp8_scale.T)], bias)
+        FP8_LINEAR.count_stock(self.stock_reason or "the input is already quantized")
+        return within_the_limit(partial(stock, layer, bias=bias), x, sum(layer.logical_widths), layer.orig_dtype)
+
+
+class Fp8LinearMethod(_Fp8Reader, fp8.Fp8LinearMethod):
     def __init__(self, quant_config: Any) -> None:
         super().__init__(quant_config)
         self.stock_reason = (
@@ -88,10 +90,10 @@ class Fp8LinearMethod(fp8.Fp8LinearMethod):
             layer.weight = torch.nn.Parameter(weight, requires_grad=False)
 
     def apply(self, layer: Any, x: Input, bias: Tensor | None = None) -> Tensor:
-        return _apply(self.stock_reason, partial(super().apply, layer), layer, x, bias)
+        return self._multiply(super().apply, layer, x, bias)
 
 
-class CompressedTensorsW8A8Fp8(schemes.CompressedTensorsW8A8Fp8):
+class CompressedTensorsW8A8Fp8(_Fp8Reader, schemes.CompressedTensorsW8A8Fp8):
     """Checkpoints with a scale per channel come in this format, which does not pass through `Fp8LinearMethod`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -105,31 +107,27 @@ class CompressedTensorsW8A8Fp8(schemes.CompressedTensorsW8A8Fp8):
             _keep_scale(layer, layer.weight_scale.data)
 
     def _apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None, output: Tensor | None = None) -> Tensor:
-        result = _apply(self.stock_reason, partial(super()._apply_weights, layer), layer, x, bias)
+        result = self._multiply(super()._apply_weights, layer, x, bias)
         return result if output is None else output.copy_(result)
 
 
-class CompressedTensorsW8A16Fp8(schemes.CompressedTensorsW8A16Fp8):
+class CompressedTensorsW8A16Fp8(_Fp8Reader, schemes.CompressedTensorsW8A16Fp8):
     """With no activation scheme. AITER has no kernel for it, so it is ours on every AMD target."""
 
-    stock_reason = weight_block_size = None
+    weight_block_size = None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _keep_scale(layer, layer.weight_scale.data)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return routed_fp8_linear(x, layer.weight.data, layer.fp8_scale, bias, is_batch_invariant_mode_enabled(), None)
+        return self._multiply(super().apply_weights, layer, x, bias)
 
 
 def fp8_method(layer: Any) -> Any:
     """The layer's FP8 method or scheme, ours or SGLang's; None if it has another."""
-    classes = (*Fp8LinearMethod.__bases__, *CompressedTensorsW8A8Fp8.__bases__, CompressedTensorsW8A16Fp8)
+    classes = (Fp8LinearMethod.__bases__[1], CompressedTensorsW8A8Fp8.__bases__[1], CompressedTensorsW8A16Fp8)
     methods = (layer.quant_method, getattr(layer, "scheme", None))
     return next((method for method in methods if isinstance(method, classes)), None)
-
-
-def is_our_fp8(layer: Any) -> bool:
-    return getattr(fp8_method(layer), "stock_reason", True) is None
 
 
 def has_channel_scales(method: Any) -> bool:
@@ -151,25 +149,25 @@ def _refusal(method: Any, is_stock: bool, machine: Machine, misread: str | None)
     return None
 
 
-def sites(built: Built) -> Iterator[Site]:
+def sites(built: BuiltModel) -> Iterator[Site]:
     misread = stored_problem(built) if built.config.quantization == "compressed-tensors" else None
     is_read_back = reads_fp8_back(built)
-    for placed in built.modules(LinearBase):
-        if (method := fp8_method(placed.module)) is None:
+    for named in built.modules(LinearBase):
+        if (method := fp8_method(named.module)) is None:
             continue
         why = getattr(method, "stock_reason", f"{type(method).__name__} is a class of its own")
         why = MLA_READS_WEIGHTS if is_read_back else why
         refusal = _refusal(method, bool(why), built.machine, misread)
-        n, k = placed.module.weight.shape
+        n, k = named.module.weight.shape
         calls_aiter = _calls_aiter(method, why, built.machine)
-        for bias in sorted(adds_bias(placed.module)):
-            facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, "blocks": method.weight_block_size is not None}
-            if calls_aiter and not facts["blocks"]:
-                facts |= {"per_tensor": not has_channel_scales(method), "for_aiter": True}
-            yield Site(
-                placed.label, FP8_LINEAR.name, facts, stock=why, refusal=refusal, calls_aiter=calls_aiter,
-                conditions={"batch_invariant": is_batch_invariant_mode_enabled()}, optional=placed.in_tower,
-            )  # fmt: skip
+        format, for_aiter = fp8_format(method), {}
+        if calls_aiter and format != FP8_BLOCKS:
+            format, for_aiter = format if has_channel_scales(method) else FP8_TENSOR, {"for_aiter": True}
+        for bias in sorted(adds_bias(named.module)):
+            facts = {"dtype": built.dtype, "n": n, "k": k, "bias": bias, **for_aiter}
+            yield shard_site(
+                named.label, format, facts, stock=why, refusal=refusal, calls_aiter=calls_aiter, optional=named.in_tower
+            )
 
 
 def hooks(machine: Machine) -> Iterator[Hook]:

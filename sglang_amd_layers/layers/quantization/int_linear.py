@@ -1,20 +1,18 @@
 """SGLang's linear layers and LM heads with 4- or 8-bit integer weights: their hooks and their sites."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.logits_processor import LogitsProcessor
 
 from ...hardware.machine import Machine
 from ...models.sites import Site
-from ...ops.quantization.int_linear import INT_LINEAR
-from ...utils.layout import dtype_name
-from ..base import LAYERS, REPLACE, Built, Hook, Override
+from ...ops.quantization.linear import INT_LINEAR
+from ..base import LAYERS, REPLACE, BuiltModel, Hook, Override
 from ..linear import adds_bias, head_of
 from . import int_configs, int_formats
 from .int_weights import IntScheme, int_scheme
+from .method import shard_site
 from .stored_config import stored_problem
 
 
@@ -23,22 +21,17 @@ def _site(name: str, scheme: IntScheme, misread: str | None, dtype: str, bias: b
     if why := misread or packing.problem:
         refusal = f"{scheme.format_name} cannot run here: {why}"
         return Site(name, INT_LINEAR.name, stock="no kernel reads this weight", refusal=refusal)
-    facts: dict[str, Any] = {
-        "dtype": dtype, "n": packing.n, "k": packing.padded_k, "bias": bias, "bits": packing.bits,
-        "group": packing.padded_k // packing.groups, "zeros": packing.zeros,
-        "scale_dtype": dtype_name(packing.scale_dtype),
-    }  # fmt: skip
-    conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
-    return Site(name, INT_LINEAR.name, facts, conditions=conditions, optional=optional)
+    facts = {"dtype": dtype, "n": packing.n, "k": packing.padded_k, "bias": bias}
+    return shard_site(name, packing.format, facts, optional=optional)
 
 
-def sites(built: Built) -> Iterator[Site]:
+def sites(built: BuiltModel) -> Iterator[Site]:
     misread = stored_problem(built)
-    for placed in built.modules(LinearBase):
-        if scheme := int_scheme(placed.module):
-            for bias in sorted(adds_bias(placed.module)):
-                yield _site(placed.label, scheme, misread, built.dtype, bias, optional=placed.in_tower)
-    for head, processor in {head_of(placed): placed.module for placed in built.modules(LogitsProcessor)}.items():
+    for named in built.modules(LinearBase):
+        if scheme := int_scheme(named.module):
+            for bias in sorted(adds_bias(named.module)):
+                yield _site(named.label, scheme, misread, built.dtype, bias, optional=named.in_tower)
+    for head, processor in {head_of(named): named.module for named in built.modules(LogitsProcessor)}.items():
         if scheme := int_scheme(head):
             # SGLang widens the input only for a head that has no tensor of this name.
             dtype = "float32" if processor.use_fp32_lm_head and not hasattr(head, "weight") else built.dtype

@@ -1,4 +1,4 @@
-"""What all integer formats share: repacking a loaded layer for `int_linear`, and calling it."""
+"""What all integer formats share: repacking a loaded layer for our kernels, and calling it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,12 +8,15 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
 from ...errors import UserError
-from ...ops.quantization.int_linear import BITS, K_MULTIPLE, pack_int_weight, routed_int_linear
+from ...kernels.quantization.format import WeightFormat
+from ...kernels.quantization.packing import K_MULTIPLE
+from ...kernels.quantization.weight import Weight
+from ...utils.layout import dtype_name
+from .method import multiply
 
 # Codes unpacked at a time. Packing widens them, so this is some tens of MB of scratch.
 _BLOCK_CODES = 2**23
@@ -25,19 +28,15 @@ Loader = Callable[..., None]
 class Packing:
     """One rank's part of a weight. The config alone decides all of it, so the meta device sees the same."""
 
+    format: WeightFormat
     n: int
     k: int
-    bits: int
-    group: int
-    """`k` for whole rows."""
-    zeros: bool
     act_order: bool
-    scale_dtype: torch.dtype
     splits_k: bool
 
     @property
-    def groups(self) -> int:
-        return self.k // self.group
+    def group(self) -> int:
+        return self.format.group or self.k
 
     @property
     def padded_k(self) -> int:
@@ -45,18 +44,12 @@ class Packing:
 
     @property
     def nbytes(self) -> int:
-        per_group = self.scale_dtype.itemsize + self.zeros
-        return self.n * (self.padded_k * self.bits // 8 + self.groups * per_group) + 4 * self.k * self.act_order
+        return self.format.nbytes(self.n, self.padded_k) + 4 * self.k * self.act_order
 
     @property
     def problem(self) -> str | None:
-        if self.bits not in BITS:
-            return f"it has {self.bits} bits, and our kernels take 4 or 8. Use a 4-bit or 8-bit checkpoint."
-        if self.groups > 1 and (self.group % K_MULTIPLE or self.group.bit_count() > 1):
-            return (
-                f"it has groups of {self.group}, and our kernels take whole rows or a power of two from {K_MULTIPLE} "
-                "up. Use a checkpoint with groups of 32, 64 or 128."
-            )
+        if why := self.format.refusal(self.padded_k):
+            return why
         if self.act_order and self.splits_k:
             return (
                 "it is in act-order, whose groups tensor parallelism would split unevenly. Use --tp-size 1, with "
@@ -86,6 +79,7 @@ class IntScheme:
     scale_name: ClassVar[str]
     zero_name: ClassVar[str] = ""
     index_name: ClassVar[str] = ""
+    code: ClassVar[str] = "int"
     bits: int
     group_size: int = -1
     has_zeros: bool = False
@@ -146,11 +140,13 @@ class IntScheme:
         )  # fmt: skip
         self.stored_names = [name for name in layer._parameters if name not in others]
         self.widths = output_partition_sizes
-        self.packing = Packing(
-            n=sum(output_partition_sizes), k=k, bits=self.bits, group=self.group_size if is_grouped else k,
-            zeros=self.has_zeros, act_order=self.act_order and is_grouped and input_size > self.group_size,
-            scale_dtype=getattr(layer, self.scale_name).dtype, splits_k=k < input_size,
+        format = WeightFormat(
+            self.code, self.bits, group=self.group_size if 0 < self.group_size < k else 0,
+            scale=dtype_name(getattr(layer, self.scale_name).dtype), offset="zero_point" if self.has_zeros else None,
         )  # fmt: skip
+        act_order = self.act_order and is_grouped and input_size > self.group_size
+        self.packing = Packing(format, sum(output_partition_sizes), k, act_order, splits_k=k < input_size)
+        self.weight_formats = [format]
         self.padding = self.packing.padded_k - k
         self.is_repacked = self._has_index = False
         if self.index_name in self.stored_names:
@@ -178,7 +174,7 @@ class IntScheme:
                 f"These {self.format_name} zero points are not symmetric, though the config says so. Mend the "
                 "quantization_config in config.json: in GPTQ and AutoRound, set sym to false."
             )
-        if name == self.index_name and self.packing.groups > 1 and not self.packing.act_order:
+        if name == self.index_name and self.packing.format.group and not self.packing.act_order:
             in_order = torch.arange(loaded.numel(), dtype=loaded.dtype, device=loaded.device) // self.packing.group
             if not torch.equal(loaded, in_order):
                 raise UserError(
@@ -190,9 +186,9 @@ class IntScheme:
         stock(param, loaded, *args, **kwargs)
         self.check_unused(name, loaded)
 
-    def as_layer(self, probe: Any, name: str, loaded: Tensor) -> Any:
-        """One tensor, where `codes`, `scales` and `zeros` look for it. `probe` is such a layer on the meta device."""
-        expected = probe._parameters[name]
+    def as_layer(self, meta_layer: Any, name: str, loaded: Tensor) -> Any:
+        """One tensor, where `codes`, `scales` and `zeros` look for it in a layer such as `meta_layer`."""
+        expected = meta_layer._parameters[name]
         if loaded.shape != expected.shape and loaded.squeeze().shape != expected.squeeze().shape:
             raise UserError(
                 f"Its {name} has the shape {tuple(loaded.shape)}, where the quantization_config gives "
@@ -205,14 +201,14 @@ class IntScheme:
             )
         return SimpleNamespace(**{name: loaded.reshape(expected.shape)})
 
-    def dequantized(self, probe: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def dequantized(self, meta_layer: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         """[N, K]. It takes its own tensors out of `tensors`."""
         layer = SimpleNamespace()
         for name in self.stored_names:
             if name in self.needed_names:
                 stored = tensors.pop(name)
                 vars(layer).update(
-                    vars(self.as_layer(probe, name, stored.int() if name == self.index_name else stored))
+                    vars(self.as_layer(meta_layer, name, stored.int() if name == self.index_name else stored))
                 )
             elif name in tensors:
                 self.check_unused(name, tensors.pop(name))
@@ -248,7 +244,7 @@ class IntScheme:
         for rows in self._blocks():
             codes = self.codes(layer, rows)
             codes = codes if order is None else codes.index_select(1, order)
-            packed[rows] = pack_int_weight(F.pad(codes, (0, self.padding)), self.bits)
+            packed[rows] = self.packing.format.decoder.pack(F.pad(codes, (0, self.padding)), self.bits)
         return packed
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -258,7 +254,7 @@ class IntScheme:
         packed, stored_codes = self._packed(layer, order), getattr(layer, self.codes_name)
         kept = {
             "int_scale": self.scales(layer),
-            "int_zero": self.zeros(layer) if self.packing.zeros else None,
+            "int_zero": self.zeros(layer) if self.has_zeros else None,
             "int_order": order,
         }
         # DeepseekV2MLP and `is_also_weight` give the codes a second name.
@@ -283,10 +279,8 @@ class IntScheme:
             x = x.index_select(-1, layer.int_order)
         if self.padding:
             x = F.pad(x, (0, self.padding))
-        weight = getattr(layer, self.codes_name)
-        return routed_int_linear(
-            x, weight, layer.int_scale, layer.int_zero, bias, is_batch_invariant_mode_enabled(), None
-        )
+        weight = Weight(self.packing.format, getattr(layer, self.codes_name), layer.int_scale, layer.int_zero)
+        return multiply(x, [weight], bias)
 
 
 def input_order(index: Tensor, scheme: IntScheme) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from sglang.srt.model_loader.checkpoint_quantization import resolve_checkpoint_quant_spec
 
-from ..base import Built
+from ..base import BuiltModel
 
 # Other transforms are applied to activations as the model runs.
 _FOLDED_INTO_WEIGHTS = ("weight_input", "weight_output")
@@ -59,7 +59,7 @@ def _quark(stored: dict[str, Any]) -> str | None:
 _READERS = {"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed, "quark": _quark}
 
 
-def stored_problem(built: Built) -> str | None:
+def stored_problem(built: BuiltModel) -> str | None:
     """Why the weights would be misread, and the fix."""
     if (spec := resolve_checkpoint_quant_spec(built.config.hf_config)) is None:
         return None

@@ -52,28 +52,28 @@ def contract_refusal(
     return None
 
 
-def backend_bar() -> str | None:
-    barred = (findings().barred.get(op, {}).get("aiter") for op in ATTENTION_OPS)
-    return next((f"barred by a check on this machine: {why}" for why in barred if why), None)
+def backend_failure() -> str | None:
+    disabled = (findings().disabled.get(op, {}).get("aiter") for op in ATTENTION_OPS)
+    return next((f"disabled by a check on this machine: {why}" for why in disabled if why), None)
 
 
 def backend_refusal(
     q: Layout, k_cache: Layout, v_cache: Layout, window: int, sinks: bool, machine: Machine
 ) -> str | None:
     """The contract, and then what the checks saw of these kernels here."""
-    return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or backend_bar()
+    return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or backend_failure()
 
 
-def doubt(k_cache: Layout) -> str | None:
+def needs_check(k_cache: Layout) -> str | None:
     """In a torch model of it, that is an error of 5 to 9%."""
     return (
         "with an FP8 KV cache AITER's decode rounds queries and weights to FP8" if k_cache.dtype.itemsize == 1 else None
     )
 
 
-def backend_doubt(k_cache: Layout) -> str | None:
+def backend_needs_check(k_cache: Layout) -> str | None:
     """Why AITER's backend is not the default for this pool, though a user may ask for it."""
-    return None if all("aiter" in findings().passed.get(op, ()) for op in ATTENTION_OPS) else doubt(k_cache)
+    return None if all("aiter" in findings().passed.get(op, ()) for op in ATTENTION_OPS) else needs_check(k_cache)
 
 
 def lost_to_ours() -> bool:

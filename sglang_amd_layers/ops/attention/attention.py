@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ...hardware.machine import Machine
-from ...kernels import reference
-from ...kernels.attention.configs import DecodeTiles, ExtendTiles, decode_tiles, extend_tiles
+from ...kernels.attention import reference
+from ...kernels.attention.configs import DecodeConfig, ExtendConfig
 from ...kernels.attention.decode import launch_decode
 from ...kernels.attention.extend import launch_extend
+from ...kernels.attention.heuristics import decode_config, extend_config
 from ...kernels.attention.softmax import Scoring
-from ...routing.op import Call, Op, Route
+from ...routing.op import Call, Op, Route, hand_over
 from ...utils.layout import FP8_DTYPES, Layout, layout_key
 from ..compiling import custom_op
 from ..gates import never, no_triton, no_triton_dot
@@ -126,19 +127,15 @@ def _stock_refusal(call: DecodeCall | ExtendCall, machine: Machine) -> str | Non
     return no_triton(machine, call.q) if call.in_backend else "SGLang's kernel runs only inside its backend"
 
 
-def hand_over() -> None:
-    """Stands for SGLang's own kernel, which the backend calls itself when it is given this."""
-
-
-def _decode_tiles(call: DecodeCall, machine: Machine) -> DecodeTiles:
+def _decode_config(call: DecodeCall, machine: Machine) -> DecodeConfig:
     (batch, q_heads, head), cache = call.q.shape, call.v_cache
     sizes = {"value_head": cache.width, "group": q_heads // cache.shape[1]}
-    return decode_tiles(machine.hardware, batch, head, cache.dtype.itemsize, call.suits_wide_loads, **sizes)
+    return decode_config(machine.hardware, batch, head, cache.dtype.itemsize, call.suits_wide_loads, **sizes)
 
 
-def _extend_tiles(call: ExtendCall, machine: Machine) -> ExtendTiles:
+def _extend_config(call: ExtendCall, machine: Machine) -> ExtendConfig:
     cache = call.v_cache
-    return extend_tiles(machine.hardware, call.q.width, cache.dtype.itemsize, call.suits_wide_loads, cache.width)
+    return extend_config(machine.hardware, call.q.width, cache.dtype.itemsize, call.suits_wide_loads, cache.width)
 
 
 DECODE = Op(
@@ -146,20 +143,23 @@ DECODE = Op(
     DecodeCall,
     [
         Route(
-            "aiter", _aiter_refusal, aiter_attention.decode, doubt=lambda call, _: aiter_attention.doubt(call.k_cache)
+            "aiter",
+            _aiter_refusal,
+            aiter_attention.decode,
+            needs_check=lambda call, _: aiter_attention.needs_check(call.k_cache),
         ),
-        Route("triton", _triton_refusal, launch_decode, _decode_tiles),
+        Route("triton", _triton_refusal, launch_decode, _decode_config),
         Route("stock", _stock_refusal, hand_over),
         Route("torch", never, reference.decode),
     ],
-    lambda call, machine: ("aiter",) * machine.target.suits_aiter + ("triton", "stock", "torch"),
+    order=lambda call, machine: ("aiter",) * machine.target.suits_aiter + ("triton", "stock", "torch"),
     examples=DECODE_EXAMPLES,
 )
 EXTEND = Op(
     "extend_attention",
     ExtendCall,
     [
-        Route("triton", _triton_refusal, launch_extend, _extend_tiles),
+        Route("triton", _triton_refusal, launch_extend, _extend_config),
         Route("stock", _stock_refusal, hand_over),
         Route("torch", never, reference.extend),
     ],
@@ -249,6 +249,7 @@ def _extend(
     return out
 
 
+@DECODE.entry_point
 def decode_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, *,
     scale: float | None = None, route: str | None = None, window: int | None = None, logit_cap: float = 0.0,
@@ -262,6 +263,7 @@ def decode_attention(
     return _decode(q, k_cache, v_cache, kv_indptr, kv_indices, scale, window, logit_cap, sinks, k_scale, v_scale, route)
 
 
+@EXTEND.entry_point
 def extend_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
     kv_indices: Tensor, *, scale: float | None = None, route: str | None = None, window: int | None = None,

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ...hardware.machine import Machine
 from ...routing.examples import Arguments, Examples, Tensors
-from ...routing.op import Call, Op, Route
+from ...routing.op import Call, Op, Route, hand_over
 from ...utils.layout import Layout, layout_key
 from ..gates import never
-from .attention import hand_over
 
 Results = tuple[Tensor, Tensor, Tensor]
 
@@ -67,7 +66,7 @@ def example(make: Tensors, rows: int, k_heads: int, v_heads: int, head: int, val
     }  # fmt: skip
 
 
-def _exact(arguments: Arguments) -> list[Tensor]:
+def _oracle(arguments: Arguments) -> list[Tensor]:
     wide = {name: value.double() if value.is_floating_point() else value for name, value in arguments.items()}
     return list(_by_definition(**wide))
 
@@ -83,11 +82,12 @@ DELTA_RULE = Op(
     [Route("stock", _stock_refusal, hand_over), Route("torch", never, _by_definition)],
     # SGLang's prefill rounds fourteen steps to 16 bits between its launches.
     examples=Examples(
-        example, (1, 13), (1200,), exact=_exact, options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=14
+        example, (1, 13), (1200,), oracle=_oracle, options=(_SMALL, _SMALL | {"rows": 100}), rounded_steps=14
     ),
 )
 
 
+@DELTA_RULE.entry_point
 def delta_rule(
     qkv: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, a_log: Tensor, dt_bias: Tensor, history: Tensor,
     state: Tensor, indptr: Tensor, *, route: str | None = None,

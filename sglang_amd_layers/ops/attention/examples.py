@@ -102,7 +102,7 @@ def _with_a_loud_head(make: Tensors, arguments: Arguments) -> Arguments:
     return arguments
 
 
-def _decode_trial(make: Tensors, **facts: Any) -> Arguments:
+def _decode_stress(make: Tensors, **facts: Any) -> Arguments:
     arguments = _telling(make, decode_at(make, _crowd(make, facts.get("window", 0)), **facts))
     # Slot 0 takes the writes of padding, and may hold anything.
     for cache in (arguments["k_cache"], arguments["v_cache"]) if make.has_values else ():
@@ -110,7 +110,7 @@ def _decode_trial(make: Tensors, **facts: Any) -> Arguments:
     return _with_a_loud_head(make, arguments)
 
 
-def _extend_trial(make: Tensors, **facts: Any) -> Arguments:
+def _extend_stress(make: Tensors, **facts: Any) -> Arguments:
     window = facts.get("window", 0)
     prefixes = _crowd(make, window)
     new = [1 + index % 3 for index in range(len(prefixes))]
@@ -127,10 +127,10 @@ _OPTIONS = (
     {"q_heads": 2, "kv_heads": 1, "head": 48, "value_head": 32, "latent": True},
 )
 DECODE_EXAMPLES = Examples(
-    _decode, decode_rows=(1, 6, 13, 40), prefill_rows=(), timed=True, exact=oracle.decode, trial=_decode_trial,
+    _decode, decode_rows=(1, 6, 13, 40), prefill_rows=(), timed=True, oracle=oracle.decode, stress_case=_decode_stress,
     options=_OPTIONS,
 )  # fmt: skip
 EXTEND_EXAMPLES = Examples(
-    _extend, decode_rows=(), timed=True, exact=oracle.extend, trial=_extend_trial,
+    _extend, decode_rows=(), timed=True, oracle=oracle.extend, stress_case=_extend_stress,
     options=(*_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False}),
 )  # fmt: skip

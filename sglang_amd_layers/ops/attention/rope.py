@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...hardware.machine import Machine
-from ...kernels import reference
+from ...kernels.attention import reference
 from ...kernels.attention.kv_store import launch_store_kv
 from ...kernels.attention.rope import launch_qk_rope
 from ...routing.op import Call, Op, Route
@@ -63,6 +63,7 @@ def _qk_rope(
     run(q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, shift, norm_v, axes)
 
 
+@QK_ROPE.entry_point
 def qk_rope(
     q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, *, neox: bool = True, q_weight: Tensor | None = None,
     k_weight: Tensor | None = None, eps: float = 1e-6, v: Tensor | None = None, k_cache: Tensor | None = None,
@@ -129,6 +130,7 @@ STORE_KV = Op(
 )
 
 
+@STORE_KV.entry_point
 @custom_op("store_kv", mutates=("k_cache", "v_cache"))
 def store_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, route: str | None = None) -> None:
     if k.numel():

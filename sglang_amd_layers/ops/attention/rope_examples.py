@@ -64,7 +64,7 @@ def _turned(name: str, arguments: Arguments) -> Tensor:
     return torch.cat([torch.stack([product.real, product.imag], axis).flatten(-2), heads[..., 2 * half :]], -1)
 
 
-def _rope_exact(arguments: Arguments) -> list[Tensor]:
+def _rope_oracle(arguments: Arguments) -> list[Tensor]:
     q, k, slots = _turned("q", arguments), _turned("k", arguments), arguments.get("slots")
     if "v" not in arguments:
         return [q, k]
@@ -82,7 +82,7 @@ def store_example(make: Tensors, rows: int, q_heads: int, kv_heads: int, head: i
     return {name: tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for name, tensor in arguments.items()}
 
 
-def _store_exact(arguments: Arguments) -> list[Tensor]:
+def _store_oracle(arguments: Arguments) -> list[Tensor]:
     return [_written(arguments[f"{name}_cache"], arguments[name], arguments["slots"]) for name in "kv"]
 
 
@@ -98,7 +98,7 @@ def _rope_bytes(arguments: Arguments) -> int:
 _HEADS = {"q_heads": 9, "kv_heads": 3, "head": 48}
 _ANGLES = _HEADS | {"rotated": 48, "table_dtype": "float32"}
 ROPE_EXAMPLES = Examples(
-    rope_example, decode_rows=(1, 13), mutates=ROPE_MUTATES, exact=_rope_exact, bytes_moved=_rope_bytes,
+    rope_example, decode_rows=(1, 13), mutates=ROPE_MUTATES, oracle=_rope_oracle, bytes_moved=_rope_bytes,
     options=(
         _ANGLES | {"normed": True, "writes": True},
         _ANGLES | {"rotated": 16, "neox": False},
@@ -106,6 +106,6 @@ ROPE_EXAMPLES = Examples(
     ),
 )  # fmt: skip
 STORE_EXAMPLES = Examples(
-    store_example, decode_rows=(1, 13), mutates=("k_cache", "v_cache"), exact=_store_exact, bytes_moved=_store_bytes,
+    store_example, decode_rows=(1, 13), mutates=("k_cache", "v_cache"), oracle=_store_oracle, bytes_moved=_store_bytes,
     options=(_HEADS, _HEADS | {"kv_dtype": "float8_e4m3fn"}),
 )  # fmt: skip

@@ -10,27 +10,39 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...hardware.machine import Machine
-from ...kernels.attention.configs import GemmTiles
-from ...kernels.gemm.gemv import launch_skinny_gemm
+from ...kernels.gemm.configs import GemmConfig
+from ...kernels.gemm.gemm import launch_gemm
+from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments, Build, Examples, Tensors
-from ...routing.op import Op, Route
+from ...routing.op import Call, Op, Route
 from ...utils.layout import Layout, dense_rows, layout_key
 from ..compiling import custom_op
 from ..gates import never, no_aiter, no_triton_dot, not_one_half_dtype
-from .call import GemmCall, exact_gemm, fake_gemm, gemm_inputs, sampled_rows, skinny_tiles, validate_gemm
+from .call import (
+    config_for,
+    fake_gemm,
+    gemm_inputs,
+    gemm_oracle,
+    rows_bucket,
+    rows_past_the_limit,
+    sampled_rows,
+    validate_gemm,
+)
 from .chunking import Chunks, chunks_for, in_chunks, over_limit
 
 MAX_TRITON_ROWS = 32
 
 
 @dataclass(frozen=True)
-class LinearCall(GemmCall):
+class LinearCall(Call):
+    x: Layout
+    weight: Layout
     bias: Layout | None
     torch_only: str | None = None
     """Why only torch's GEMM will do, if that is so."""
 
     def validate(self) -> None:
-        validate_gemm(self.x, self.weight, self.bias)
+        validate_gemm(self.x, Weight.plain(self.weight), self.bias)
         if self.x.dtype != self.weight.dtype:
             raise ValueError(f"x is {self.x.dtype} but weight is {self.weight.dtype}. Cast one of them.")
 
@@ -40,8 +52,10 @@ class LinearCall(GemmCall):
 
     @property
     def timing_key(self) -> str:
-        bound = next((f"up to {rows}" for rows in (4, 16, MAX_TRITON_ROWS, 256) if self.x.rows <= rows), "over 256")
-        return f"{self.weight.rows} x {self.weight.width}, {bound} rows"
+        return f"{self.weight.rows} x {self.weight.width}, {rows_bucket(self.x.rows, (4, 16, MAX_TRITON_ROWS, 256))}"
+
+    def limit_tokens(self, machine: Machine) -> int | None:
+        return rows_past_the_limit(self.x, self.weight.rows, machine)
 
 
 def _aiter_chunked_refusal(call: LinearCall, machine: Machine) -> str | None:
@@ -80,17 +94,17 @@ def _triton_refusal(call: LinearCall, machine: Machine) -> str | None:
     return over_limit(call.x, call.weight, machine)
 
 
-def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: GemmTiles) -> Tensor:
-    out = x.new_empty((*x.shape[:-1], len(weight)))
-    launch_skinny_gemm(x.view(-1, x.shape[-1]), weight, None if bias is None else bias.contiguous(), out, tiles)
+def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, config: GemmConfig) -> Tensor:
+    out, bias = fake_gemm(x, weight), None if bias is None else bias.contiguous()
+    launch_gemm(x.view(-1, x.shape[-1]), Weight.plain(weight), bias, out.view(-1, len(weight)), config)
     return out
 
 
-def _chunked(gemm: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, tiles: Chunks) -> Tensor:
+def _chunked(gemm: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, config: Chunks) -> Tensor:
     def piece(rows: Tensor, columns: slice) -> Tensor:
         return gemm(rows, weight[columns], None if bias is None else bias[columns])
 
-    return in_chunks(x, len(weight), tiles, piece)
+    return in_chunks(x, len(weight), config, piece)
 
 
 def _chunks(call: LinearCall, machine: Machine) -> Chunks:
@@ -110,8 +124,8 @@ def example(make: Tensors, rows: int, n: int, k: int, bias: bool = False, paddin
     return gemm_inputs(make, rows, n, k, bias) | {"weight": make.random(n, k + padding)[:, :k]}
 
 
-def _exact(arguments: Arguments) -> Tensor:
-    return exact_gemm(arguments, lambda rows: arguments["weight"][rows].double())
+def _oracle(arguments: Arguments) -> Tensor:
+    return gemm_oracle(arguments, len(arguments["weight"]), lambda rows: arguments["weight"][rows].double())
 
 
 def _sliced_rows(make: Tensors) -> Arguments:
@@ -129,7 +143,9 @@ _ROUTES = [
     Route("aiter", _aiter_refusal, _aiter),
     Route("aiter_copy", _aiter_copy_refusal, _aiter, variant_of="aiter", copies=True),
     Route("aiter_chunked", _aiter_chunked_refusal, partial(_chunked, _aiter), _chunks, variant_of="aiter", splits=True),
-    Route("triton", _triton_refusal, _triton, skinny_tiles),
+    Route(
+        "triton", _triton_refusal, _triton, lambda call, machine: config_for(call.x, Weight.plain(call.weight), machine)
+    ),
     Route("torch", lambda call, machine: over_limit(call.x, call.weight, machine), F.linear),
     Route("torch_chunked", never, partial(_chunked, F.linear), _chunks, variant_of="torch", splits=True),
 ]
@@ -140,12 +156,12 @@ _OPTIONS = (
     {"n": 70, "k": 2064, "bias": True, "padding": 64, "rows": 1},
 )
 _EXAMPLES = Examples(
-    example, (1, 13, 24, 40), timed=True, exact=_exact, sample=sampled_rows, faults=_faults, options=_OPTIONS
+    example, (1, 13, 24, 40), timed=True, oracle=_oracle, sample=sampled_rows, faults=_faults, options=_OPTIONS
 )
 # Prefill computes logits for each request's last token only, unless the prompt's log-probabilities are asked for.
 _HEAD_EXAMPLES = replace(_EXAMPLES, prefill_rows=(256, 320))
-LINEAR = Op("linear", LinearCall, _ROUTES, _order, examples=_EXAMPLES)
-LM_HEAD = Op("lm_head", LinearCall, _ROUTES, _order, judged_as="linear", examples=_HEAD_EXAMPLES)
+LINEAR = Op("linear", LinearCall, _ROUTES, _EXAMPLES, _order)
+LM_HEAD = Op("lm_head", LinearCall, _ROUTES, _HEAD_EXAMPLES, _order, checked_as="linear")
 
 
 def row_padding(k: int, dtype: torch.dtype, machine: Machine) -> int:
@@ -161,6 +177,7 @@ def routed_linear(
     return op.select(layout_key(x), layout_key(weight), layout_key(bias), torch_only, route)(x, weight, bias)
 
 
+@LINEAR.entry_point
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, route: str | None = None) -> Tensor:
     """`x` is [..., K] and `weight` is [N, K]."""
     return routed_linear(x, weight, bias, False, None, route)

@@ -8,125 +8,80 @@ import torch
 from torch import Tensor
 
 from ...hardware.machine import Machine
-from ...kernels.configs import ExpertTiles, IntGemmTiles
+from ...kernels.gemm.epilogue import Gating
 from ...kernels.moe import reference
-from ...kernels.moe.configs import Gemm, expert_tiles, rows_for
-from ...kernels.moe.experts import Gating, Matrices, launch_experts, width_of
-from ...kernels.quantization.integers import K_MULTIPLE
-from ...kernels.quantization.mxfp4 import trade_bits
-from ...routing.op import Call, Op, Route
-from ...utils.layout import FP8_DTYPES, HALF_DTYPES, Layout, dense_rows, dtype_name, layout_key
+from ...kernels.moe.experts import launch_experts
+from ...kernels.moe.heuristics import ExpertsConfig, block_m_for, expert_config
+from ...kernels.quantization.weight import Weight, flatten, unflatten
+from ...routing.op import Call, Op, Route, hand_over
+from ...utils.layout import Layout, dense_rows, layout_key, shown
 from ..activation import KINDS
-from ..attention.attention import hand_over
 from ..compiling import custom_op
 from ..gates import never, no_triton_dot
-from ..quantization.fp8_linear import BLOCK
-from ..quantization.int_linear import BITS, pack_int_weight, validate_groups
 from .examples import EXAMPLES
 
 ACTIVATIONS = (*KINDS, "clamped", "relu2")
 
 
-def pack_mxfp4_weight(codes: Tensor) -> Tensor:
-    """E2M1 codes [N, K], from 0 to 15, as `experts` takes them: int32 [N, K / 8]."""
-    return trade_bits(pack_int_weight(codes, 4))
-
-
-def _shown(tensor: Layout | None) -> str:
-    return f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}" if tensor else "None"
-
-
 @dataclass(frozen=True)
 class ExpertsCall(Call):
     x: Layout
-    shares: Layout
-    ids: Layout
-    gate_up: Layout
-    down: Layout
-    gate_up_scale: Layout | None
-    down_scale: Layout | None
-    gate_up_zero: Layout | None
-    down_zero: Layout | None
+    topk_weights: Layout
+    topk_ids: Layout
+    gate_up: Weight
+    down: Weight
     gate_up_bias: Layout | None
     down_bias: Layout | None
-    activation: str
+    gating: Gating
     batch_invariant: bool = False
     has_stock: bool = False
     """Whether the caller is a layer that can hand the call to SGLang's own kernels."""
 
     @property
-    def is_packed(self) -> bool:
-        return self.down.dtype == torch.int32
+    def experts(self) -> int:
+        return self.down.codes.shape[0]
 
     @property
-    def bits(self) -> int:
-        return 32 * self.gate_up.width // self.x.width if self.is_packed else 8 * self.down.dtype.itemsize
-
-    @property
-    def width(self) -> int:
-        return width_of(self.gate_up.shape[1], self.activation)
-
-    @property
-    def tile_rows(self) -> int:
+    def block_m(self) -> int:
         """In deterministic mode, the same at every batch size."""
-        tokens, top_k = self.ids.shape
-        return rows_for(2**20 if self.batch_invariant else tokens, top_k, self.down.shape[0], self.bits)
+        tokens, top_k = self.topk_ids.shape
+        return block_m_for(2**20 if self.batch_invariant else tokens, top_k, self.experts, self.gate_up.format.bits)
 
     @property
     def timing_key(self) -> str:
-        weights = f"{self.down.shape[0]} x {self.x.width} x {self.width} in {dtype_name(self.down.dtype)}"
-        return f"{weights}, {self.bits} bits, {self.ids.width} a token, tiles of {self.tile_rows} rows"
+        formats = " and ".join(dict.fromkeys(weight.format.name for weight in (self.gate_up, self.down)))
+        weights = f"{self.experts} x {self.x.width} x {self.down.k} in {formats}"
+        return f"{weights}, {self.topk_ids.width} a token, blocks of {self.block_m} rows"
 
     def validate(self) -> None:
-        x, shares, ids = self.x, self.shares, self.ids
-        if len(x.shape) != 2 or not x.width or not x.dtype.is_floating_point:
-            raise ValueError(f"x must be floats [tokens, hidden], not {_shown(x)}.")
-        shapes_suit = len(ids.shape) == 2 and ids.shape == shares.shape and ids.rows == x.rows and ids.width
-        if not shapes_suit or (shares.dtype, ids.dtype) != (torch.float32, torch.int32):
+        x, weights, ids = self.x, self.topk_weights, self.topk_ids
+        shapes_suit = len(ids.shape) == 2 and ids.shape == weights.shape and ids.rows == x.rows and ids.width
+        if not shapes_suit or (weights.dtype, ids.dtype) != (torch.float32, torch.int32):
             raise ValueError(
-                f"shares and ids must be float32 and int32 [{x.rows}, top_k], not {_shown(shares)} and {_shown(ids)}."
+                f"shares and ids must be float32 and int32 [{x.rows}, top_k], not {shown(weights)} and {shown(ids)}."
             )
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"Unknown activation {self.activation!r}. Choose from: {', '.join(ACTIVATIONS)}.")
-        dtypes = (x.dtype, torch.int32, *FP8_DTYPES)
-        if len(self.gate_up.shape) != 3 or not self.gate_up.rows or self.gate_up.dtype not in dtypes:
-            raise ValueError(
-                f"gate_up must be [experts, 2 * width, hidden] in x's dtype or FP8, or come from pack_int_weight, "
-                f"not {_shown(self.gate_up)}."
-            )
-        self._validate_matrices("gate_up", self.width if self.activation == "relu2" else 2 * self.width, x.width)
-        self._validate_matrices("down", x.width, self.width)
+        if self.gating.kind not in ACTIVATIONS:
+            raise ValueError(f"Unknown activation {self.gating.kind!r}. Choose from: {', '.join(ACTIVATIONS)}.")
+        self._validate_projection("gate_up", self.gating.rows_per_output * self.down.k, x.width)
+        self._validate_projection("down", x.width, self.down.k)
 
-    def _validate_matrices(self, name: str, n: int, k: int) -> None:
-        weight, scale, zero, bias = (getattr(self, name + part) for part in ("", "_scale", "_zero", "_bias"))
-        experts, dtype, is_plain = self.gate_up.shape[0], self.gate_up.dtype, weight.dtype == self.x.dtype
-        shape = experts, n, k * self.bits // 32 if self.is_packed else k
-        if (weight.shape, weight.dtype) != (shape, dtype) or (self.is_packed and self.bits not in BITS):
-            raise ValueError(f"{name} is {_shown(weight)}, which is not {experts} weights [{n}, {k}] in one format.")
-        if bias and (bias.shape, bias.dtype) != ((experts, n), torch.float32):
-            raise ValueError(f"{name}_bias must be float32 {(experts, n)}, not {_shown(bias)}.")
-        if is_plain and (scale or zero):
-            raise ValueError(f"{name} is not quantized, so leave out its scale and zero points.")
-        if is_plain:
-            return
-        dtypes = (torch.float32, *HALF_DTYPES * self.is_packed, *[torch.uint8] * (self.bits == 4))
-        shapes = [(experts, n), *[(experts, n / BLOCK)] * (not self.is_packed)]
-        if not scale or len(scale.shape) != 3 or scale.shape[::2] not in shapes or scale.dtype not in dtypes:
-            kinds = " or ".join(map(dtype_name, dtypes))
-            raise ValueError(f"{name}_scale must be {kinds} [{experts}, groups, {n}], not {_shown(scale)}.")
-        if k % K_MULTIPLE:
-            raise ValueError(f"A quantized weight needs a multiple of {K_MULTIPLE} inputs, and {name} has {k}.")
-        validate_groups(scale.shape[1], k)
-        has_integers = self.is_packed and scale.dtype != torch.uint8
-        if zero and not (has_integers and (zero.shape, zero.dtype) == (scale.shape, torch.uint8)):
-            raise ValueError(f"{name}_zero is for integers only, as uint8 {tuple(scale.shape)}, not {_shown(zero)}.")
+    def _validate_projection(self, name: str, n: int, k: int) -> None:
+        weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
+        rows, group = weight.format.block(n, k)
+        if (weight.codes.shape[:-1], weight.k) != ((self.experts, n), k) or n % rows or k % min(k, group):
+            raise ValueError(
+                f"{name} is not {self.experts} weights [{n}, {k}] in whole blocks of {weight.format.name}."
+            )
+        weight.validate()
+        if bias and (bias.shape, bias.dtype) != ((self.experts, n), torch.float32):
+            raise ValueError(f"{name}_bias must be float32 {(self.experts, n)}, not {shown(bias)}.")
 
 
 def _triton_refusal(call: ExpertsCall, machine: Machine) -> str | None:
-    stored = (value for name, value in vars(call).items() if name.startswith(("gate_up", "down")))
+    stored = (*call.gate_up.tensors, *call.down.tensors, call.gate_up_bias, call.down_bias)
     if not all(tensor.is_dense for tensor in stored if tensor):
         return "our kernels need weights, scales and biases that are contiguous, and start on 16 bytes"
-    if call.x.width % 8 or call.width % 8:
+    if call.x.width % 8 or call.down.k % 8:
         return "our kernels need a hidden size and an expert width that are multiples of 8"
     return no_triton_dot(machine, call.x)
 
@@ -137,23 +92,20 @@ def _stock_refusal(call: ExpertsCall, machine: Machine) -> str | None:
     return None
 
 
-def _tiles(call: ExpertsCall, machine: Machine) -> ExpertTiles:
-    def tiles(k: int, scale: Layout | None, slots: int) -> IntGemmTiles:
-        gemm = Gemm(k, k // scale.shape[1] if scale else k, slots)
-        return expert_tiles(machine.hardware, call.tile_rows, call.bits, call.is_packed, gemm)
+def _config(call: ExpertsCall, machine: Machine) -> ExpertsConfig:
+    return ExpertsConfig(
+        expert_config(machine.hardware, call.block_m, call.gate_up.k, call.gate_up.format, slots=1),
+        expert_config(machine.hardware, call.block_m, call.down.k, call.down.format, slots=call.topk_ids.width),
+    )
 
-    return ExpertTiles(tiles(call.x.width, call.gate_up_scale, 1), tiles(call.width, call.down_scale, call.ids.width))
 
-
-def _triton(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Matrices, down: Matrices, gating: Gating, tiles: ExpertTiles
-) -> Tensor:
-    out = _fake(x)
-    launch_experts(dense_rows(x), dense_rows(shares), dense_rows(ids), gate_up, down, gating, out, tiles)
+def _triton(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *layer: Any, config: ExpertsConfig) -> Tensor:
+    out = fake_experts(x)
+    launch_experts(dense_rows(x), dense_rows(topk_weights), dense_rows(topk_ids), out, config, *layer)
     return out
 
 
-def _fake(x: Tensor, *_: object) -> Tensor:
+def fake_experts(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -161,50 +113,57 @@ EXPERTS = Op(
     "experts",
     ExpertsCall,
     [
-        Route("triton", _triton_refusal, _triton, _tiles),
+        Route("triton", _triton_refusal, _triton, _config),
         Route("stock", _stock_refusal, hand_over),
         Route("torch", never, reference.experts),
     ],
-    examples=EXAMPLES,
+    EXAMPLES,
 )
 
 
 def select(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Matrices, down: Matrices, gating: Gating,
-    batch_invariant: bool, has_stock: bool = False, route: str | None = None,
+    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, gating: Gating, batch_invariant: bool, has_stock: bool = False, route: str | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
-    """The function that takes the first six of these."""
-    stored = (tensor for pair in zip(gate_up, down, strict=True) for tensor in pair)
-    return EXPERTS.select(*map(layout_key, (x, shares, ids, *stored)), gating.kind, batch_invariant, has_stock, route)
+    """The function that takes these, up to `gating`."""
+    return EXPERTS.select(
+        layout_key(x), layout_key(topk_weights), layout_key(topk_ids), gate_up.key(), down.key(),
+        layout_key(gate_up_bias), layout_key(down_bias), gating, batch_invariant, has_stock, route,
+    )  # fmt: skip
 
 
-@custom_op("experts", fake=_fake)
+@EXPERTS.entry_point
 def routed_experts(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: list[Tensor | None], down: list[Tensor | None],
-    activation: str, alpha: float, limit: float, interleaved: bool, batch_invariant: bool, route: str | None,
+    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, gating: Gating, *, route: str | None = None,
 ) -> Tensor:  # fmt: skip
-    """The lists hold the fields of `Matrices`."""
-    operands = Matrices._make(gate_up), Matrices._make(down), Gating(activation, alpha, limit, interleaved)
-    run = select(x, shares, ids, *operands, batch_invariant, route=route)
-    return run(x, shares, ids, *operands) if len(x) else _fake(x)
+    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
+    run = select(*operands, batch_invariant=False, route=route)
+    return run(*operands) if len(x) else fake_experts(x)
 
 
-def experts(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, *,
-    gate_up_scale: Tensor | None = None, down_scale: Tensor | None = None,
-    gate_up_zero: Tensor | None = None, down_zero: Tensor | None = None,
-    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
-    activation: str = "silu", alpha: float = 1.702, limit: float = 7.0, interleaved: bool = False,
-    route: str | None = None,
+def layer_experts(
+    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, gating: Gating, batch_invariant: bool, has_stock: bool = False,
+) -> Tensor | None:  # fmt: skip
+    """A layer's call. None leaves it to SGLang."""
+    if torch.compiler.is_compiling():
+        weights, (kind, alpha, limit, interleaved) = flatten((gate_up, down)), gating
+        return _compiled(
+            x, topk_weights, topk_ids, *weights, gate_up_bias, down_bias, kind, alpha, limit, interleaved,
+            batch_invariant,
+        )  # fmt: skip
+    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
+    run = select(*operands, batch_invariant, has_stock)
+    return None if run is hand_over else run(*operands)
+
+
+@custom_op("layer_experts", fake=fake_experts)
+def _compiled(
+    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, formats: str, tensors: list[Tensor | None],
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: str, alpha: float, limit: float,
+    interleaved: bool, batch_invariant: bool,
 ) -> Tensor:  # fmt: skip
-    """For each token, the sum over its `ids` of share * down(activation(gate) * up). An id of -1 adds nothing.
-
-    `gate_up` is [experts, 2 * width, hidden], with the gate rows first or `interleaved`, and `down` is
-    [experts, hidden, width]. Both are in x's dtype, in FP8, or from `pack_int_weight` or `pack_mxfp4_weight`. Scales
-    and zero points are [experts, groups, N]. FP8 may have one scale for each 128 of N, and MXFP4's are uint8.
-    The "clamped" activation is gpt-oss's, and the only one to use `alpha` and `limit`. "relu2" is Nemotron's, which
-    has no gate: `gate_up` is then [experts, width, hidden].
-    """
-    first: list[Tensor | None] = [gate_up, gate_up_scale, gate_up_zero, gate_up_bias]
-    second: list[Tensor | None] = [down, down_scale, down_zero, down_bias]
-    return routed_experts(x, shares, ids, first, second, activation, alpha, limit, interleaved, False, route)
+    (gate_up, down), gating = unflatten(formats, tensors), Gating(activation, alpha, limit, interleaved)
+    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
+    return select(*operands, batch_invariant)(*operands)

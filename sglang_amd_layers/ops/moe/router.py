@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and the share that each has in its result."""
+"""Chooses each token's experts, and the weight that each has in its result."""
 
 from dataclasses import dataclass
 
@@ -60,24 +60,28 @@ def _fake(logits: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
 def _triton(
     logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, groups: int, kept_groups: int
 ) -> tuple[Tensor, Tensor]:
-    shares, ids = _fake(logits, top_k)
+    topk_weights, topk_ids = _fake(logits, top_k)
     bias = None if bias is None else bias.contiguous()
-    launch_choose_experts(dense_rows(logits), bias, scoring, renormalize, groups, kept_groups, shares, ids)
-    return shares, ids
+    launch_choose_experts(dense_rows(logits), bias, scoring, renormalize, groups, kept_groups, topk_weights, topk_ids)
+    return topk_weights, topk_ids
 
 
 def _ranked(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    """The exact shares and ids, and for each token the narrowest margin by which a place was won."""
+    """The exact weights and ids, and for each token the narrowest margin by which a place was won."""
     powers, bias, top_k = arguments["logits"].double().exp(), arguments["bias"], arguments["top_k"]
     scores = powers / (powers.sum(1, keepdim=True) if arguments["scoring"] == "softmax" else 1 + powers)
     choice = (scores if bias is None else scores + bias.double()).unflatten(1, (arguments["groups"], -1))
     merit = choice.sort(descending=True).values[..., : 1 if bias is None else 2].sum(2)
     merits, kept = merit.sort(descending=True).values, arguments["kept_groups"]
-    values, ids = choice.where(merit[..., None] >= merits[:, kept - 1, None, None], -1e9).flatten(1).sort(1, True)
+    values, topk_ids = choice.where(merit[..., None] >= merits[:, kept - 1, None, None], -1e9).flatten(1).sort(1, True)
     places = values[:, : top_k + 1], merits[:, kept - 1 : kept + 1]
     margin = torch.cat([-best.diff(prepend=best[:, :1] + 1) for best in places], 1).amin(1)
-    shares = scores.gather(1, ids[:, :top_k])
-    return shares / shares.sum(1, keepdim=True) if arguments["renormalize"] else shares, ids[:, :top_k].int(), margin
+    topk_weights = scores.gather(1, topk_ids[:, :top_k])
+    return (
+        topk_weights / topk_weights.sum(1, keepdim=True) if arguments["renormalize"] else topk_weights,
+        topk_ids[:, :top_k].int(),
+        margin,
+    )
 
 
 def example(
@@ -109,7 +113,7 @@ ROUTER = Op(
     "choose_experts",
     RouterCall,
     [Route("triton", _triton_refusal, _triton), Route("torch", never, reference.choose_experts)],
-    examples=Examples(example, decode_rows=(1,), exact=lambda given: list(_ranked(given)[:2]), options=_OPTIONS),
+    examples=Examples(example, decode_rows=(1,), oracle=lambda given: list(_ranked(given)[:2]), options=_OPTIONS),
 )
 
 
@@ -122,13 +126,14 @@ def _routed(
     return run(logits, top_k, scoring, renormalize, bias, groups, kept_groups) if len(logits) else _fake(logits, top_k)
 
 
+@ROUTER.entry_point
 def choose_experts(
     logits: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = True, bias: Tensor | None = None,
     groups: int = 1, kept_groups: int = 1, *, route: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The float32 shares and int32 ids of each token's `top_k` experts, best first. A tie goes to the lower id.
+    """The float32 weights and int32 ids of each token's `top_k` experts, best first. A tie goes to the lower id.
 
-    `bias` is added to the scores for the choice, and not for the shares. Only the experts of the best `kept_groups`
+    `bias` is added to the scores for the choice, and not for the weights. Only the experts of the best `kept_groups`
     can be chosen. A group is as good as its best expert or, with a bias, its best two.
     """
     return _routed(logits, top_k, scoring, renormalize, bias, groups, kept_groups, route)

@@ -24,7 +24,7 @@ from ...errors import UserError, one_line
 from ...fixes.architectures import lengths
 from ...hardware.machine import Machine
 from ...layers.attention.backend import is_encoder
-from ...layers.base import Built
+from ...layers.base import BuiltModel
 from ...layers.registry import sites_of
 from ...models.config_file import read_config
 from ...models.model import FALLBACK_SHAPES, Model, ModelShapes
@@ -128,7 +128,7 @@ def _failed(doing: str, error: Exception) -> Description:
     return refused(f"SGLang {doing}: {one_line(error)}.", certain=False)
 
 
-def _cache_notice(given: Any, built: Built) -> list[str]:
+def _cache_notice(given: Any, built: BuiltModel) -> list[str]:
     if given.kv_cache_dtype != "auto":
         return []
     if built.kv_dtype.itemsize == 1:
@@ -138,7 +138,7 @@ def _cache_notice(given: Any, built: Built) -> list[str]:
     return []
 
 
-def _judge(request: Request, given: Any, built: Built, model: Model) -> Description:
+def _judge(request: Request, given: Any, built: BuiltModel, model: Model) -> Description:
     machine = request.machine
     needs = sizing.needs_of(built, model, given.tp_size)
     weights_gib = memory.gib(needs.weight_bytes)
@@ -167,7 +167,7 @@ def _overridden(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, An
     return changed
 
 
-def _with_agreement(description: Description, given: Any, built: Built) -> Description:
+def _with_agreement(description: Description, given: Any, built: BuiltModel) -> Description:
     if not built.config.is_generation:
         return with_agreement(description, Agreement(NOT_COMPARED, "only models that generate text are compared"))
     try:

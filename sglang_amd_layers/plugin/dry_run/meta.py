@@ -36,7 +36,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from ...errors import UserError, one_line
 from ...fixes.architectures import modules
 from ...hardware.machine import Machine
-from ...layers.base import Built
+from ...layers.base import BuiltModel
 from ...layers.checkpoint.choice import INSTEAD
 from ...layers.checkpoint.files import headers_of
 from ...layers.checkpoint.kv_scales import widen_an_unscaled_cache
@@ -124,7 +124,7 @@ def _pad_rows(model: Any, machine: Machine) -> None:
             weight.data = weight.new_empty(n, k + row_padding(k, weight.dtype, machine))[:, :k]
 
 
-def build(server_args: Any, machine: Machine) -> Built:
+def build(server_args: Any, machine: Machine) -> BuiltModel:
     """`server_args` are resolved."""
     _become_first_rank(server_args)
     config = model_config_of(server_args)
@@ -142,10 +142,10 @@ def build(server_args: Any, machine: Machine) -> Built:
         server_args_kv_cache_dtype=get_model().kv_cache_dtype, quant_config=quant_config, model_dtype=config.dtype,
         is_draft_worker=False, is_dflash=False, speculative_draft_attention_backend=None, model_config=config,
     )  # fmt: skip
-    return Built(model, config, machine, machine.pool_dtype(kv_dtype))
+    return BuiltModel(model, config, machine, machine.pool_dtype(kv_dtype))
 
 
-def lacks_its_tower(built: Built) -> bool:
+def lacks_its_tower(built: BuiltModel) -> bool:
     """Many quantizers drop the tower's tensors, and leave its config."""
     names = [name for name, _ in built.model.named_parameters()]
     if TOWER not in map(section_of, names):
@@ -156,7 +156,7 @@ def lacks_its_tower(built: Built) -> bool:
     return headers is not None and all(bare(layer).partition(".")[0] in of_the_text for layer in headers.layers)
 
 
-def sized_pool(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> Any:
+def sized_pool(built: BuiltModel, server_args: Any, free_bytes: float, weight_bytes: float) -> Any:
     """SGLang's MemoryPoolConfig."""
     _become_first_rank(server_args)
     kv_cache_configurator.get_available_gpu_memory = lambda *args, **kwargs: (free_bytes - weight_bytes) / 2**30
@@ -179,7 +179,7 @@ def sized_pool(built: Built, server_args: Any, free_bytes: float, weight_bytes: 
     return pool
 
 
-def pool_tokens(built: Built, server_args: Any, free_bytes: float, weight_bytes: float) -> int:
+def pool_tokens(built: BuiltModel, server_args: Any, free_bytes: float, weight_bytes: float) -> int:
     """SGLang's own sizing, which knows windows, MLA and recurrent state. 0 if it would refuse for want of room."""
     # On a GPU that is smaller than SGLang's own reserve, its default is negative.
     if resolving_view(server_args).mem_fraction_static <= 0:

@@ -70,7 +70,7 @@ def _scheduler(folder: Path) -> Any:
     server_args.resolve_once()
     publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     # Our attention leaves float32 on a GPU to SGLang's kernels, which fail on it for MLA.
-    adopt(Findings(barred={op.name: {"stock": "it is a miniature"} for op in (DECODE, EXTEND)}))
+    adopt(Findings(disabled={op.name: {"stock": "it is a miniature"} for op in (DECODE, EXTEND)}))
     scheduler = Scheduler(server_args, PortArgs.init_new(server_args))
     # SGLang turns TF32 on for some models.
     torch.set_float32_matmul_precision("highest")

@@ -1,4 +1,4 @@
-"""Takes the measure of a model that a dry launch has built, for `describe.memory` to judge."""
+"""Takes the measure of a model that a dry launch has built, for `preflight.memory` to judge."""
 
 import traceback
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.utils import get_available_gpu_memory
 
 from ...errors import one_line
-from ...layers.base import Built
+from ...layers.base import BuiltModel
 from ...models.model import Model
 from ...models.sites import Site
 from ...preflight import memory
@@ -41,12 +41,12 @@ def _kv_bytes(site: Site) -> int:
     return site.count * _kv_row_bytes(site) * (site.facts["head"] + values) // site.facts["head"]
 
 
-def _state_bytes(built: Built) -> int:
+def _state_bytes(built: BuiltModel) -> int:
     layout = getattr(built.config.hf_text_config, "mamba2_cache_params", None)
     return layout.mamba_cache_per_req if layout else 0
 
 
-def needs_of(built: Built, model: Model, tp_size: int) -> memory.Needs:
+def needs_of(built: BuiltModel, model: Model, tp_size: int) -> memory.Needs:
     config, weights = built.config, weights_of(built)
     return memory.Needs(
         weight_bytes=weights.weight_bytes,
@@ -84,7 +84,11 @@ def has_huge_pool(model: Model, tokens: int) -> bool:
 
 
 def fit(
-    request: Request, given: Any, built: Built, needs: memory.Needs, resolved_under: Callable[[dict[str, Any]], Any]
+    request: Request,
+    given: Any,
+    built: BuiltModel,
+    needs: memory.Needs,
+    resolved_under: Callable[[dict[str, Any]], Any],
 ) -> memory.Fit:
     """`given` holds SGLang's arguments as typed, and `resolved_under` resolves them with some more."""
     if request.memory_gib is None:

@@ -8,7 +8,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
 from ...layers.attention.mla import absorbing
-from ...layers.base import Built
+from ...layers.base import BuiltModel
 from ...layers.linear import is_unquantized
 from ...layers.quantization.int_weights import int_scheme
 from ...layers.schemes import is_left_unloaded
@@ -16,7 +16,7 @@ from ...ops.quantization.copying import COPY_BYTES
 
 
 class Weights(NamedTuple):
-    """Named as in `describe.memory.Needs`."""
+    """Named as in `preflight.memory.Needs`."""
 
     weight_bytes: int
     loading_bytes: int
@@ -67,8 +67,8 @@ def _quantized_at_load(layer: Any) -> bool:
     return getattr(config, "is_checkpoint_fp8_serialized", None) is False
 
 
-def weights_of(built: Built) -> Weights:
-    layers = [placed.module for placed in built.modules(LinearBase | FusedMoE) if not placed.in_tower]
+def weights_of(built: BuiltModel) -> Weights:
+    layers = [named.module for named in built.modules(LinearBase | FusedMoE) if not named.in_tower]
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
     itemsize, loading = built.config.dtype.itemsize, _bytes([built.model]) + _repacking_adds(built.model.modules())
@@ -82,7 +82,7 @@ def weights_of(built: Built) -> Weights:
         linear_bytes=_bytes(layers) + _repacking_adds(dense) - unfilled - saved,
         linear_elements=sum(elements.values()),
         copy_bytes=max(
-            (_copy_bytes(placed.module, itemsize) for placed in built.modules() if not placed.in_tower), default=0
+            (_copy_bytes(named.module, itemsize) for named in built.modules() if not named.in_tower), default=0
         ),
         widest=max(map(_outputs, layers), default=0),
     )

@@ -15,7 +15,7 @@ def loaded_layer(weights, presharded):
     from sglang.srt.layers.quantization.fp8 import Fp8Config
     from sglang.srt.runtime_context import get_context, get_parallel
 
-    from sglang_amd_layers.layers.moe.experts import _probes
+    from sglang_amd_layers.layers.moe.experts import _as_linears
     from sglang_amd_layers.layers.moe.formats import Fp8Experts
 
     options = {
@@ -28,7 +28,7 @@ def loaded_layer(weights, presharded):
             1,
             layer_id=0,
             top_k=1,
-            quant_method=Fp8Experts(_probes(options, dict.fromkeys(weights, "expert")), False),
+            quant_method=Fp8Experts(_as_linears(options, dict.fromkeys(weights, "expert")), False),
             **options,
         )
         for shard, weight in weights.items():
@@ -46,6 +46,6 @@ def test_a_rank_keeps_its_share_of_an_expert(presharded):
     layer = loaded_layer(weights, presharded)
     gate_up = torch.cat([weights[shard].chunk(RANKS)[RANK] for shard in ("w1", "w3")])
     for name, expected in (("w13", gate_up), ("w2", weights["w2"].chunk(RANKS, 1)[RANK])):
-        weight, scale, *_ = layer.quant_method.matrices(layer, name)
+        _, weight, scale, _ = layer.quant_method.weight(layer, name)
         # FP8 has three bits of mantissa.
         torch.testing.assert_close(weight[0].float() * scale[0].T, expected.float(), rtol=2**-4, atol=1e-4)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from sglang_amd_layers import Machine, decode_attention, explain, extend_attention
-from sglang_amd_layers.kernels.attention.configs import extend_tiles
 from sglang_amd_layers.kernels.attention.heads import cut_head
+from sglang_amd_layers.kernels.attention.heuristics import extend_config
 from tests.support import DEVICE, FP8, HALF, Pool, assert_close, attention_oracle, indptr, meta, randn
 
 # Probabilities are rounded to 16 bits before they weigh the values, and the output is rounded too.
@@ -222,8 +222,8 @@ def test_without_the_causal_mask_every_token_is_as_the_last(route, dtype, head):
 def test_no_part_of_a_value_starts_past_its_end(arch):
     """A part that fits in a row is loaded with no mask."""
     for size in range(16, 513, 16):
-        head = cut_head(size, size, extend_tiles(Machine.for_arch(arch).hardware, size))
-        assert 0 <= head.slices * head.parts * head.columns - size < head.columns
+        head = cut_head(size, size, extend_config(Machine.for_arch(arch).hardware, size))
+        assert 0 <= head.slices * head.parts * head.block_dv - size < head.block_dv
 
 
 def test_what_has_no_meaning_is_refused():

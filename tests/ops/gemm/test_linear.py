@@ -101,7 +101,7 @@ def test_one_layer_just_under_the_limit_and_then_at_it(pretend):
     assert aiter.calls["gemm"] == 1
     linear(meta(32768, 4096), weight)
     assert aiter.calls["gemm"] == 3
-    assert {route: tally.calls for route, tally in LINEAR.tallies.items()} == {"aiter": 1, "aiter_chunked": 1}
+    assert {route: count.calls for route, count in LINEAR.counts.items()} == {"aiter": 1, "aiter_chunked": 1}
 
 
 @pytest.mark.parametrize("route", ["aiter_chunked", "torch_chunked"])

@@ -118,12 +118,12 @@ def test_the_sort_gives_each_pair_one_place_in_a_block_of_its_expert(pairs, rows
 
 
 def test_deterministic_mode_has_one_launch_config():
-    def tiles(tokens):
+    def config(tokens):
         chosen, weights = (meta(tokens, 2, dtype=dtype) for dtype in (F32, I32)), (meta(8, 64, 64), meta(8, 64, 32))
         op, call = call_of(experts, meta(tokens, 64), *chosen, *weights)
-        return op.choose(type(call)(**vars(call) | {"batch_invariant": True}), Machine.for_arch("gfx1100")).tiles
+        return op.choose(type(call)(**vars(call) | {"batch_invariant": True}), Machine.for_arch("gfx1100")).config
 
-    assert len({tiles(tokens) for tokens in (1, 13, 5000)}) == 1
+    assert len({config(tokens) for tokens in (1, 13, 5000)}) == 1
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -81,7 +81,7 @@ def test_a_large_weight_is_widened_piece_by_piece(monkeypatch, route):
     monkeypatch.setattr(copying, "COPY_BYTES", 128 * K * 2)
     *weight, exact = quantized_integers(N, K, 4, 64)
     x, bias = randn(2, 70, K), randn(N)
-    assert explain(int_linear, x, *weight, route=route).tiles.columns == 128
+    assert explain(int_linear, x, *weight, route=route).config.columns == 128
     assert_close(int_linear(x, *weight, bias, route=route), linear_oracle(x, exact, bias), 2)
 
 
@@ -91,7 +91,7 @@ def test_no_call_reaches_the_size_limit(pretend, monkeypatch):
     *weight, exact = quantized_integers(N, K, 4, 128)
     x = randn(250, K)
     decision = explain(int_linear, x, *weight)
-    assert "reach 2^31 bytes" in decision.rejected["triton"] and decision.tiles.rows == 99
+    assert "reach 2^31 bytes" in decision.rejected["triton"] and decision.config.rows == 99
     assert_close(int_linear(x, *weight), linear_oracle(x, exact), 2)
 
 

@@ -38,7 +38,7 @@ def log_calls(routing):
         route = op.choose(call, routing.Machine.detect(call.device), key[-1]).route
         facts = {name: without_rows(name, fact) for name, fact in vars(call).items() if name not in _NOT_FACTS}
         if route != "stock":
-            write("call", op.judged_as, op.routes[route].library, facts)
+            write("call", op.checked_as, op.routes[route].library, facts)
         return select(op, *key)
 
     routing.Op.select = logged

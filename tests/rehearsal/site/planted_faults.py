@@ -15,18 +15,18 @@ def wrap_routes(op, wrap):
 
 def norm_one_percent_off(module):
     def with_a_larger_gain(run):
-        return lambda x, weight, *rest, **tiles: run(x, weight * 1.01, *rest, **tiles)
+        return lambda x, weight, *rest, **config: run(x, weight * 1.01, *rest, **config)
 
     wrap_routes(module.RMS_NORM, with_a_larger_gain)
 
 
 def attention_drops_a_key(module):
     def without_the_first_key(run):
-        def decode(q, k_cache, v_cache, indptr, indices, *rest, **tiles):
+        def decode(q, k_cache, v_cache, indptr, indices, *rest, **config):
             indices = indices.clone()
             firsts = indptr[: len(q)].long()
             indices[firsts] = indices[(firsts + 1).minimum(indptr[1 : len(q) + 1] - 1)]
-            return run(q, k_cache, v_cache, indptr, indices, *rest, **tiles)
+            return run(q, k_cache, v_cache, indptr, indices, *rest, **config)
 
         return decode
 
@@ -35,8 +35,8 @@ def attention_drops_a_key(module):
 
 def extend_forgets_the_prefix(module):
     def without_it(run):
-        def extend(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, *rest, **tiles):
-            return run(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr * 0, *rest, **tiles)
+        def extend(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, *rest, **config):
+            return run(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr * 0, *rest, **config)
 
         return extend
 

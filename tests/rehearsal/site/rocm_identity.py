@@ -20,7 +20,7 @@ AMD_LAUNCH_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule
 
 
 def visible_gpus():
-    """How each differs from the plain rehearsed GPU."""
+    """How each differs from the plain simulated GPU."""
     gpus = [{"arch": ARCH, "is_integrated": int(bool(HOST_GIB))} | ({"total_memory": MEMORY} if MEMORY else {})]
     if other := os.environ.get("REHEARSE_INTEGRATED_GPU"):
         index, arch = other.split(":")

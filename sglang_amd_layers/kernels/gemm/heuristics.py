@@ -1,0 +1,119 @@
+"""The rules that choose a GEMM's launch config. `kernels.configs` says how they were found."""
+
+from dataclasses import replace
+
+from triton import cdiv, next_power_of_2
+
+from ...hardware.targets import Target
+from ..configs import native_fp8
+from ..quantization.format import WeightFormat
+from .configs import GEMV_ROWS, GemmConfig
+
+# Each split writes and reads its part of the result again, in float32.
+_MOST_FLOAT_SPLITS, _MOST_PACKED_SPLITS = 4, 8
+
+
+def _nvidia_16_bits(hardware: Target, m: int, n: int) -> GemmConfig:
+    if m == 1:
+        return GemmConfig(block_m=1, block_n=1, block_k=4096, warps=4, stages=1)
+    block_m = 16 if m <= 16 else 32
+    if n <= 1024:
+        # Too few columns to fill the card, so waves share K, and for the narrowest weights programs do too.
+        split_k = 8 if n <= 128 else 1
+        return GemmConfig(block_m=block_m, block_n=16, block_k=512, slices=4, split_k=split_k, warps=4, stages=4)
+    # Six stages leave room for one program on a CU, and a few programs more than CUs would then run alone at the end.
+    stages = 4 if 1 < n / (64 * hardware.compute_units) < 1.25 else 6
+    return GemmConfig(block_m=block_m, block_n=64, block_k=128, warps=4, stages=stages)
+
+
+def _nvidia_fp8(hardware: Target, m: int, n: int) -> GemmConfig:
+    if m > 16:
+        block_m, stages = (32, 6) if m <= 32 else (64, 4)
+        return GemmConfig(block_m=block_m, block_n=64, block_k=128, warps=4, stages=stages)
+    if m <= 8:
+        return GemmConfig(block_m=8, block_n=32, block_k=512, slices=4, warps=4, stages=4)
+    # A program that has its CU to itself can spend the shared memory on more loads in flight.
+    stages = 5 if n <= 32 * hardware.compute_units else 3
+    return GemmConfig(block_m=16, block_n=32, block_k=512, slices=4, warps=4, stages=stages)
+
+
+def _nvidia_packed(m: int, k: int, bits: int) -> GemmConfig:
+    if m == 1:
+        return GemmConfig(block_m=1, block_n=8, block_k=(1024 if k % 2048 else 2048) * 4 // bits, warps=2, stages=1)
+    if m <= 32:
+        return GemmConfig(block_m=max(16, next_power_of_2(m)), block_n=64, block_k=256, warps=4, stages=3)
+    return GemmConfig(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
+
+
+def _amd_floats(hardware: Target, m: int, k: int, bits: int, aligned: bool) -> GemmConfig:
+    is_cdna = hardware.matrix_unit == "mfma"
+    if m == 1:
+        # CDNA has so many SIMDs that a 4096-column weight would leave some without a wave.
+        warps = 2 if is_cdna else 1
+        lanes = warps * hardware.wave_size
+        block_n, block_k = (4, 16 * lanes) if aligned else (2, 4 * lanes)
+        return GemmConfig(block_m=1, block_n=block_n, block_k=block_k, warps=warps, stages=1)
+    if hardware.matrix_unit is None or not aligned:
+        return GemmConfig(block_m=16, block_n=64 if bits == 8 else 32, block_k=32, warps=4, stages=1)
+    if m > 16:
+        return GemmConfig(block_m=32, block_n=64, block_k=64, warps=4, stages=2)
+    if is_cdna and bits == 8:
+        # Widening leaves little time for LDS: x crosses it once for 32 columns, and no second stage is kept there.
+        return GemmConfig(block_m=16, block_n=32, block_k=512, slices=4, warps=4, stages=1)
+    # Narrow programs, so that even a 4096-column weight gives every CU some. A masked load takes twice the registers.
+    return GemmConfig(block_m=16, block_n=16, block_k=128 if k % 256 else 256, slices=2, warps=2, stages=2)
+
+
+def _amd_packed(hardware: Target, m: int, k: int, format: WeightFormat) -> GemmConfig:
+    if m <= GEMV_ROWS or hardware.matrix_unit is None:
+        block_k = hardware.wave_size * 128 // format.bits
+        # Two rows and the masks of a ragged last tile outgrow the registers.
+        block_m = 1 if k % block_k else min(m, GEMV_ROWS)
+        # On RDNA2, so do two rows and four columns of 4-bit codes.
+        block_n = 2 if hardware.family == "RDNA2" and block_m > 1 and format.bits == 4 else 4
+        return GemmConfig(block_m=block_m, block_n=block_n, block_k=block_k, warps=1, stages=1)
+    return amd_packed_matrix(hardware, m, k, format)
+
+
+def amd_packed_matrix(hardware: Target, m: int, k: int, format: WeightFormat) -> GemmConfig:
+    # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
+    # fewest to spare.
+    if hardware.family.startswith("RDNA3"):
+        is_short = m > 16 or format.bits == 8
+    else:
+        is_short = hardware.family == "RDNA4" and m > 16 and (format.bits == 8 or k % 256 > 0)
+    block_k = 128 if (format.group or k) == 32 or is_short else 256
+    block_n = 32 if is_short and m > 16 and k % block_k else 64
+    return GemmConfig(block_m=16 if m <= 16 else 32, block_n=block_n, block_k=block_k, slices=4, warps=4, stages=1)
+
+
+def _split_to_fill(config: GemmConfig, programs: int, m: int, n: int, most: int) -> GemmConfig:
+    if not config.uses_matrix_unit:
+        return config
+    wanted = cdiv(programs, max(1, cdiv(n, config.block_n) * cdiv(m, config.block_m)))
+    return replace(config, split_k=next_power_of_2(min(wanted, most)))
+
+
+def _packed_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat) -> GemmConfig:
+    if not hardware.is_gpu:
+        return GemmConfig(block_m=m if m <= GEMV_ROWS else 64, block_n=256, block_k=256, slices=2, warps=1, stages=1)
+    if hardware.family == "NVIDIA":
+        # With more rows, adding up the splits costs more than idle units do.
+        config, programs = _nvidia_packed(m, k, format.bits), hardware.compute_units * 7 // (5 if m <= 64 else 10)
+    else:
+        config, programs = replace(_amd_packed(hardware, m, k, format), is_estimated=True), 2 * hardware.compute_units
+    return _split_to_fill(config, programs, m, n, min(_MOST_PACKED_SPLITS, cdiv(k, 2 * config.block_k)))
+
+
+def gemm_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat, aligned: bool = True) -> GemmConfig:
+    if format.is_packed:
+        return replace(_packed_config(hardware, m, n, k, format), is_packed=True)
+    if not hardware.is_gpu:
+        return GemmConfig(block_m=16, block_n=128, block_k=256, slices=2, warps=1, stages=1)
+    if hardware.family == "NVIDIA":
+        config = _nvidia_fp8(hardware, m, n) if format.bits == 8 else _nvidia_16_bits(hardware, m, n)
+        return replace(config, native_fp8=native_fp8(hardware), mask_rows=True)
+    # Two programs for each CU, so that one can compute while the other waits for memory.
+    config, programs = _amd_floats(hardware, m, k, format.bits, aligned), 2 * hardware.compute_units
+    config = _split_to_fill(config, programs, m, n, _MOST_FLOAT_SPLITS)
+    return replace(config, is_estimated=True, fp8_words=format.bits == 8, fp8_fused=hardware.is_rdna)

@@ -1,0 +1,131 @@
+"""Random weights in each format, their float64 oracle, and the calls that quantized linear layers are checked on."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
+from ...kernels.quantization.weight import Weight
+from ...routing.examples import Arguments, Examples, Tensors
+from ..gemm.call import gemm_inputs, gemm_oracle, sampled_rows
+
+_MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def _integers(words: Tensor, bits: int) -> Tensor:
+    """[N, words] -> [N, K], each code from the place that the layout gives it."""
+    k = torch.arange(32 * words.shape[1] // bits, device=words.device)
+    run, place = k // (128 // bits), k % (128 // bits)
+    bit = 128 * run + 16 * (place % 8) + bits * (place // 8)
+    return words[:, bit // 32] >> (bit % 32).int() & 2**bits - 1
+
+
+def _mxfp4(words: Tensor, bits: int) -> Tensor:
+    """Read as integers, the two codes of a byte are eight apart. Each one's magnitude is in the other's nibble."""
+    low, high = _integers(words, bits).unflatten(1, (-1, 2, 8)).unbind(2)
+    magnitudes, signs = torch.stack([high % 8, low // 2], 2).flatten(1), torch.stack([low % 2, high // 8], 2).flatten(1)
+    return words.new_tensor(_MXFP4_MAGNITUDES, dtype=torch.float64)[magnitudes] * (1 - 2 * signs)
+
+
+class _Example(NamedTuple):
+    values: Callable[[Tensor, int], Tensor]
+    """What stored codes stand for. On purpose it shares no code with the kernels."""
+    size: float
+    """About that of a random code."""
+
+
+_CODES = {
+    ("fp", 8): _Example(lambda codes, bits: codes, 100),
+    ("int", 4): _Example(_integers, 6),
+    ("int", 8): _Example(_integers, 100),
+    ("mxfp", 4): _Example(_mxfp4, 3),
+}
+
+
+def weight_oracle(weight: Weight, rows: slice = slice(None)) -> Tensor:
+    """Some of the rows of an [N, K] weight, in float64."""
+    format, codes, scale, offset = weight
+    if scale is None:
+        return codes[rows].double()
+    values = _CODES[format.code, format.bits].values(codes[rows], format.bits).double()
+    n, k = len(codes), values.shape[1]
+    of_row = torch.arange(n, device=codes.device)[rows, None] // (format.scale_rows or n)
+    of_column = torch.arange(k, device=codes.device) // (format.group or k)
+    if format.code == "int":
+        values -= 2 ** (format.bits - 1) if offset is None else offset[of_column, of_row]
+    factors = scale[of_column, of_row].double()
+    return values * (2.0 ** (factors - 127) if format.scale == "e8m0" else factors)
+
+
+def _random_scale(make: Tensors, format: WeightFormat, shape: tuple[int, ...], size: float) -> Tensor:
+    scale = make.random(*shape, dtype=torch.float32)
+    if format.scale == "e8m0":
+        return (scale.clamp(-1, 1) + 127 + math.log2(size)).round()
+    # Those of packed codes have both signs, as in symmetric checkpoints.
+    scale = (scale + scale.sign()) / 2 * size
+    return scale if format.is_packed else scale.abs()
+
+
+def random_weight(make: Tensors, format: WeightFormat, shape: tuple[int, ...], size: float = 1) -> Weight:
+    """`shape` is [..., N, K]. Its values are about `size`, and its codes cover all that the format has."""
+    *experts, n, k = shape
+    if not format.scale:
+        return Weight(format, make.random(*shape).mul_(size))
+    (_, dtype), (table, scale_dtype), *_ = format.tensors(n, k).values()
+    codes = make.random_bytes(*experts, n, k * format.bits // 8)
+    if format.code == "fp":
+        # The two codes that stand for NaN.
+        codes.clamp_(max=254).view(torch.int8).clamp_(max=126)
+    groups, columns = table
+    scale = _random_scale(make, format, (*experts, groups, columns), size / _CODES[format.code, format.bits].size)
+    # What follows the last group is NaN, for a kernel that reads past it.
+    padded = torch.cat([scale.flatten(), scale.new_full((columns,), torch.nan)]).to(scale_dtype)
+    offset = make.random_bytes(*scale.shape, below=2**format.bits) if format.offset else None
+    return Weight(format, codes.view(dtype), padded[: scale.numel()].view(scale.shape), offset)
+
+
+def example(
+    make: Tensors, rows: int, n: int, k: int, format: str, bias: bool = False, for_aiter: bool = False
+) -> Arguments:
+    weight = random_weight(make, WeightFormat.named(format), (n, k))
+    arguments = gemm_inputs(make, rows, n, k, bias)
+    if weight.format.is_packed:
+        return arguments | {"weight": weight}
+    if weight.format.group or for_aiter:
+        # One size for all that share a scale. AITER's 8-bit copy is then exact, so no tolerance is wider.
+        sizes = make.random(rows if weight.format.scale_rows else 1, len(weight.scale)).abs() + 0.25
+        sizes = sizes.repeat_interleave(weight.format.group or k, 1)[:, :k]
+        arguments["x"] = sizes.copysign(arguments["x"]).contiguous()
+    # A layer keeps its FP8 scales as the checkpoint has them, with K last.
+    return arguments | {"weight": weight._replace(scale=weight.scale.T.clone(memory_format=torch.contiguous_format).T)}
+
+
+def _oracle(arguments: Arguments) -> Tensor:
+    weight = arguments["weight"]
+    return gemm_oracle(arguments, len(weight.codes), lambda rows: weight_oracle(weight, rows))
+
+
+def _examples(decode_rows: tuple[int, ...], *options: dict[str, Any]) -> Examples:
+    return Examples(example, decode_rows, timed=True, oracle=_oracle, sample=sampled_rows, options=options)
+
+
+FP8_EXAMPLES = _examples(
+    (1, 13, 24, 60, 120),
+    {"n": 256, "k": 1024, "format": FP8_BLOCKS.name, "bias": True},
+    {"n": 200, "k": 328, "format": FP8_CHANNELS.name, "bias": True},
+    {"n": 200, "k": 328, "format": FP8_TENSOR.name},
+    {"n": 134, "k": 2112, "format": FP8_BLOCKS.name, "bias": True, "rows": 1},
+    {"n": 70, "k": 330, "format": FP8_CHANNELS.name, "rows": 1},
+)
+PACKED_EXAMPLES = _examples(
+    # The split of K halves as the blocks of rows double, so from 24 on each has twice the blocks of the last.
+    (1, 2, 13, 24, 40, 100, 250),
+    {"n": 256, "k": 1024, "format": "int4 1x128 float16 zero_point", "bias": True},
+    {"n": 200, "k": 352, "format": "int4 1x32 float16 zero_point", "bias": True},
+    {"n": 200, "k": 352, "format": "int8 1x0 float32"},
+    {"n": 134, "k": 2112, "format": "int4 1x64 float16 zero_point", "bias": True, "rows": 2},
+    {"n": 200, "k": 352, "format": "int8 1x0 float32", "rows": 1},
+)

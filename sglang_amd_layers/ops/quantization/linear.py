@@ -1,0 +1,160 @@
+"""A linear layer whose weight stays quantized. Its activations stay in 16 bits, so it needs no FP8 or INT8 matrix unit.
+
+There is one op for FP8 and one for packed codes, since a failed check disables a whole op.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...hardware.machine import Machine
+from ...kernels.gemm.configs import GemmConfig
+from ...kernels.gemm.gemm import launch_gemm
+from ...kernels.quantization.dequantize import launch_dequantize
+from ...kernels.quantization.format import WeightFormat
+from ...kernels.quantization.weight import Weight, flatten, unflatten
+from ...routing.op import Call, Op, Route
+from ...utils.layout import Layout, dense_rows, layout_key
+from ..compiling import custom_op
+from ..gates import goes_to_aiter, never, no_triton_dot
+from ..gemm.call import config_for, rows_bucket, rows_past_the_limit, validate_gemm
+from ..gemm.chunking import Chunks, over_limit
+from .copying import copy_chunks, through_copy
+from .examples import FP8_EXAMPLES, PACKED_EXAMPLES
+
+MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
+LEFT_TO_AITER = "AITER multiplies in FP8 on this GPU's matrix units"
+# Each range of rows is timed apart. Our kernels decode the weight again for each block of rows, so past the last bound
+# one passing 16-bit copy is less work. On an H100 an FP8 copy takes 1.3 to 1.8 times as long at 128 rows, but hardly
+# grows, while the kernel's time doubles.
+_FP8_ROWS, _PACKED_ROWS = (8, 16, 32, 128), (1, 2, 16, 32, 64, 256)
+
+
+@dataclass(frozen=True)
+class QuantizedLinearCall(Call):
+    x: Layout
+    weight: Weight
+    bias: Layout | None
+    batch_invariant: bool = False
+
+    def validate(self) -> None:
+        validate_gemm(self.x, self.weight, self.bias)
+        self.weight.validate()
+        if not self.x.dtype.is_floating_point:
+            raise ValueError(f"x must hold floating-point values, not {self.x.dtype}.")
+
+    @property
+    def row_bounds(self) -> tuple[int, ...]:
+        return _PACKED_ROWS if self.weight.format.is_packed else _FP8_ROWS
+
+    @property
+    def timing_key(self) -> str:
+        weight = self.weight
+        return f"{weight.n} x {weight.k} in {weight.format.name}, {rows_bucket(self.x.rows, self.row_bounds)}"
+
+    def limit_tokens(self, machine: Machine) -> int | None:
+        return rows_past_the_limit(self.x, self.weight.n, machine)
+
+
+def _triton_dequantized_refusal(call: QuantizedLinearCall, machine: Machine) -> str | None:
+    weight = call.weight
+    if weight.format.is_packed:
+        if not all(tensor.is_dense for tensor in weight.tensors if tensor):
+            return "our kernels need a weight, scales and zero points that are contiguous, and start on 16 bytes"
+    elif not weight.codes.has_unit_stride or (weight.scale.shape[0] > 1 and weight.scale.strides[0] != 1):
+        return "our kernels need a weight and scales that are packed along K"
+    return no_triton_dot(machine, call.x)
+
+
+def _triton_refusal(call: QuantizedLinearCall, machine: Machine) -> str | None:
+    x, most_rows = call.x, call.row_bounds[-1]
+    if why := _triton_dequantized_refusal(call, machine):
+        return why
+    if call.batch_invariant:
+        return "deterministic mode needs the same kernel at every batch size"
+    if not 0 < x.rows <= most_rows:
+        return f"our fused kernel takes 1 to {most_rows} rows"
+    if not call.weight.format.is_packed and (not x.has_unit_stride or x.row_stride is None):
+        return "our fused kernel needs evenly spaced rows that are packed along K"
+    return over_limit(x, call.weight.codes, machine)
+
+
+def _triton(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None, config: GemmConfig) -> Tensor:
+    rows = dense_rows(x) if weight.format.is_packed else x.view(-1, x.shape[-1])
+    out = x.new_empty((*x.shape[:-1], weight.n)) if out is None else out
+    launch_gemm(rows, weight, None if bias is None else bias.contiguous(), out.view(-1, weight.n), config)
+    return out
+
+
+def _dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    out = weight.codes.new_empty((weight.n, weight.k), dtype=dtype)
+    launch_dequantize(weight, out, Machine.detect(out.device).hardware)
+    return out
+
+
+def _chunks(call: QuantizedLinearCall, machine: Machine) -> Chunks:
+    return copy_chunks(call.x, call.weight.n, machine)
+
+
+_ROUTES = [
+    Route("triton", _triton_refusal, _triton, lambda call, machine: config_for(call.x, call.weight, machine)),
+    Route("triton_dequantized", _triton_dequantized_refusal, partial(through_copy, _dequantize), _chunks, "triton"),
+    Route("torch", never, partial(through_copy, Weight.dequantize), _chunks),
+]
+FP8_LINEAR = Op("fp8_linear", QuantizedLinearCall, _ROUTES, FP8_EXAMPLES)
+INT_LINEAR = Op("int_linear", QuantizedLinearCall, _ROUTES, PACKED_EXAMPLES)
+
+
+def op_for(format: WeightFormat) -> Op[Any]:
+    return INT_LINEAR if format.is_packed else FP8_LINEAR
+
+
+def stock_fp8_reason(machine: Machine) -> str | None:
+    """Why FP8 layers are better left to SGLang's own kernels on this machine, if they are."""
+    if machine.target.family == "NVIDIA":
+        return "SGLang has FP8 kernels for NVIDIA GPUs"
+    return LEFT_TO_AITER if goes_to_aiter(FP8_LINEAR.name, machine) else None
+
+
+def _select(
+    x: Tensor, weight: Weight, bias: Tensor | None, batch_invariant: bool, route: str | None = None
+) -> Callable[..., Tensor]:
+    return op_for(weight.format).select(layout_key(x), weight.key(), layout_key(bias), batch_invariant, route)
+
+
+@FP8_LINEAR.entry_point
+@INT_LINEAR.entry_point
+def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None = None, *, route: str | None = None) -> Tensor:
+    run = _select(x, weight, bias, False, route)
+    # An empty weight leaves nothing to decode, and the result is the bias, or has no columns.
+    return run(x, weight, bias, None) if weight.codes.numel() else F.linear(x, x.new_empty(weight.n, weight.k), bias)
+
+
+def sharded_linear(x: Tensor, shards: Sequence[Weight], bias: Tensor | None, batch_invariant: bool) -> Tensor:
+    """A layer's call. Its shards, such as q, k and v, may differ in format, and each writes its own columns."""
+    if torch.compiler.is_compiling():
+        return _compiled(x, *flatten(shards), bias, batch_invariant)
+    if len(shards) == 1:
+        return _select(x, shards[0], bias, batch_invariant)(x, shards[0], bias, None)
+    widths = [shard.n for shard in shards]
+    out = x.new_empty((*x.shape[:-1], sum(widths)))
+    biases = [None] * len(shards) if bias is None else bias.split(widths)
+    for shard, own_bias, columns in zip(shards, biases, out.split(widths, -1), strict=True):
+        _select(x, shard, own_bias, batch_invariant)(x, shard, own_bias, columns)
+    return out
+
+
+def _fake(x: Tensor, formats: str, tensors: list[Any], *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], sum(shard.n for shard in unflatten(formats, tensors))))
+
+
+@custom_op("sharded_linear", fake=_fake)
+def _compiled(
+    x: Tensor, formats: str, tensors: list[Tensor | None], bias: Tensor | None, batch_invariant: bool
+) -> Tensor:
+    return sharded_linear(x, unflatten(formats, tensors), bias, batch_invariant)
