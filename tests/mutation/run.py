@@ -57,7 +57,7 @@ def checks_of(op, dtype, due_before_serving):
 def argument_mutants(op, cases):
     """fault -> the cases that pass the argument, each with the fault planted"""
     passed = [arguments.leaves(case.arguments("meta")) for case in cases]
-    fields = {name for one in passed for name in one if "." in name}
+    fields = {name for one in passed for name, value in one.items() if "." in name and value is not None}
     whole = inspect.signature(op.function).parameters.keys() - {"route", *(name.partition(".")[0] for name in fields)}
     mutants = {}
     for name in sorted(whole | fields):

@@ -51,7 +51,8 @@ def server(tmp_path_factory):
 
 
 def command_lines():
-    return [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    children = (child.as_dict(["cmdline"], ad_value=[]) for child in psutil.Process().children(recursive=True))
+    return [" ".join(child["cmdline"]) for child in children]
 
 
 def status(server, path, key=None):

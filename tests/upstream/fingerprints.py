@@ -25,12 +25,12 @@ UNHOOKED = {
         "srt.models.phi.PhiForCausalLM",
         "srt.models.qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration",
     ],
-    "layers/attention.py": [
+    "layers/attention/backend.py": [
         "kernels.ops.attention.decode_attention.decode_attention_fwd",
         "kernels.ops.attention.extend_attention.extend_attention_fwd",
         "kernels.ops.attention.extend_attention._fwd_kernel",
     ],
-    "layers/attention_block.py": [
+    "layers/attention/block.py": [
         "srt.models.qwen3.Qwen3Attention",
         "srt.models.gemma3_causal.Gemma3Attention",
         "srt.models.gemma4_causal.Gemma4Attention",
@@ -48,77 +48,77 @@ UNHOOKED = {
         "srt.model_loader.loader.DefaultModelLoader._prepare_weights",
         "srt.models.llama.LlamaForCausalLM._legacy_load_weights",
     ],
-    "layers/decode_windows.py": ["srt.layers.attention.triton_backend.update_sliding_window_buffer"],
-    "layers/expert_scaling.py": [
+    "layers/attention/decode_windows.py": ["srt.layers.attention.triton_backend.update_sliding_window_buffer"],
+    "layers/moe/scaling.py": [
         "srt.models.deepseek_v2.DeepseekV2MoE",
         "srt.models.glm4_moe.Glm4MoeSparseMoeBlock",
         "srt.models.glm4_moe_lite.Glm4MoeLiteSparseMoeBlock",
         "srt.models.minicpm5.MiniCPM5Moe",
         "srt.layers.moe.topk.is_routed_scaling_factor_fused_in_topk",
     ],
-    "layers/meta.py": [
+    "plugin/dry_run/meta.py": [
         "srt.batch_invariant_ops.batch_invariant_ops.enable_batch_invariant_mode",
         "srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._resolve_memory_pool_config",
     ],
-    "layers/mla.py": [
+    "layers/attention/mla.py": [
         f"{_DEEPSEEK}.attention_forward_methods.forward_mla_rocm.rocm_absorb_q_bmm",
         f"{_DEEPSEEK}.attention_forward_methods.forward_mla_rocm.rocm_absorb_v_bmm",
         f"{_DEEPSEEK}.deepseek_weight_loader.DeepseekV2WeightLoaderMixin.post_load_weights",
     ],
-    "layers/mla_scales.py": [
+    "fixes/mla_scales.py": [
         f"{_DEEPSEEK}.utils.fuse_qkv_a_proj_tensors",
         f"{_DEEPSEEK}.deepseek_weight_loader.DeepseekV2WeightLoaderMixin.do_load_weights",
     ],
-    "layers/stock_delta_rule.py": [
+    "layers/baselines/delta_rule.py": [
         "kernels.ops.attention.fla.chunk_fwd.chunk_gated_delta_rule_fwd_kkt_solve_kernel",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_decode",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_extend",
     ],
-    "layers/stock_experts.py": [
+    "layers/baselines/experts.py": [
         "srt.layers.moe.moe_runner.aiter.AiterRunnerCore.run",
         "srt.layers.moe.token_dispatcher.standard.StandardDispatcher.dispatch",
         "srt.layers.quantization.compressed_tensors.schemes.CompressedTensorsW8A8Fp8MoE.create_moe_runner",
         "srt.layers.quantization.fp8.Fp8MoEMethod._resolve_moe_runner_backend",
     ],
-    "layers/stock_qk_rope.py": ["srt.models.qwen3.aiter_fused_qk_norm_rope_set_kv"],
-    "layers/stock_fp8.py": ["srt.layers.layer_boundary.residual.add_norm.NormQuantReadout"],
-    "layers/stock_tiles.py": [
+    "layers/baselines/qk_rope.py": ["srt.models.qwen3.aiter_fused_qk_norm_rope_set_kv"],
+    "layers/baselines/fp8.py": ["srt.layers.layer_boundary.residual.add_norm.NormQuantReadout"],
+    "fixes/kernel_configs.py": [
         "srt.batch_invariant_ops.batch_invariant_ops.matmul_kernel_persistent",
         "srt.batch_invariant_ops.batch_invariant_ops.bmm_kernel_persistent",
     ],
-    "layers/vision.py": [
+    "layers/attention/vision.py": [
         "srt.layers.attention.vision.VisionTritonAttention",
         "srt.models.gemma4_vision.Gemma4VisionAttention",
     ],
-    "ops/aiter_attention.py": [
+    "ops/attention/aiter_attention.py": [
         "srt.layers.attention.aiter_backend.AiterAttnBackend.forward_decode",
         "srt.layers.attention.aiter_backend.AiterAttnBackend.forward_extend",
     ],
-    "plugin/absent_gpu.py": [
+    "plugin/dry_run/absent_gpu.py": [
         "srt.layers.quantization.compressed_tensors.compressed_tensors.CompressedTensorsConfig._check_scheme_supported",
         "srt.layers.quantization.quark.quark.QuarkConfig._check_scheme_supported",
     ],
     "plugin/comparing.py": ["srt.entrypoints.engine._wait_for_scheduler_ready"],
-    "plugin/dry_launch.py": ["srt.arg_groups.memory_hook.get_device_memory_capacity"],
+    "plugin/dry_run/dry_launch.py": ["srt.arg_groups.memory_hook.get_device_memory_capacity"],
     "plugin/flag.py": ["srt.server_args.ServerArgs.add_cli_args", "srt.server_args.ServerArgs.from_cli_args"],
     "plugin/hooks.py": [
         "srt.plugins.hook_registry.HookRegistry",
         "srt.arg_groups.resolution_hooks.register_resolution_hook",
         "srt.arg_groups.model_path_hook.handle_model_source_paths",
     ],
-    "plugin/miniature_run.py": ["srt.managers.scheduler.Scheduler.event_loop_normal"],
+    "plugin/dry_run/miniature_run.py": ["srt.managers.scheduler.Scheduler.event_loop_normal"],
     "plugin/loading.py": [
         "srt.runtime_context.publish",
         "srt.plugins.load_plugins",
         "srt.arg_groups.validation_hook.validate_removed_options",
     ],
     "plugin/locking.py": ["srt.server_args.ServerArgs.url"],
-    "plugin/speculation.py": [
+    "fixes/speculation.py": [
         "kernels.ops.speculative.target_only_sampling.tree_speculative_sampling_target_only_triton",
         "kernels.ops.speculative.spec_tree.verify_tree_greedy_triton",
         "srt.speculative.dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE",
     ],
-    "plugin/repairs.py": [
+    "fixes/models.py": [
         "srt.layers.layernorm._has_vllm_rms_norm",
         "srt.layers.rotary_embedding.base.RotaryEmbedding.forward_native",
     ],

@@ -31,6 +31,9 @@ class _Constant(NamedTuple):
     interleaved: Any
     has_gate: Any
 
+    def __hash__(self) -> int:
+        return hash(self.kind)
+
 
 @cache
 def as_constant(gating: Gating) -> _Constant:

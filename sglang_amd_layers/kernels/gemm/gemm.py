@@ -1,12 +1,13 @@
 """x @ weight.T on the matrix unit, for up to a few hundred rows. The weight is decoded as it is read."""
 
+from math import ceil
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ..quantization.loads import load_inputs, slice_starts, table_index
+from ..quantization.loads import load_inputs, slice_starts, table_at
 from ..quantization.weight import Weight
 from .configs import GemmConfig
 from .epilogue import Gating, as_constant, finish, weight_rows
@@ -36,7 +37,7 @@ def matmul(
             inputs = load_inputs(x, k + tl.arange(0, BLOCK_K // SLICES)[:, None], is_real, W, BLOCK_K)
             acc = tl.dot(tile, inputs, acc)
     sums = acc if SLICES == 1 else tl.sum(acc, axis=0)
-    return sums * tl.load(scale + table_index(n, 0, W, 1)) if W.scales_last else sums
+    return sums * tl.load(table_at(scale, n, 0, W, 1)) if W.scales_last else sums
 
 
 def matmul_arguments(weight: Weight, config: GemmConfig) -> dict[str, Any]:
@@ -55,9 +56,9 @@ def matmul_arguments(weight: Weight, config: GemmConfig) -> dict[str, Any]:
 
 @triton.jit(do_not_specialize=["M"])
 def _gemm(
-    x: tl.tensor, x_stride: tl.tensor,  # [M, K]
+    x: tl.tensor, x_stride: tl.tensor,  # [M, K]. With no stride it is dense, which saves packed codes up to 5%.
     bias: tl.tensor,  # [N]
-    out: tl.tensor, out_stride: tl.tensor,  # [SPLIT_K * M, N]
+    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [SPLIT_K * M, N]
     M: tl.tensor,
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor,  # as in a `Weight`
     W: tl.constexpr, LOAD_TILE: tl.constexpr, DOT_TILE: tl.constexpr, GATING: tl.constexpr,
@@ -67,18 +68,19 @@ def _gemm(
     m = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[None, :]
     n = weight_rows(W.n, BLOCK_N, GATING)
     split = tl.program_id(2) if SPLIT_K > 1 else 0
+    rows = x + tl.minimum(m, M - 1).to(tl.int64) * (W.k if x_stride is None else x_stride)
     sums = matmul(
-        x + tl.minimum(m, M - 1).to(tl.int64) * x_stride, m < M if MASK_ROWS else None, codes, scale, offset, n, split,
+        rows, m < M if MASK_ROWS else None, codes, scale, offset, n, split,
         W, LOAD_TILE, DOT_TILE, BLOCK_K, SLICES, SPLIT_K, STAGES,
     )
-    finish(sums, bias, n, out + (split * M + m).to(tl.int64) * out_stride, m < M, W.n, GATING)
+    finish(sums, bias, n, out + (split * M + m).to(tl.int64) * OUT_STRIDE, m < M, W.n, GATING)
 
 
 @triton.jit
 def _add_splits(
     partials: tl.tensor,  # [SPLIT_K, M, N]
     bias: tl.tensor,  # [N]
-    out: tl.tensor, out_stride: tl.tensor,  # [M, N]
+    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N]
     N: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     """A second launch, because atomic adds would round differently from run to run."""
@@ -87,22 +89,23 @@ def _add_splits(
     result = tl.sum(tl.load(partials + rows * N + n, mask=n < N), axis=0)
     if bias is not None:
         result += tl.load(bias + n, mask=n < N).to(tl.float32)
-    tl.store(out + tl.program_id(1) * out_stride + n, result, mask=n < N)
+    tl.store(out + tl.program_id(1) * OUT_STRIDE + n, result, mask=n < N)
 
 
 def launch_gemm(
     x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig
 ) -> None:
-    """`x` is [M, K], packed along K. `out` is [M, N], and may be some of the columns of a wider tensor."""
+    """`x` is [M, K], and dense for packed codes. `out` is [M, N], and may be some of the columns of a wider tensor."""
     if not config.uses_matrix_unit:
         return launch_gemv(x, weight, bias, out, config)
     (m, n), is_split = out.shape, config.split_k > 1
     sums = out.new_empty((config.split_k * m, n), dtype=torch.float32) if is_split else out
-    _gemm[(triton.cdiv(n, config.block_n), triton.cdiv(m, config.block_m), config.split_k)](
-        x, x.stride(0), None if is_split else bias, sums, sums.stride(0), m, **matmul_arguments(weight, config),
-        GATING=as_constant(Gating()), SPLIT_K=config.split_k, MASK_ROWS=config.mask_rows,
+    _gemm[(ceil(n / config.block_n), ceil(m / config.block_m), config.split_k)](
+        x, None if weight.format.is_packed else x.stride(0), None if is_split else bias, sums, sums.stride(0), m,
+        **matmul_arguments(weight, config), GATING=as_constant(Gating()), SPLIT_K=config.split_k,
+        MASK_ROWS=config.mask_rows,
     )
     if is_split:
-        _add_splits[(triton.cdiv(n, _ADDED_AT_ONCE), m)](
+        _add_splits[(ceil(n / _ADDED_AT_ONCE), m)](
             sums, bias, out, out.stride(0), N=n, SPLIT_K=config.split_k, BLOCK_N=_ADDED_AT_ONCE, num_warps=1
         )

@@ -3,11 +3,13 @@
 A matrix unit would work on 15 spare rows, and needs the weight to pass through LDS.
 """
 
+from math import ceil
+
 import torch
 import triton
 import triton.language as tl
 
-from ..quantization.loads import table_index
+from ..quantization.loads import table_at
 from ..quantization.weight import Weight
 from .configs import GemmConfig
 from .epilogue import Gating, as_constant, finish, weight_rows
@@ -18,7 +20,7 @@ def _gemv(
     x: tl.tensor,  # [M, K]
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor,  # as in a `Weight`
     bias: tl.tensor,  # [N]
-    out: tl.tensor, out_stride: tl.tensor,  # [M, N]
+    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N]
     M: tl.tensor, W: tl.constexpr, DOT_VECTOR: tl.constexpr, GATING: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:
@@ -39,24 +41,26 @@ def _gemv(
         at = start // PER_ELEMENT + tl.arange(0, BLOCK_K // PER_ELEMENT)[None, :]
         stored = codes + n.to(tl.int64) * W.row_stride + at
         runs = tl.load(stored) if W.k % BLOCK_K == 0 else tl.load(stored, mask=at < W.k // PER_ELEMENT, other=0.0)
+        k = start + tl.arange(0, RUNS) * RUN
         acc += DOT_VECTOR(
             x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN, runs.reshape(BLOCK_N, RUNS, RUN // PER_ELEMENT),
-            None if W.scales_last else scale, offset,
-            table_index(scale_n, start + tl.arange(0, RUNS) * RUN, W, BLOCK_K), W, BLOCK_K,
+            None if scale is None or W.scales_last else table_at(scale, scale_n, k, W, BLOCK_K),
+            None if offset is None else table_at(offset, scale_n, k, W, BLOCK_K), W, BLOCK_K,
         )
     sums = tl.sum(acc, axis=2).T * W.vector_gain
     if W.scales_last:
-        sums *= tl.load(scale + table_index(n, 0, W, 1))
+        sums *= tl.load(table_at(scale, n, 0, W, 1))
     m = first_row + tl.arange(0, BLOCK_M)[None, :]
-    finish(sums, bias, n, out + m.to(tl.int64) * out_stride, m < M, W.n, GATING)
+    finish(sums, bias, n, out + m.to(tl.int64) * OUT_STRIDE, m < M, W.n, GATING)
 
 
 def launch_gemv(
     x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig
 ) -> None:
     """`x` is dense, or a single row."""
-    _gemv[(triton.cdiv(weight.n, config.block_n), triton.cdiv(len(x), config.block_m))](
-        x, **weight.operands(config), bias=bias, out=out, out_stride=out.stride(0), M=len(x),
+    m, n = out.shape
+    _gemv[(ceil(n / config.block_n), ceil(m / config.block_m))](
+        x, **weight.operands(config), bias=bias, out=out, OUT_STRIDE=out.stride(0), M=m,
         DOT_VECTOR=weight.format.decoder.dot_vector, GATING=as_constant(Gating()),
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k, **config.options(),
     )

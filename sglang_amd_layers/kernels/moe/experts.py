@@ -4,6 +4,8 @@ The two kernels only find each token's experts, around the decoding and the epil
 serves both of an expert's projections. With a gating it is the first.
 """
 
+from math import ceil
+
 import torch
 import triton
 import triton.language as tl
@@ -58,7 +60,10 @@ def _experts_gemv(
         runs = _load_runs(codes + n * W.row_stride, first_run + run, W.row_stride * RUN // K)
         group = source * ((K + W.group - 1) // W.group) + run // (W.group // RUN)
         index = group * (W.n // W.scale_rows) + n // W.scale_rows
-        sums = DOT_VECTOR(inputs, k[:, None], runs, scale, offset, index, W, RUN).reshape(acc.shape)
+        sums = DOT_VECTOR(
+            inputs, k[:, None], runs, None if scale is None else scale + index,
+            None if offset is None else offset + index, W, RUN,
+        ).reshape(acc.shape)
         if topk_weights is not None:
             sums *= tl.load(topk_weights + pair)
         # The input for another rank's expert was never written.
@@ -108,7 +113,7 @@ def _launch_gemv(
     bias: torch.Tensor | None, gating: Gating, out: torch.Tensor, config: GemmConfig,
 ) -> None:
     slots = topk_ids.numel() // len(out)
-    _experts_gemv[(triton.cdiv(weight.n, config.block_n), len(out))](
+    _experts_gemv[(ceil(weight.n / config.block_n), len(out))](
         x, topk_ids, topk_weights, bias, out, **weight.operands(config), DOT_VECTOR=weight.format.decoder.dot_vector,
         GATING=as_constant(gating), EXPERTS=len(weight.codes), REPEATS=len(out) * slots // len(x), SLOTS=slots,
         BLOCK_N=config.block_n, BLOCK_K=config.block_k, **config.options(),
@@ -119,7 +124,7 @@ def _launch_gemm(
     x: torch.Tensor, pairs: Sorted, weight: Weight, bias: torch.Tensor | None, gating: Gating, out: torch.Tensor,
     config: GemmConfig,
 ) -> None:
-    _experts_gemm[(triton.cdiv(weight.n, config.block_n), len(pairs.blocks))](
+    _experts_gemm[(ceil(weight.n / config.block_n), len(pairs.blocks))](
         x, *pairs, bias, out, **matmul_arguments(weight, config), GATING=as_constant(gating), REPEATS=len(out) // len(x)
     )
 

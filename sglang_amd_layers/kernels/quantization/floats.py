@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .fp8 import load_rows, widen
-from .loads import load_inputs, slice_starts, table_index
+from .loads import load_inputs, slice_starts, table_at
 
 VECTOR_GAIN = 1.0
 
@@ -23,18 +23,20 @@ def dequantize(
 
 @triton.jit
 def dot_vector(
-    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scale: tl.tensor, offset: tl.tensor, index: tl.tensor,
+    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     W: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
+    """For a single row."""
     values = widen(runs, tl.float32, W)
     RUN: tl.constexpr = values.shape[2]
     # Given 16 values to load at once, Triton would spread a run over two lanes.
     inputs = load_inputs(x, k + tl.arange(0, 8), None, W, BLOCK_K)
     if RUN == 16:
         inputs = tl.join(inputs, load_inputs(x, k + 8 + tl.arange(0, 8), None, W, BLOCK_K)).permute(0, 2, 1)
-    inputs = inputs.reshape(k.shape[0] // runs.shape[1], 1, runs.shape[1], RUN).to(tl.float32)
-    sums = tl.sum(values * inputs, axis=3)
-    return sums if scale is None else sums * tl.load(scale + index)
+    sums = tl.sum(values * inputs.reshape(runs.shape[1], RUN).to(tl.float32), axis=2)
+    if scales is not None:
+        sums *= tl.load(scales)
+    return sums.reshape(1, runs.shape[0], runs.shape[1])
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def load_tile(
         return load_rows(rows, start, W.k, BLOCK_K, dtype, W)
     else:
         values = load_rows(rows, start, W.k, BLOCK_K, tl.float32, W)
-        return (values * tl.load(scale + table_index(n, start, W, 1))).to(dtype)
+        return (values * tl.load(table_at(scale, n, start, W, 1))).to(dtype)
 
 
 @triton.jit
@@ -59,4 +61,4 @@ def dot_tile(
     k = slice_starts(start, BLOCK_K, SLICES)
     tile = load_tile(codes, None, None, n, k, W, BLOCK_K // SLICES, x.dtype.element_ty)
     inputs = load_inputs(x, k + tl.arange(0, BLOCK_K // SLICES)[:, None], is_real, W, BLOCK_K)
-    return tl.dot(tile, inputs) * tl.load(scale + table_index(n, k, W, BLOCK_K))
+    return tl.dot(tile, inputs) * tl.load(table_at(scale, n, k, W, BLOCK_K))

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from . import packing
 from .fp8 import exactly
-from .loads import slice_starts, table_index
-from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread
+from .loads import slice_starts, table_at
+from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread, start_sums
 
 # No float32 could make up for all of 2^-149. With this, inputs from 2^-40 to 2^52 keep their precision.
 VECTOR_GAIN = 2.0**74
@@ -41,18 +41,16 @@ def _add_products(
 
 @triton.jit
 def dot_vector(
-    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scale: tl.tensor, offset: tl.tensor, index: tl.tensor,
+    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     W: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """A mask and a multiply-add for each weight, and no LDS. A run's zero point is taken out through the sum of x."""
-    RUNS: tl.constexpr = runs.shape[1]
-    words = runs.reshape(1, runs.shape[0], RUNS, 4)
-    factors = tl.load(scale + index)
-    zeros = 2 ** (W.bits - 1) if offset is None else tl.load(offset + index)
-    sums = tl.zeros((k.shape[0] // RUNS, runs.shape[0], RUNS, 4), tl.float32)
-    input_sums = tl.zeros((k.shape[0] // RUNS, 1, RUNS, 4), tl.float32)
+    factors = tl.load(scales)
+    zeros = 2 ** (W.bits - 1) if offsets is None else tl.load(offsets)
+    words, sums = start_sums(runs, k)
+    input_sums = tl.zeros((sums.shape[0], 1, runs.shape[1], 4), tl.float32)
     for plane in tl.static_range(16 // W.bits):
-        even, odd = plane_inputs(x, k, plane, RUNS, W, BLOCK_K)
+        even, odd = plane_inputs(x, k, plane, runs.shape[1], W, BLOCK_K)
         sums = _add_products(sums, words, even, plane * W.bits, W.bits)
         sums = _add_products(sums, words, odd, 16 + plane * W.bits, W.bits)
         input_sums += even + odd
@@ -99,13 +97,14 @@ def load_tile(
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor, n: tl.tensor, start: tl.tensor,
     W: tl.constexpr, BLOCK_K: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:
-    index = table_index(n, span_starts(start, W, BLOCK_K), W, BLOCK_K)
-    factors = tl.load(scale + index)
+    k = span_starts(start, W, BLOCK_K)
+    factors = tl.load(table_at(scale, n, k, W, BLOCK_K))
     values = _raised_codes(load_words(codes, n, start, W, BLOCK_K), W.bits, tl.float16, True)
     if offset is None:
         values -= 2**W.bits + 2 ** (W.bits - 1)
     else:
-        values -= spread((tl.load(offset + index).to(tl.float32) + 2**W.bits).to(tl.float16), BLOCK_K)
+        zeros = tl.load(table_at(offset, n, k, W, BLOCK_K))
+        values -= spread((zeros.to(tl.float32) + 2**W.bits).to(tl.float16), BLOCK_K)
     # Never in bfloat16, whose product Triton 3.8 truncates on RDNA3 and RDNA4, and cannot compile for RDNA2.
     if factors.dtype == tl.float16 and dtype == tl.float16:
         return values * spread(factors, BLOCK_K)
@@ -119,8 +118,8 @@ def dot_tile(
     start: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
 ) -> tl.tensor:
     values, shift = _shifted_codes(load_words(codes, n, start, W, BLOCK_K), W.bits, x.dtype.element_ty)
-    index = table_index(n, slice_starts(start, BLOCK_K, SLICES), W, BLOCK_K)
-    factors = tl.load(scale + index).to(tl.float32)
-    zeros = 2 ** (W.bits - 1) if offset is None else tl.load(offset + index).to(tl.float32)
+    k = slice_starts(start, BLOCK_K, SLICES)
+    factors = tl.load(table_at(scale, n, k, W, BLOCK_K)).to(tl.float32)
+    zeros = 2 ** (W.bits - 1) if offset is None else tl.load(table_at(offset, n, k, W, BLOCK_K)).to(tl.float32)
     sums, inputs = dot_slices(x, is_real, values, start, W, SLICES)
     return (sums - (zeros + shift) * tl.sum(inputs.to(tl.float32), axis=1, keep_dims=True)) * factors

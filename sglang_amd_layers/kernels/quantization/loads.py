@@ -5,10 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
-def table_index(n: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """Where the scale and the offset of the codes at (n, k) lie. The last block of K may reach past its end."""
+def table_at(table: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Points at the scales, or the offsets, of the codes at (n, k). The last block of K may reach past its end."""
     group = (k if W.k % BLOCK_K == 0 else tl.minimum(k, W.k - 1)) // W.group
-    return group * W.group_stride + n // W.scale_rows * W.scale_stride
+    # Two steps of the pointer. Given their sum, an H100's compiler loads the scales late, and a GEMV loses up to 20%.
+    return table + group * W.group_stride + n // W.scale_rows * W.scale_stride
 
 
 @triton.jit

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from . import packing
 from .fp8 import exactly
-from .loads import slice_starts, table_index
-from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread
+from .loads import slice_starts, table_at
+from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread, start_sums
 
 VECTOR_GAIN = 2.0**14
 _GAIN = tl.constexpr(VECTOR_GAIN)
@@ -61,17 +61,15 @@ def _load_factors(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot_vector(
-    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scale: tl.tensor, offset: tl.tensor, index: tl.tensor,
+    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
     W: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    RUNS: tl.constexpr = runs.shape[1]
-    words = runs.reshape(1, runs.shape[0], RUNS, 4)
-    sums = tl.zeros((k.shape[0] // RUNS, runs.shape[0], RUNS, 4), tl.float32)
+    words, sums = start_sums(runs, k)
     for plane in tl.static_range(4):
-        even, odd = plane_inputs(x, k, plane, RUNS, W, BLOCK_K)
+        even, odd = plane_inputs(x, k, plane, runs.shape[1], W, BLOCK_K)
         low, high = halves_of(_tiny_pairs(words, plane)).to(tl.float16, bitcast=True).to(tl.float32).split()
         sums = tl.fma(high, odd, tl.fma(low, even, sums))
-    return tl.sum(sums, axis=3) * _load_factors(scale + index)
+    return tl.sum(sums, axis=3) * _load_factors(scales)
 
 
 @triton.jit
@@ -79,7 +77,7 @@ def load_tile(
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor, n: tl.tensor, start: tl.tensor,
     W: tl.constexpr, BLOCK_K: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:
-    factors = _load_factors(scale + table_index(n, span_starts(start, W, BLOCK_K), W, BLOCK_K))
+    factors = _load_factors(table_at(scale, n, span_starts(start, W, BLOCK_K), W, BLOCK_K))
     return (_values(load_words(codes, n, start, W, BLOCK_K)).to(tl.float32) * spread(factors, BLOCK_K)).to(dtype)
 
 
@@ -89,6 +87,6 @@ def dot_tile(
     start: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
 ) -> tl.tensor:
     values = exactly(_values(load_words(codes, n, start, W, BLOCK_K)), x.dtype.element_ty)
-    factors = _load_factors(scale + table_index(n, slice_starts(start, BLOCK_K, SLICES), W, BLOCK_K))
+    factors = _load_factors(table_at(scale, n, slice_starts(start, BLOCK_K, SLICES), W, BLOCK_K))
     sums, _ = dot_slices(x, is_real, values, start, W, SLICES)
     return sums * factors

@@ -54,6 +54,13 @@ def by_runs(planes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def start_sums(runs: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """For a `dot_vector`: its words as [1, BLOCK_N, runs, 4], and a sum for each of them in each row."""
+    words = runs.reshape(1, runs.shape[0], runs.shape[1], 4)
+    return words, tl.zeros((k.shape[0] // runs.shape[1], runs.shape[0], runs.shape[1], 4), tl.float32)
+
+
+@triton.jit
 def plane_inputs(
     x: tl.tensor, k: tl.tensor, PLANE: tl.constexpr, RUNS: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tuple:

@@ -35,6 +35,10 @@ class Constant(NamedTuple):
     fp8_fused: bool
     """With these two it serves as a `Widening`."""
 
+    def __hash__(self) -> int:
+        """Triton hashes it at each launch, and all of its wrapped fields would take 3 microseconds."""
+        return hash(self.n)
+
 
 @lru_cache(maxsize=4096)
 def _constant(

@@ -1,6 +1,7 @@
 """The public functions for quantized weights. Their callers pass bare tensors, so only here is a format inferred."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...kernels.quantization.format import CODES, FP8_BLOCK, FP8_BLOCKS, FP8_CHA
 from ...kernels.quantization.packing import K_MULTIPLE
 from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments
-from ...utils.layout import FP8_DTYPES, dtype_name, shown
+from ...utils.layout import FP8_DTYPES, Layout, dtype_name, layout_key, shown
 from ..compiling import custom_op
 from ..gemm.call import fake_gemm
 from .linear import FP8_LINEAR, INT_LINEAR, quantized_linear
@@ -42,30 +43,32 @@ def pack_mxfp4_weight(codes: Tensor) -> Tensor:
     return mxfp4.pack(codes)
 
 
-def inferred(k: int, codes: Tensor, scale: Tensor | None, zero: Tensor | None, prefix: str = "") -> Weight:
-    """Of FP8 or packed `codes` [..., N, ...], with tables [..., groups, N]. Errors put `prefix` before their names."""
+@lru_cache(maxsize=4096)
+def _format(k: int, prefix: str, *keys: Any) -> WeightFormat:
+    codes, scale, zero = (key and Layout(*key) for key in keys)
     *experts, n, width = codes.shape
-    code, bits = ("fp", 8) if codes.is_floating_point() else ("int", 32 * width // k)
-    scale_dtype = "" if scale is None else dtype_name(scale.dtype)
+    code, bits = ("fp", 8) if codes.dtype.is_floating_point else ("int", 32 * width // k)
+    scale_dtype = scale and dtype_name(scale.dtype)
     if experts and (bits, scale_dtype) == (4, "uint8"):
         code, scale_dtype = "mxfp", "e8m0"
-    widths = (n, n / FP8_BLOCK) if code == "fp" else (n,)
-    is_table = scale is not None and scale.dim() == codes.dim() and list(scale.shape[:-2]) == experts
-    if scale is None or not is_table or scale.shape[-1] not in widths or scale_dtype not in CODES[code].scales:
+    shapes = [(*experts, n), *[(*experts, n / FP8_BLOCK)] * (code == "fp")]
+    if scale_dtype not in CODES[code].scales or len(scale.shape) < 2 or (*scale.shape[:-2], scale.width) not in shapes:
         shape = ", ".join(map(str, (*experts, "groups", n)))
         raise ValueError(f"{prefix}scale must be {' or '.join(CODES[code].scales)} [{shape}], not {shown(scale)}.")
-    groups = scale.shape[-2]
-    group = k // groups if groups > 1 else 0
-    format = WeightFormat(
-        code, bits, group, 1 if scale.shape[-1] == n else FP8_BLOCK, scale_dtype, None if zero is None else "zero_point"
-    )
-    if groups != 1 and (groups * group != k or format.refusal(k)):
+    groups, scale_rows = scale.shape[-2], 1 if scale.width == n else FP8_BLOCK
+    format = WeightFormat(code, bits, k // groups if groups > 1 else 0, scale_rows, scale_dtype, zero and "zero_point")
+    if groups != 1 and (groups * format.group != k or format.refusal(k)):
         raise ValueError(f"{groups} groups do not suit K = {k}. A group is a whole row, or a power of two from 32 up.")
-    if zero is not None and (code, zero.shape, zero.dtype) != ("int", scale.shape, torch.uint8):
+    if zero and (code, zero.shape, zero.dtype) != ("int", scale.shape, torch.uint8):
         raise ValueError(
             f"{prefix}zero is for integers only, and zero must be uint8 {tuple(scale.shape)}, not {shown(zero)}."
         )
-    return Weight(format, codes, scale, zero)
+    return format
+
+
+def inferred(k: int, codes: Tensor, scale: Tensor | None, zero: Tensor | None, prefix: str = "") -> Weight:
+    """Of FP8 or packed `codes` [..., N, ...], with tables [..., groups, N]. Errors put `prefix` before their names."""
+    return Weight(_format(k, prefix, *map(layout_key, (codes, scale, zero))), codes, scale, zero)
 
 
 def _int_arguments(x: Tensor, weight: Tensor, scale: Tensor, zero: Tensor | None, **rest: Any) -> Arguments:
