@@ -20,8 +20,6 @@ CACHE = "SGLANG_AMD_LAYERS_CACHE"
 USE_AITER = "SGLANG_USE_AITER"
 API_KEY = "SGLANG_API_KEY"
 ADMIN_API_KEY = "SGLANG_ADMIN_API_KEY"
-# Where a command looks for a server's key. Any other variable, such as OPENAI_API_KEY, holds another service's.
-API_KEYS = (API_KEY,)
 # Not for users: it marks the child process that describes a model.
 DESCRIBING = "SGLANG_AMD_LAYERS_DESCRIBING"
 

@@ -22,7 +22,7 @@ from . import plan
 from .candidates import CALLS_TO_AITER
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
 from .first_timings import due_timings, record_timings
-from .runner import Timeouts, run_checks, tasks_for, verdicts
+from .runner import Timeouts, each_outcome, tasks_for, verdicts
 from .tasks import CHECK, NOT_JUDGED, Outcome, Task
 
 logger = logging.getLogger(__name__)
@@ -86,8 +86,8 @@ def _check(
 ) -> tuple[plan.Plan, list[Outcome]]:
     """The plan afterwards, even if it could not be saved, and the outcomes of the checks."""
     started = time.monotonic()
-    outcomes = run_checks(model, needed + others, timeouts, gpu)
-    outcomes = [outcome for outcome in outcomes if outcome.status != NOT_JUDGED or outcome.task in needed]
+    arriving = each_outcome(model, needed + others, timeouts, gpu)
+    outcomes = [outcome for outcome in arriving if outcome.status != NOT_JUDGED or outcome.task in needed]
     timed = [outcome for outcome in outcomes if outcome.task.kind != CHECK]
     outcomes = [outcome for outcome in outcomes if outcome.task.kind == CHECK]
     with plan.editing(machine, model) as own:

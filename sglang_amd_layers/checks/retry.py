@@ -9,7 +9,7 @@ from ..models.dense import dense_model
 from ..models.model import Model
 from . import plan
 from .cases import sites_of_op
-from .runner import Timeouts, run_checks, tasks_for
+from .runner import Timeouts, each_outcome, tasks_for
 from .tasks import PASSED, Task
 from .upgrade import upgraded
 
@@ -57,7 +57,7 @@ def retry(
     deadline = time.monotonic() + timeouts.total
 
     def passes(model: Model, tasks: list[Task]) -> bool:
-        outcomes = run_checks(model, tasks, replace(timeouts, total=deadline - time.monotonic()))
+        outcomes = each_outcome(model, tasks, replace(timeouts, total=deadline - time.monotonic()))
         return {outcome.status for outcome in outcomes} == {PASSED}
 
     for stored in plan.of_this_gpu(machine):

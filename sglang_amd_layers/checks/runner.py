@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
@@ -127,21 +127,6 @@ def each_outcome(model: Model, tasks: list[Task], timeouts: Timeouts, gpu: int =
                 if done.status != PASSED:
                     break
     yield from (Outcome(task, NOT_JUDGED, why_left) for task in waiting)
-
-
-def run_checks(
-    model: Model,
-    tasks: list[Task],
-    timeouts: Timeouts,
-    gpu: int = 0,
-    on_progress: Callable[[int], None] | None = None,
-) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    for outcome in each_outcome(model, tasks, timeouts, gpu):
-        outcomes.append(outcome)
-        if on_progress:
-            on_progress(len(outcomes))
-    return outcomes
 
 
 def verdicts(outcomes: list[Outcome]) -> dict[tuple[str, str], Outcome]:

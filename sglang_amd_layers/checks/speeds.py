@@ -14,7 +14,7 @@ from ..routing.examples import PREFILL_TOKENS, Arguments, tensors_in
 from .candidates import prepare
 from .cases import Case, model_cases
 from .compare import expected_of
-from .runner import Timeouts, run_checks
+from .runner import Timeouts, each_outcome
 from .tasks import PASSED, SPEED, Speed, Task
 from .timing import rotating_arguments
 from .tune import as_timed, candidates_for, time_candidate
@@ -80,7 +80,8 @@ def speed_rows(
         | {"bytes": None, "microseconds": {}, "noise": {}, "not_timed": {}}
         for case in speed_cases(model, machine)
     ]
-    for outcome in run_checks(model, tasks, timeouts, on_progress=on_progress):
+    for count, outcome in enumerate(each_outcome(model, tasks, timeouts), 1):
+        on_progress(count)
         row, candidate = rows[outcome.task.index], outcome.task.route
         if outcome.status != PASSED:
             row["not_timed"][candidate] = outcome.detail

@@ -47,9 +47,7 @@ class Machine:
         if _assumed:
             return _assumed
         device = torch.device(device or default_device())
-        if device.type == "meta":
-            device = default_device()
-        if device.type == "cuda" and device.index is None:
+        if device.type == "meta" or (device.type == "cuda" and device.index is None):
             device = default_device()
         return _detect(device)
 
@@ -103,10 +101,6 @@ def detect_anew() -> None:
     _detect.cache_clear()
 
 
-def interpreter_is_on() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 @cache
 def _detect(device: torch.device) -> Machine:
     target, hardware, name = _identify(device)
@@ -122,7 +116,8 @@ def _detect(device: torch.device) -> Machine:
     libraries = {library: found.version for library, found in probes.items() if found.version}
     unusable |= {library: found.problem for library, found in probes.items() if found.problem}
     has_sgl_kernel = target.is_amd and not probe("sgl_kernel").problem
-    return Machine(target, hardware, libraries, unusable, name, interpreter_is_on(), has_sgl_kernel)
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return Machine(target, hardware, libraries, unusable, name, interpreted, has_sgl_kernel)
 
 
 def _identify(device: torch.device) -> tuple[Target, Target, str]:

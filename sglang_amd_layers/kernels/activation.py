@@ -20,7 +20,7 @@ def gated(
         gain = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     else:
         gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
-        gain = tl.sigmoid(ALPHA * gate)
+        gain = tl.sigmoid(gate * ALPHA)
     return gate * gain * up
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..utils.limits import PastLimit, check_sizes, load_json
+from ..utils.limits import PastLimit, parse_config
 
 MAX_BYTES = 2**24
 
@@ -32,19 +32,11 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise PastLimit(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a config. Pass the model's folder.")
-        config = load_json(content, path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Pass a folder that holds a config.json.") from error
-    except PastLimit:
-        raise
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Download the model's config again.") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold one JSON object, as a model's config.json does.")
-    check_sizes(config, path)
-    return config
+    if len(content) > MAX_BYTES:
+        raise PastLimit(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a config. Pass the model's folder.")
+    return parse_config(content, path, "Download the model's config again.")
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:

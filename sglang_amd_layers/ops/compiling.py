@@ -1,5 +1,6 @@
 """How the ops appear to torch.compile."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -10,13 +11,25 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _positional(function: Callable[..., R]) -> Callable[..., R]:
+    """torch lets no custom op have a tensor among its keyword-only parameters."""
+    signature = inspect.signature(function)
+    parameters = [one.replace(kind=one.POSITIONAL_OR_KEYWORD) for one in signature.parameters.values()]
+
+    def run(*args: Any) -> R:
+        return function(**dict(zip(signature.parameters, args, strict=False)))
+
+    vars(run)["__signature__"] = signature.replace(parameters=parameters)
+    return run
+
+
 def custom_op(
     name: str, fake: Callable[..., Any] | None = None, mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Hides a function from torch.compile behind a custom op. Eager calls skip the dispatcher and its cost."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        registered = torch.library.custom_op(f"sglang_amd_layers::{name}", function, mutates_args=mutates)
+        registered = torch.library.custom_op(f"sglang_amd_layers::{name}", _positional(function), mutates_args=mutates)
         if fake:
             registered.register_fake(fake)
 

@@ -222,40 +222,29 @@ RMS_NORM = Op(
 )
 
 
-def _run(
+def _fake(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for one in (x, residual) if one is not None]
+
+
+@custom_op("rms_norm", fake=_fake)
+def _results(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None,
-    form: NormForm,
-) -> Any:  # fmt: skip
+    shift: float, rounds_sum: bool, rounds_before_gain: bool, measured: int,
+) -> list[Tensor]:  # fmt: skip
+    """A custom op returns one kind of thing, so a single result comes in a list too."""
+    form = NormForm(shift, rounds_sum, rounds_before_gain, measured)
     run = RMS_NORM.select(layout_key(x), layout_key(weight), layout_key(residual), batch_invariant, *form, route)
     # The libraries' routes take no form.
-    return run(x, weight, eps, residual) if form == PLAIN else run(x, weight, eps, residual, form=form)
-
-
-@custom_op("rms_norm", fake=lambda x, *_: x.new_empty(x.shape))
-def _plain(
-    x: Tensor, weight: Tensor, eps: float, batch_invariant: bool, route: str | None, shift: float = 0.0,
-    rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,
-) -> Tensor:  # fmt: skip
-    form = NormForm(shift, rounds_sum, rounds_before_gain, measured)
-    return _run(x, weight, eps, None, batch_invariant, route, form)
-
-
-@custom_op("add_rms_norm", fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
-def _fused(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor, batch_invariant: bool, route: str | None,
-    shift: float = 0.0, rounds_sum: bool = False, rounds_before_gain: bool = False, measured: int = 0,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    form = NormForm(shift, rounds_sum, rounds_before_gain, measured)
-    return _run(x, weight, eps, residual, batch_invariant, route, form)
+    normed = run(x, weight, eps, residual) if form == PLAIN else run(x, weight, eps, residual, form=form)
+    return [normed] if residual is None else list(normed)
 
 
 def routed_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, batch_invariant: bool, route: str | None = None,
     form: NormForm = PLAIN,
 ) -> Normed:  # fmt: skip
-    if residual is None:
-        return _plain(x, weight, float(eps), batch_invariant, route, *form)
-    return _fused(x, weight, float(eps), residual, batch_invariant, route, *form)
+    results = _results(x, weight, float(eps), residual, batch_invariant, route, *form)
+    return results[0] if residual is None else (results[0], results[1])
 
 
 @overload

@@ -74,7 +74,6 @@ def _needs(
         passing_bytes=min(copy_bytes, COPY_BYTES) if in_integers else copy_bytes,
         token_bytes=memory.token_bytes(shapes.hidden, 2 * shapes.intermediate, itemsize),
         kv_bytes=2 * layers * shapes.kv_heads * shapes.head * kv_dtype_of(shapes, machine).itemsize,
-        has_experts=False,
         fp8_kv=shapes.kv_dtype != "auto",
         vocab=config["vocab_size"],
         context=config["max_position_embeddings"],

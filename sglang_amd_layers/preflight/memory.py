@@ -41,7 +41,6 @@ class Needs:
     """One token's activations in a layer."""
     kv_bytes: float
     """One token's keys and values in every layer."""
-    has_experts: bool
     fp8_kv: bool
     vocab: int
     context: int

@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 
 from ..errors import UserError, one_line
-from ..settings import API_KEY, API_KEYS
+from ..settings import API_KEY
 from ..utils.limits import load_json
 from ..utils.redaction import hide
 from .keys import clean
@@ -92,9 +92,9 @@ def _allow_sockets(count: int) -> int:
 
 class Client:
     def __init__(self, url: str, key: str | None = None) -> None:
-        """Without a key, one is looked for in the environment."""
+        """Without a key, it takes API_KEY's. Any other variable, such as OPENAI_API_KEY, holds another service's."""
         self.url = url
-        places = {"--api-key": key} | {name: os.environ.get(name) for name in API_KEYS}
+        places = {"--api-key": key, API_KEY: os.environ.get(API_KEY)}
         keys = ((place, clean(value, place)) for place, value in places.items())
         self._key_place, self._key = next(((place, found) for place, found in keys if found), ("", ""))
 

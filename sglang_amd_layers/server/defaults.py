@@ -65,7 +65,7 @@ def heads_of(facts: dict[str, Any]) -> Heads:
 
 def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
     q, pool = heads_of(facts)
-    return aiter_attention.backend_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
+    return aiter_attention.contract_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
 
 
 def _attention_facts(model: Model | None) -> list[dict[str, Any]]:

@@ -1,26 +1,12 @@
 """The few of SGLang's flags that can be read without it."""
 
 import argparse
-from typing import Any
 
 from ..errors import UserError
-from ..utils.limits import PastLimit, check_sizes, load_json
+from ..utils.limits import parse_config
 
 DP_SIZE = ("--dp-size", "--dp", "--data-parallel-size")
 _OVERRIDES = "--json-model-override-args"
-
-
-def _overrides(text: str) -> dict[str, Any]:
-    try:
-        overrides = load_json(text, _OVERRIDES)
-    except PastLimit:
-        raise
-    except ValueError as error:
-        raise UserError(f"{_OVERRIDES} is not valid JSON: {error}.") from None
-    if not isinstance(overrides, dict):
-        raise UserError(f"{_OVERRIDES} must hold one JSON object.")
-    check_sizes(overrides, _OVERRIDES)
-    return overrides
 
 
 def read_flags(flags: list[str]) -> argparse.Namespace:
@@ -47,5 +33,5 @@ def read_flags(flags: list[str]) -> argparse.Namespace:
         read = parser.parse_known_args(flags)[0]
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from None
-    read.json_model_override_args = _overrides(read.json_model_override_args)
+    read.json_model_override_args = parse_config(read.json_model_override_args, _OVERRIDES, "Check its quotes.")
     return read

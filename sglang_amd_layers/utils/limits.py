@@ -48,7 +48,21 @@ def load_json(content: str | bytes, name: object) -> Any:
     return value
 
 
-def check_sizes(config: Any, name: object) -> None:
+def parse_config(content: str | bytes, name: object, fix: str) -> dict[str, Any]:
+    """A model's config, or changes to one."""
+    try:
+        config = load_json(content, name)
+    except PastLimit:
+        raise
+    except ValueError as error:
+        raise UserError(f"{name} is not valid JSON: {error}. {fix}") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{name} must hold one JSON object, as a model's config.json does.")
+    _check_sizes(config, name)
+    return config
+
+
+def _check_sizes(config: Any, name: object) -> None:
     """At any depth, since towers and text models have configs of their own."""
     objects = (item for level in _containers(config) for item in level if isinstance(item, dict))
     for key, value in (pair for item in objects for pair in item.items()):

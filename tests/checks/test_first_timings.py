@@ -51,12 +51,12 @@ def start(monkeypatch):
     def run(results):
         timed = []
 
-        def run_checks(shapes, tasks, *_):
+        def each_outcome(shapes, tasks, *_):
             timed.extend(task.case for task in tasks if task.baseline)
             ends = ((task, *results.get(task.case, ("passed", task.baseline))) for task in tasks)
             return [Outcome(task, status, winner=winner) for task, status, winner in ends]
 
-        monkeypatch.setattr(before_serving, "run_checks", run_checks)
+        monkeypatch.setattr(before_serving, "each_outcome", each_outcome)
         return before_serving.findings_for_serving(RADEON, dense_model(FALLBACK_SHAPES, RADEON)), timed
 
     return run

@@ -119,7 +119,7 @@ def test_ctrl_c_keeps_what_was_found(monkeypatch):
 
 def findings_with_every_check_passing(monkeypatch):
     monkeypatch.setattr(
-        before_serving, "run_checks", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks]
+        before_serving, "each_outcome", lambda shapes, tasks, *_: [Outcome(task, "passed") for task in tasks]
     )
     return before_serving.findings_for_serving(Machine.detect(), dense_model(TINY, Machine.detect()))
 
@@ -164,7 +164,7 @@ def test_the_quick_check_disables_a_wrong_kernel_of_ours_and_runs_once(monkeypat
     found = before_serving.findings_for_serving(machine, model)
     assert [op for op, disabled in found.disabled.items() if disabled] == ["rms_norm"]
     assert found.passed["linear"] == ["triton"]
-    monkeypatch.setattr(before_serving, "run_checks", None)
+    monkeypatch.setattr(before_serving, "each_outcome", None)
     assert before_serving.findings_for_serving(machine, model) == found
 
 

@@ -113,10 +113,13 @@ def delta_rule(dtype, rows):
 
 
 def experts(dtype, tokens):
+    from sglang_amd_layers.kernels.gemm.epilogue import Gating
+    from sglang_amd_layers.kernels.quantization.weight import Weight
     from sglang_amd_layers.layers.baselines.kernels import prepare_experts
 
-    weights = ones(8, 1536, 2048, dtype=dtype), ones(8, 2048, 768, dtype=dtype)
-    prepare_experts(ones(tokens, 2048, dtype=dtype), torch.ones(tokens, 2), ones(tokens, 2, dtype="int32"), *weights)()
+    weights = map(Weight.plain, (ones(8, 1536, 2048, dtype=dtype), ones(8, 2048, 768, dtype=dtype)))
+    chosen = torch.ones(tokens, 2), ones(tokens, 2, dtype="int32")
+    prepare_experts(ones(tokens, 2048, dtype=dtype), *chosen, *weights, None, None, Gating("silu"))()
 
 
 def sampling():

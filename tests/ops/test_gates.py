@@ -197,7 +197,7 @@ def reasons_in_the_source():
         for gate in ast.walk(ast.parse(path.read_text())):
             # Those left out are asked about a model, and by no route.
             if isinstance(gate, ast.FunctionDef) and re.fullmatch(
-                r"(?!backend_refusal|only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit)", gate.name
+                r"(?!only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit)", gate.name
             ):
                 statements = gate.body[bool(ast.get_docstring(gate)) :]
                 texts = (node.value for part in statements for node in ast.walk(part) if isinstance(node, ast.Constant))

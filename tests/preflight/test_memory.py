@@ -23,7 +23,7 @@ def fitted(weights_gib, memory_gib, own):
     weights, free = weights_gib * GIB, memory_gib * GIB
     needs = Needs(
         weight_bytes=weights, loading_bytes=weights, linear_bytes=0.9 * weights, linear_elements=0.45 * weights,
-        passing_bytes=0, token_bytes=150_000, kv_bytes=2**17, has_experts=False, fp8_kv=False, vocab=151936,
+        passing_bytes=0, token_bytes=150_000, kv_bytes=2**17, fp8_kv=False, vocab=151936,
         context=40960, q_heads=32, kv_heads=8, tp_size=1,
     )  # fmt: skip
 

@@ -19,17 +19,6 @@ from .quantized import dequantized
 _TOKENS_AT_ONCE = 512
 
 
-def is_quantized(model: str, revision: str | None = None) -> bool:
-    """False too if the config cannot be read."""
-    from transformers import PreTrainedConfig
-
-    try:
-        config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
-    except (OSError, ValueError):
-        return False
-    return bool(config.get("quantization_config"))
-
-
 def load_reference(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """With eager attention, as the fused kind skips logit caps."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText

@@ -92,7 +92,7 @@ class Validation:
             borrowed = _READING_HOOKS - already_off
             # With those layers in both servers, only transformers can judge them.
             can_judge = borrowed and self.use_transformers
-            if not (can_judge and reference.is_quantized(self.model, read_flags(self.flags).revision)):
+            if not (can_judge and self._config().get("quantization_config")):
                 raise
         self.notes.append(
             "SGLang's own layers could not serve this checkpoint (see stock.log), so the stock server kept these "

@@ -45,8 +45,12 @@ def _refusal(runner: Any, is_asked: bool) -> str | None:
         q = Layout(*dense_key((1, layer.tp_q_head_num, layer.qk_head_dim), runner.dtype, keys.device))
         k_cache, v_cache = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
         window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
-        why = aiter_attention.backend_refusal(q, k_cache, v_cache, window, sinks, machine)
-        why = why or (None if is_asked else aiter_attention.backend_needs_check(k_cache))
+        why = aiter_attention.contract_refusal(q, k_cache, v_cache, window, sinks, machine)
+        why = (
+            why
+            or aiter_attention.backend_failure()
+            or (None if is_asked else aiter_attention.backend_needs_check(k_cache))
+        )
         if why := why or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len):
             return why
     return None

@@ -15,11 +15,7 @@ from ...ops.gates import no_aiter
 from ...settings import settings
 from ...utils.layout import dtype_name
 from ..base import AROUND, LAYERS, REPLACE, BuiltModel, Hook, Override
-from ..norm_forms import stock_option
-from .block import attend, can_fuse, is_taken, norm_options, rotates_in_torch, take_blocks
-
-# Released names.
-qwen3_attention, special_option = attend, stock_option
+from .block import can_fuse, is_taken, norm_options, rotates_in_torch, take_blocks
 
 
 def apply_qk_norm_rope(
@@ -61,16 +57,15 @@ def set_kv_buffer(
 
 
 def _has_fused_step(layer: Any, machine: Machine) -> bool:
-    """Whether this attention module is one of `attention_block`'s, or calls `apply_qk_norm_rope` in a fusable form."""
+    """Whether this attention module is one of `block`'s, or calls `apply_qk_norm_rope` in a fusable form."""
     asks = hasattr(layer, "use_jit_qk_norm_rope") and can_fuse(layer.q_norm, layer.k_norm, layer.rotary_emb)
     return asks or is_taken(layer, machine)
 
 
-def fuses_its_norms(layer: Any, machine: Machine | None = None) -> bool:
+def fuses_its_norms(layer: Any, machine: Machine) -> bool:
     """Whether this attention module never calls its norm and RoPE modules."""
     if "qk_rope" not in settings().hooks or get_exec().graph.enable_torch_compile:
         return False
-    machine = machine or Machine.detect()
     # `apply_qk_norm_rope` leaves the positions of images to them.
     return is_taken(layer, machine) or (_has_fused_step(layer, machine) and not hasattr(layer.rotary_emb, "axis_map"))
 

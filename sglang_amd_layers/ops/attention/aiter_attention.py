@@ -57,13 +57,6 @@ def backend_failure() -> str | None:
     return next((f"disabled by a check on this machine: {why}" for why in disabled if why), None)
 
 
-def backend_refusal(
-    q: Layout, k_cache: Layout, v_cache: Layout, window: int, sinks: bool, machine: Machine
-) -> str | None:
-    """The contract, and then what the checks saw of these kernels here."""
-    return contract_refusal(q, k_cache, v_cache, window, sinks, machine) or backend_failure()
-
-
 def needs_check(k_cache: Layout) -> str | None:
     """In a torch model of it, that is an error of 5 to 9%."""
     return (

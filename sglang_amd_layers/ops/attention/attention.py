@@ -210,11 +210,18 @@ def _result(q: Tensor, values: Tensor) -> Tensor:
     return q.new_empty((*q.shape[:-1], values.shape[-1]))
 
 
+@DECODE.entry_point
 @custom_op("decode_attention", fake=lambda q, k_cache, v_cache, *_: _result(q, v_cache))
-def _decode(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, scale: float | None,
-    window: int | None, logit_cap: float, sinks: Tensor | None, k_scale: float, v_scale: float, route: str | None,
+def decode_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, *,
+    scale: float | None = None, route: str | None = None, window: int | None = None, logit_cap: float = 0.0,
+    sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
 ) -> Tensor:  # fmt: skip
+    """Request i attends to the slots kv_indices[kv_indptr[i]:kv_indptr[i + 1]], oldest first; with none, gets zeros.
+
+    `window` keeps that many newest keys. Cached keys and values are multiplied by `k_scale` and `v_scale`.
+    Values may have another size than keys. For MLA, pass `k_cache[..., :512]` as `v_cache`.
+    """
     kv_indices = _index("kv_indices", kv_indices, q)
     run = DECODE.select_by_name(
         route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), window=window,
@@ -228,12 +235,19 @@ def _decode(
     return out
 
 
+@EXTEND.entry_point
 @custom_op("extend_attention", fake=lambda q, k, v, *_: _result(q, v))
-def _extend(
+def extend_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
-    kv_indices: Tensor, scale: float | None, window: int | None, logit_cap: float, sinks: Tensor | None,
-    k_scale: float, v_scale: float, route: str | None, causal: bool = True,
+    kv_indices: Tensor, *, scale: float | None = None, route: str | None = None, window: int | None = None,
+    logit_cap: float = 0.0, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    causal: bool = True,
 ) -> Tensor:  # fmt: skip
+    """Attention of request i's tokens, qo_indptr[i]:qo_indptr[i + 1], over its prefix and themselves.
+
+    `kv_indices` lists the cached prefix only, and the cache is not written. Options are those of `decode_attention`.
+    With `causal=False` a token also sees the ones after it.
+    """
     run = EXTEND.select_by_name(
         route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), k=layout_key(k),
         v=layout_key(v),
@@ -247,33 +261,3 @@ def _extend(
             raise ValueError("qo_indptr lists no request, but q holds tokens.")
         run(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, scoring, out)
     return out
-
-
-@DECODE.entry_point
-def decode_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, *,
-    scale: float | None = None, route: str | None = None, window: int | None = None, logit_cap: float = 0.0,
-    sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
-) -> Tensor:  # fmt: skip
-    """Request i attends to the slots kv_indices[kv_indptr[i]:kv_indptr[i + 1]], oldest first; with none, gets zeros.
-
-    `window` keeps that many newest keys. Cached keys and values are multiplied by `k_scale` and `v_scale`.
-    Values may have another size than keys. For MLA, pass `k_cache[..., :512]` as `v_cache`.
-    """
-    return _decode(q, k_cache, v_cache, kv_indptr, kv_indices, scale, window, logit_cap, sinks, k_scale, v_scale, route)
-
-
-@EXTEND.entry_point
-def extend_attention(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
-    kv_indices: Tensor, *, scale: float | None = None, route: str | None = None, window: int | None = None,
-    logit_cap: float = 0.0, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
-    causal: bool = True,
-) -> Tensor:  # fmt: skip
-    """Attention of request i's tokens, qo_indptr[i]:qo_indptr[i + 1], over its prefix and themselves.
-
-    `kv_indices` lists the cached prefix only, and the cache is not written. Options are those of `decode_attention`.
-    With `causal=False` a token also sees the ones after it.
-    """
-    tensors = q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices
-    return _extend(*tensors, scale, window, logit_cap, sinks, k_scale, v_scale, route, causal)

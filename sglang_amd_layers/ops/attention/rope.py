@@ -53,17 +53,8 @@ def stock_qk_rope_reason(machine: Machine) -> str | None:
     return None
 
 
-@custom_op("qk_rope", mutates=ROPE_MUTATES)
-def _qk_rope(
-    q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, neox: bool, q_weight: Tensor | None,
-    k_weight: Tensor | None, eps: float, v: Tensor | None, k_cache: Tensor | None, v_cache: Tensor | None,
-    slots: Tensor | None, route: str | None, shift: float = 0.0, norm_v: bool = False, axes: Tensor | None = None,
-) -> None:  # fmt: skip
-    run = QK_ROPE.select(layout_key(q), layout_key(k), layout_key(cos_sin), layout_key(k_cache), route)
-    run(q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, shift, norm_v, axes)
-
-
 @QK_ROPE.entry_point
+@custom_op("qk_rope", mutates=ROPE_MUTATES)
 def qk_rope(
     q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, *, neox: bool = True, q_weight: Tensor | None = None,
     k_weight: Tensor | None = None, eps: float = 1e-6, v: Tensor | None = None, k_cache: Tensor | None = None,
@@ -83,10 +74,9 @@ def qk_rope(
         slots, axes = (None if index is None else index.contiguous() for index in (slots, axes))
         # A graph's buffer of positions is wider than its batch, and need not be copied for that.
         positions = positions if positions.stride(-1) == 1 else positions.contiguous()
-        _qk_rope(
-            q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, route,
-            float(shift), norm_v, axes,
-        )  # fmt: skip
+        run = QK_ROPE.select(layout_key(q), layout_key(k), layout_key(cos_sin), layout_key(k_cache), route)
+        shift = float(shift)
+        run(q, k, cos_sin, positions, neox, q_weight, k_weight, eps, v, k_cache, v_cache, slots, shift, norm_v, axes)
 
 
 @dataclass(frozen=True)

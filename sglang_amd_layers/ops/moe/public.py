@@ -50,17 +50,8 @@ def _arguments(**given: Any) -> Arguments:
     }  # fmt: skip
 
 
-@custom_op("experts", fake=fake_experts)
-def _experts(
-    x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, gate_up_scale: Tensor | None,
-    down_scale: Tensor | None, gate_up_zero: Tensor | None, down_zero: Tensor | None, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, activation: str, alpha: float, limit: float, interleaved: bool, route: str | None,
-) -> Tensor:  # fmt: skip
-    """A custom op takes no tensor by keyword alone."""
-    return routed_experts(**_arguments(**locals()))
-
-
 @EXPERTS.adapted(_arguments)
+@custom_op("experts", fake=fake_experts)
 def experts(
     x: Tensor, shares: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, *,
     gate_up_scale: Tensor | None = None, down_scale: Tensor | None = None,
@@ -77,5 +68,4 @@ def experts(
     The "clamped" activation is gpt-oss's, and the only one to use `alpha` and `limit`. "relu2" is Nemotron's, which
     has no gate: `gate_up` is then [experts, width, hidden].
     """
-    tables = gate_up_scale, down_scale, gate_up_zero, down_zero, gate_up_bias, down_bias
-    return _experts(x, shares, ids, gate_up, down, *tables, activation, alpha, limit, interleaved, route)
+    return routed_experts(**_arguments(**locals()))

@@ -117,16 +117,8 @@ ROUTER = Op(
 )
 
 
-@custom_op("choose_experts", fake=_fake)
-def _routed(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, groups: int, kept_groups: int,
-    route: str | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    run = ROUTER.select(layout_key(logits), top_k, scoring, renormalize, layout_key(bias), groups, kept_groups, route)
-    return run(logits, top_k, scoring, renormalize, bias, groups, kept_groups) if len(logits) else _fake(logits, top_k)
-
-
 @ROUTER.entry_point
+@custom_op("choose_experts", fake=_fake)
 def choose_experts(
     logits: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = True, bias: Tensor | None = None,
     groups: int = 1, kept_groups: int = 1, *, route: str | None = None,
@@ -136,4 +128,5 @@ def choose_experts(
     `bias` is added to the scores for the choice, and not for the weights. Only the experts of the best `kept_groups`
     can be chosen. A group is as good as its best expert or, with a bias, its best two.
     """
-    return _routed(logits, top_k, scoring, renormalize, bias, groups, kept_groups, route)
+    run = ROUTER.select(layout_key(logits), top_k, scoring, renormalize, layout_key(bias), groups, kept_groups, route)
+    return run(logits, top_k, scoring, renormalize, bias, groups, kept_groups) if len(logits) else _fake(logits, top_k)

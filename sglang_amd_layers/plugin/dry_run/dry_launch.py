@@ -37,6 +37,7 @@ from ...utils.layout import dtype_name
 from .. import arguments, hooks
 from . import absent_gpu, sizing
 from .meta import build, lacks_its_tower
+from .needs import has_huge_pool, needs_of
 
 
 def _as_folder(model: str, scratch: Path) -> str:
@@ -140,12 +141,12 @@ def _cache_notice(given: Any, built: BuiltModel) -> list[str]:
 
 def _judge(request: Request, given: Any, built: BuiltModel, model: Model) -> Description:
     machine = request.machine
-    needs = sizing.needs_of(built, model, given.tp_size)
+    needs = needs_of(built, model, given.tp_size)
     weights_gib = memory.gib(needs.weight_bytes)
     if cause := next(arguments.refusals(given, machine, model), None):
         return refused(cause, weights_gib=weights_gib)
     fit = sizing.fit(request, given, built, needs, partial(_resolved, given, machine, model, config=built.config))
-    model = replace(model, huge_pool=machine.hardware.is_amd and sizing.has_huge_pool(model, fit.kv_tokens or 0))
+    model = replace(model, huge_pool=machine.hardware.is_amd and has_huge_pool(model, fit.kv_tokens or 0))
     refusals = list(dict.fromkeys(site.refusal for site in model.sites if site.refusal))
     # Of a model that cannot start, only the shortfall is told. Advice on making it fit would mislead.
     shortfall = fit.why[:1] if fit.fits is False else []

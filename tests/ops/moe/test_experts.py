@@ -8,6 +8,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from sglang_amd_layers import Machine, choose_experts, experts, explain, pack_mxfp4_weight
 from sglang_amd_layers.kernels.moe.pairs import launch_sort
+from sglang_amd_layers.ops.moe.examples import example
+from sglang_amd_layers.ops.moe.experts import layer_experts
+from sglang_amd_layers.routing.examples import Tensors
 from sglang_amd_layers.routing.op import call_of
 from tests.support import DEVICE, HALF, assert_close, meta, quantized_integers, randn
 
@@ -140,6 +143,28 @@ def test_they_are_custom_ops_under_torch_compile():
 
     arguments = randn(5, 64), randn(5, 4), *plain(4)
     assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(*arguments), layer(*arguments))
+
+
+def test_a_layers_call_is_one_too():
+    make = Tensors(torch.float16, torch.float16, torch.device(DEVICE))
+    arguments = example(make, 5, experts=3, top_k=2, hidden=64, width=32, format="int4 1x32 float16 zero_point")
+
+    def layer(x):
+        return layer_experts(**arguments | {"x": x}, batch_invariant=False)
+
+    x = arguments["x"]
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("route", ROUTES)
+def test_gpt_oss_clamps_its_gate_and_its_up_projection(route, tokens):
+    x, (gate_up, down), (weights, ids) = 2 * randn(tokens, 64), plain(1), choices(tokens, 1, 1)
+    gate, up = (x.double() @ gate_up[0].double().T).chunk(2, 1)
+    gate, up = gate.clamp(max=1.5), up.clamp(-1.5, 1.5)
+    exact = (gate * (1.25 * gate).sigmoid() * (up + 1)) @ down[0].double().T
+    result = experts(x, weights, ids, gate_up, down, activation="clamped", alpha=1.25, limit=1.5, route=route)
+    assert_close(result, exact, roundings=4)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
-"""Counts the memory that a built model's weights take."""
+"""Counts the memory that a built model needs: its weights, and each token's and request's share of the caches."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from sglang.srt.layers.linear import LinearBase
@@ -12,19 +12,11 @@ from ...layers.base import BuiltModel
 from ...layers.linear import is_unquantized
 from ...layers.quantization.int_weights import int_scheme
 from ...layers.schemes import is_left_unloaded
+from ...models.model import Model
+from ...models.sites import Site
 from ...ops.quantization.copying import COPY_BYTES
-
-
-class Weights(NamedTuple):
-    """Named as in `preflight.memory.Needs`."""
-
-    weight_bytes: int
-    loading_bytes: int
-    linear_bytes: int
-    linear_elements: int
-    copy_bytes: int
-    """The largest 16-bit copy that a quantized layer may make for one call."""
-    widest: int
+from ...preflight import memory
+from ...routing.examples import HUGE_BYTES
 
 
 def _bytes(modules: Iterable[Any]) -> int:
@@ -40,6 +32,7 @@ def _repacking_adds(layers: Iterable[Any]) -> int:
 
 
 def _copy_bytes(layer: Any, itemsize: int) -> int:
+    """The 16-bit copy that a quantized layer may make for one call."""
     if scheme := int_scheme(layer):
         return min(scheme.packing.n * scheme.packing.k * itemsize, COPY_BYTES)
     is_quantized = isinstance(layer, LinearBase) and not is_unquantized(layer)
@@ -67,7 +60,31 @@ def _quantized_at_load(layer: Any) -> bool:
     return getattr(config, "is_checkpoint_fp8_serialized", None) is False
 
 
-def weights_of(built: BuiltModel) -> Weights:
+def _kv_row_bytes(site: Site) -> int:
+    return site.facts["kv_heads"] * site.facts["head"] * getattr(torch, site.facts["kv_dtype"]).itemsize
+
+
+def _attention_sites(model: Model) -> list[Site]:
+    return [site for site in model.sites if site.op == "decode_attention"]
+
+
+def _kv_bytes(site: Site) -> int:
+    """A latent cache keeps no values of its own."""
+    values = 0 if site.facts.get("latent") else site.facts.get("value_head", site.facts["head"])
+    return site.count * _kv_row_bytes(site) * (site.facts["head"] + values) // site.facts["head"]
+
+
+def _state_bytes(built: BuiltModel) -> int:
+    layout = getattr(built.config.hf_text_config, "mamba2_cache_params", None)
+    return layout.mamba_cache_per_req if layout else 0
+
+
+def has_huge_pool(model: Model, tokens: int) -> bool:
+    # With a margin, since the server's pool may come out a little larger.
+    return tokens * max(map(_kv_row_bytes, _attention_sites(model)), default=0) > 0.9 * HUGE_BYTES
+
+
+def needs_of(built: BuiltModel, model: Model, tp_size: int) -> memory.Needs:
     layers = [named.module for named in built.modules(LinearBase | FusedMoE) if not named.in_tower]
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
@@ -76,13 +93,21 @@ def weights_of(built: BuiltModel) -> Weights:
     saved = sum(elements[layer] * (itemsize - 1) for layer in layers if _quantized_at_load(layer))
     # Counted as the checkpoint has them, in half a byte.
     unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))
-    return Weights(
+    copies = [_copy_bytes(named.module, itemsize) for named in built.modules() if not named.in_tower]
+    config = built.config
+    return memory.Needs(
         weight_bytes=loading - unfilled - saved,
         loading_bytes=loading - unfilled,
         linear_bytes=_bytes(layers) + _repacking_adds(dense) - unfilled - saved,
         linear_elements=sum(elements.values()),
-        copy_bytes=max(
-            (_copy_bytes(named.module, itemsize) for named in built.modules() if not named.in_tower), default=0
-        ),
-        widest=max(map(_outputs, layers), default=0),
+        passing_bytes=max(copies, default=0) + (memory.ENCODER_BYTES if config.is_multimodal else 0),
+        token_bytes=memory.token_bytes(config.hidden_size, max(map(_outputs, layers), default=0), itemsize),
+        kv_bytes=sum(map(_kv_bytes, _attention_sites(model))),
+        fp8_kv=built.kv_dtype.itemsize == 1,
+        vocab=config.vocab_size,
+        context=config.context_len,
+        q_heads=config.num_attention_heads or 0,
+        kv_heads=config.get_total_num_kv_heads() or 1,
+        tp_size=tp_size,
+        state_bytes=_state_bytes(built),
     )
