@@ -43,7 +43,7 @@ def main() -> int:
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not {args.json}")
     print(f"# Estimated cost on AMD GPUs\n\nMade by `{parser.prog}` with Triton {triton.__version__}.")
-    print("Nothing here was timed. Read the [method](../../docs/amd-cost.md).")
+    print("Nothing here was timed. Read the [method](../../docs/results/amd-cost.md).")
     results, problems = [], []
     for card in (CARDS[target] for target in args.targets):
         ratings = survey(card)

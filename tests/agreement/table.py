@@ -11,7 +11,7 @@ from sglang_amd_layers.utils.markdown import table
 from tests.agreement.cases import DEFAULT
 from tests.support import ROOT
 
-MANUAL = ROOT / "docs" / "architectures.md"
+MANUAL = ROOT / "docs" / "reference" / "architectures.md"
 _TABLE = re.compile(r"(?<=<!-- The sweep writes what follows. -->\n).*", re.DOTALL)
 VERIFIED, REPAIRED = "verified", "repaired"
 

@@ -69,7 +69,10 @@ def test_explain_on_fp8(tmp_path, arch, routes):
 def test_the_manual_shows_real_output_of_explain(monkeypatch):
     monkeypatch.chdir(ROOT)
     command = 'explain --model benchmark/qwen3-8b --arch "RX 7900 XTX"'
-    assert f"$ sglang-amd {command}\n{run(*shlex.split(command)).stdout}" in (ROOT / "docs" / "checks.md").read_text()
+    assert (
+        f"$ sglang-amd {command}\n{run(*shlex.split(command)).stdout}"
+        in (ROOT / "docs/reference/checks.md").read_text()
+    )
 
 
 def test_serve_prints_the_plan_and_the_exact_command():
