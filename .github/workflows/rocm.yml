@@ -25,7 +25,7 @@ jobs:
           too_large = json.load(open(sys.argv[1]))["verdict"]["fits"] is False
           print("MODEL=Qwen/Qwen3-1.7B" if too_large else "MODEL=Qwen/Qwen3-8B")
           END
-      - name: Fail if a default route is barred
+      - name: Fail if a default route is disabled
         run: .venv/bin/sglang-amd doctor --strict --model "$MODEL"
       - name: Test the ops, and hold the AITER double to the real one
         run: .venv/bin/pytest tests/ops tests/routing/test_routing.py

@@ -71,7 +71,7 @@ def test_the_manual_shows_real_output_of_explain(monkeypatch):
     command = 'explain --model benchmark/qwen3-8b --arch "RX 7900 XTX"'
     assert (
         f"$ sglang-amd {command}\n{run(*shlex.split(command)).stdout}"
-        in (ROOT / "docs/reference/checks.md").read_text()
+        in (ROOT / "docs/reference/commands.md").read_text()
     )
 
 

@@ -10,8 +10,13 @@ _written = set()
 _NOT_FACTS = ("in_backend", "torch_only", "batch_invariant", "has_stock", "kv_indices")
 
 
+def _as_text(value):
+    """A format's decoder is passed to a kernel, and the interpreter would print its address."""
+    return f"{value.fn.__module__}.{value.fn.__name__}" if hasattr(value, "fn") else str(value)
+
+
 def write(*entry):
-    if (line := json.dumps(entry, default=str)) not in _written:
+    if (line := json.dumps(entry, default=_as_text)) not in _written:
         _written.add(line)
         with Path(os.environ["CALL_LOG"], f"{os.getpid()}.jsonl").open("a") as file:
             print(line, file=file)

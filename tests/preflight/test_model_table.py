@@ -1,4 +1,4 @@
-"""The README's table of models, against `explain` and the tests that it counts as evidence."""
+"""The manual's table of models, against `explain` and the tests that it counts as evidence."""
 
 import subprocess
 import sys
@@ -23,13 +23,13 @@ _GEMMA_4 = {
 }  # fmt: skip
 _FAMILY = "test_families.py::test_on_a_simulated_radeon[{}-gfx1100"
 _EXPERTS = "TestOnASimulatedRadeon::test_a_checkpoint_agrees_with_transformers[{}]"
-# (model, format) in the README -> the config, and the GPU test that serves a small model of its family and format.
+# (model, format) in the table -> the config, and the GPU test that serves a small model of its family and format.
 ROWS = {
     ("Llama-3.2-3B", "16-bit"): ("Llama-3.2-3B", None, {}, "nothing_but_the_flag[gfx1100-llama]"),
     ("Qwen3-8B", "16-bit"): ("Qwen3-8B", None, {}, "nothing_but_the_flag[gfx1100-qwen3]"),
     ("Qwen3-8B", "FP8"): ("Qwen3-8B", "fp8", {}, "test_fp8_weights[block]"),
-    ("Qwen3-8B", "4-bit"): ("Qwen3-8B", "awq", {}, "agrees_with_its_twin[awq-"),
-    ("Qwen3-32B", "4-bit"): ("Qwen3-32B", "awq", {}, "agrees_with_its_twin[awq-"),
+    ("Qwen3-8B", "4-bit"): ("Qwen3-8B", "awq", {}, "agrees_with_its_float_copy[awq-"),
+    ("Qwen3-32B", "4-bit"): ("Qwen3-32B", "awq", {}, "agrees_with_its_float_copy[awq-"),
     ("Qwen3-30B-A3B", "16-bit"): ("Qwen3-30B-A3B", None, {}, _EXPERTS.format("qwen3_moe")),
     ("Qwen3-30B-A3B", "FP8"): ("Qwen3-30B-A3B", "fp8", {}, _EXPERTS.format("fp8 block")),
     ("Qwen3-30B-A3B", "4-bit"): ("Qwen3-30B-A3B", "awq", {}, _EXPERTS.format("moe-awq")),
@@ -49,10 +49,14 @@ ROWS = {
 _LIGHT = ("norm", "RoPE", "KV write", "activation", "router", "encoder", "masked attention", "linear attention")
 
 
-def published():
-    lines = [line for line in (ROOT / "README.md").read_text().splitlines() if line.count("|") == 11]
+def table_in(page, columns):
+    lines = [line for line in (ROOT / page).read_text().splitlines() if line.count("|") == columns + 1]
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {(row["Model"], row["Format"]): row for row in (dict(zip(header, row, strict=True)) for row in rows)}
+
+
+def published():
+    return table_in("docs/guide/will-it-fit.md", 10)
 
 
 def folder_of(folder, key):
@@ -71,6 +75,11 @@ def who_runs_it(answer):
 
 def test_every_row_is_checked():
     assert list(published()) == list(ROWS)
+
+
+def test_the_readme_repeats_some_of_them():
+    short, whole = table_in("README.md", 4), published()
+    assert short and all(row.items() <= whole[key].items() for key, row in short.items())
 
 
 @pytest.mark.full
