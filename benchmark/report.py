@@ -114,9 +114,8 @@ def main() -> None:
     results = kernels["results"]
     limit = args.terabytes_per_second * 1e12 if args.terabytes_per_second else results["copy_bytes_per_second"]
     versions = ", ".join(f"{name} {version}" for name, version in kernels["versions"].items() if version)
-    print(
-        "# Benchmark results\n\nMade by `python -m benchmark.report`. Read the [method](../../docs/results/performance.md)."
-    )
+    print("# Benchmark results\n")
+    print("Made by `python -m benchmark.report`. Read the [method](../../docs/results/performance.md).")
     print(f"{kernels['device']}, routed as {kernels['routed_as']}; {versions}.")
     print(f"Kernel times are in microseconds, and `triton` is ours. The limit is {limit / 1e12:.2f} TB/s.\n")
     sections = [kernel_section(title, results[grid], limit) for grid, title in TITLES.items() if grid in results]
