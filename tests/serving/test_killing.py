@@ -46,7 +46,7 @@ def test_sigterm_of_sglangs_launcher_leaves_nothing(tmp_path):
     assert survivors(launch_command(checkpoints.seeded(tmp_path), []), {}, signal.SIGTERM) == []
 
 
-@pytest.mark.parametrize("child, count", [("plugin.describer", 1), ("spawn_main", 2)], ids=["describing", "starting"])
+@pytest.mark.parametrize("child, count", [("dry_run.describer", 1), ("spawn_main", 2)], ids=["describing", "starting"])
 def test_sigkill_of_serve_leaves_nothing(tmp_path, child, count):
     command = [sys.executable, "-m", "sglang_amd_layers.cli", "serve", checkpoints.seeded(tmp_path)]
     assert survivors(command, {}, signal.SIGKILL, child, count) == []
