@@ -48,7 +48,7 @@ def instinct(pretend, monkeypatch):
             judged.append(task)
             yield judge(task, cases[task.index])
 
-    for module in (runner, plan):
+    for module in (plan, before_serving, retry):
         monkeypatch.setattr(module, "each_outcome", each_outcome)
     return judged
 
