@@ -15,7 +15,7 @@ _OUTSIDE = ("sglang.", "transformers.")
 _DEEPSEEK = "srt.models.deepseek_common"
 # What no `Hook` and no base class names: each file of ours, and what it patches, copies or works around in SGLang.
 UNHOOKED = {
-    "layers/architectures": [
+    "fixes/architectures": [
         "srt.layers.pooler.Pooler",
         "srt.layers.rotary_embedding.rope_variant.DynamicNTKScalingRotaryEmbedding",
         "srt.layers.rotary_embedding.rope_variant.Phi3LongRoPEScaledRotaryEmbedding",
