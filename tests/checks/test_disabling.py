@@ -32,6 +32,9 @@ NARROW = ModelShapes(hidden=64, intermediate=64, q_heads=2, kv_heads=1, head=64,
 WIDE = replace(NARROW, hidden=192)
 NORM = "rms_norm", "aiter"
 
+# Every kernel is defined now, before a fixture turns Triton's interpreter off.
+all_ops()
+
 
 @pytest.fixture
 def instinct(pretend, monkeypatch):
