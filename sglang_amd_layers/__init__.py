@@ -4,30 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .hardware.machine import Machine
-    from .ops.attention.attention import decode_attention, extend_attention
-    from .ops.gemm.linear import linear
-    from .ops.moe.public import experts
-    from .ops.moe.router import choose_experts
-    from .ops.norm import rms_norm
-    from .ops.quantization.public import fp8_linear, int_linear, pack_int_weight, pack_mxfp4_weight
-    from .routing.op import Decision, explain
-
-__all__ = [
-    "Decision",
-    "Machine",
-    "choose_experts",
-    "decode_attention",
-    "experts",
-    "explain",
-    "extend_attention",
-    "fp8_linear",
-    "int_linear",
-    "linear",
-    "pack_int_weight",
-    "pack_mxfp4_weight",
-    "rms_norm",
-]
+    from .hardware.machine import Machine as Machine
+    from .ops.attention.attention import decode_attention as decode_attention
+    from .ops.attention.attention import extend_attention as extend_attention
+    from .ops.gemm.linear import linear as linear
+    from .ops.moe.public import experts as experts
+    from .ops.moe.router import choose_experts as choose_experts
+    from .ops.norm import rms_norm as rms_norm
+    from .ops.quantization.public import fp8_linear as fp8_linear
+    from .ops.quantization.public import int_linear as int_linear
+    from .ops.quantization.public import pack_int_weight as pack_int_weight
+    from .ops.quantization.public import pack_mxfp4_weight as pack_mxfp4_weight
+    from .routing.op import Decision as Decision
+    from .routing.op import explain as explain
 
 # Resolved on first use: every SGLang process and `sglang-amd --help` import this package, and torch takes seconds.
 _HOMES = {
@@ -45,6 +34,7 @@ _HOMES = {
     "pack_mxfp4_weight": "ops.quantization.public",
     "rms_norm": "ops.norm",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

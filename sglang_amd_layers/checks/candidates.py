@@ -47,13 +47,7 @@ def _aiter_decode(arguments: Arguments) -> Run:
     q, keys, values, indptr, indices = (arguments[name] for name in _DECODE)
     scoring, out, lengths = _scoring(arguments), torch.empty_like(q), indptr.diff().tolist()
     # SGLang's backend has no empty requests, and its timing should not pay for them.
-    launch = aiter_attention.prepare_decode(q, keys, values, indptr, indices, scoring, out, max(lengths), 0 in lengths)
-
-    def run() -> Tensor:
-        launch()
-        return out
-
-    return run
+    return aiter_attention.prepare_decode(q, keys, values, indptr, indices, scoring, out, max(lengths), 0 in lengths)
 
 
 def _aiter_extend(arguments: Arguments) -> Run:

@@ -12,7 +12,7 @@ from typer import Option
 from ..errors import UserError
 from ..models.config_file import check_limits, read_config
 from ..server.flags import read_flags
-from ..server.spellings import spellings
+from ..server.spellings import current_spellings, spellings
 from ..settings import API_KEY
 
 if TYPE_CHECKING:
@@ -101,15 +101,9 @@ class SglangFlags:
         if not named.model_path:
             raise UserError("Name the model first, as in `Qwen/Qwen3-8B --port 9000`, or pass it as --model-path.")
         self.model: str = named.model_path
+        self.spelled_out = current_spellings(self.flags)
         self.read = read_flags(self.spelled_out)
         check_limits(self.model, self.read.revision)
-
-    @property
-    def spelled_out(self) -> list[str]:
-        """The flags as the server gets them."""
-        from ..server.launch import current_spellings
-
-        return current_spellings(self.flags)
 
     @property
     def rewrites(self) -> list[str]:

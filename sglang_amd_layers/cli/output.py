@@ -21,6 +21,7 @@ from rich.table import Table
 
 from ..errors import UserError, one_line, printable
 from ..server.keys import hide_from_ps
+from ..utils.files import write_atomically
 from ..utils.processes import unwind_on_sigterm
 from ..utils.redaction import hide, secrets_in
 
@@ -71,6 +72,11 @@ def new_folder(given: Path | None, default_parent: str) -> Path:
     if any(given.iterdir()):
         raise UserError(f"{given} is not empty. Pass a new folder as --output, so that no report is overwritten.")
     return given
+
+
+def save_report(folder: Path, report: Any, markdown: str) -> None:
+    write_atomically(folder / "report.json", msgspec.json.format(msgspec.json.encode(report)))
+    write_atomically(folder / "report.md", markdown.encode())
 
 
 def print_line(text: str) -> None:

@@ -2,16 +2,14 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 import typer
 
 from ..errors import one_line
-from ..utils.files import write_atomically
 from ..utils.markdown import as_text, table
 from ..utils.redaction import anonymous
 from . import options
 from .doctor import check_routes, compared, conclusion, findings_of
-from .output import new_folder, print_json, progress_bar
+from .output import new_folder, print_json, progress_bar, save_report
 
 if TYPE_CHECKING:
     from ..hardware.machine import Machine
@@ -136,8 +134,8 @@ def report(
         "seconds": round(time.monotonic() - started),
         "notes": [anonymous(note) for note in dict.fromkeys(notes)],
     }
-    write_atomically(folder / "report.json", msgspec.json.format(msgspec.json.encode(result)))
-    write_atomically(folder / "report.md", (markdown := as_markdown(result)).encode())
+    markdown = as_markdown(result)
+    save_report(folder, result, markdown)
     if json:
         print_json(result)
     else:

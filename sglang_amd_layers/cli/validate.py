@@ -5,7 +5,7 @@ import typer
 
 from ..errors import UserError
 from . import options
-from .output import new_folder, print_json, progress_bar
+from .output import new_folder, print_json, progress_bar, save_report
 
 
 def validate(
@@ -48,7 +48,7 @@ def validate(
     )  # fmt: skip
     validation.run()
     result = report.as_dict(validation, versions(Machine.detect()), [note] if note else [])
-    report.write(validation, result)
+    save_report(validation.folder, result, report.as_markdown(result))
     if json:
         print_json(result)
     else:

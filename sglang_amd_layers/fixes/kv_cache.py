@@ -9,9 +9,23 @@ from sglang.srt.runtime_context import get_model
 from torch import Tensor
 
 from ..layers.base import AFTER, AROUND, Hook
+from ..layers.checkpoint.choice import headers_in
 from ..utils.layout import FP8_DTYPES
 
 Scale = Tensor | float | None
+
+
+def widen_an_unscaled_cache(model: Any) -> None:
+    """SGLang would round to FP8 even where the scales cannot be had. Qwen3 and GLM make no room for them."""
+    config = getattr(model, "quant_config", None)
+    if not getattr(config, "kv_cache_quant_algo", None):
+        return
+    has_room = all(layer.k_scale is not None for layer in model.modules() if isinstance(layer, RadixAttention))
+    is_compressed_tensors, headers = hasattr(config, "kv_cache_scheme"), headers_in(config)
+    # Other formats may mean a scale of 1 by storing none.
+    is_absent = is_compressed_tensors and headers and not any("k_scale" in parts for parts in headers.layers.values())
+    if not has_room or is_absent:
+        setattr(config, "kv_cache_scheme" if is_compressed_tensors else "kv_cache_quant_algo", None)
 
 
 def settle_scales(result: None, runner: Any) -> None:

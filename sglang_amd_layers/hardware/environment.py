@@ -130,7 +130,7 @@ def _rocm(machine: Machine) -> list[Item]:
     if needs_simple_protocol(machine, targets.count(machine.target.name)):
         protocol = os.environ.get("NCCL_PROTO") or "Simple"
         fix = f"RCCL is reported to hang between {machine.target.name} cards. Unset it, and a server uses Simple."
-        items.append(_judged("NCCL_PROTO", protocol, None if protocol.lower() == "simple" else fix, "warning"))
+        items.append(_judged("NCCL_PROTO", protocol, warning=None if protocol.lower() == "simple" else fix))
     if problem := probe("sgl_kernel").problem:
         items.append(
             Item(
@@ -159,12 +159,9 @@ def _library(label: str, name: str, machine: Machine, useful: bool) -> Item:
     )
 
 
-def _judged(name: str, value: str, problem: str | None, status: str = "error") -> Item:
-    return Item(name, value, status, problem) if problem else Item(name, value)
-
-
-def _graded(name: str, value: str, error: str | None, warning: str | None) -> Item:
-    return _judged(name, value, error or warning, "error" if error else "warning")
+def _judged(name: str, value: str, error: str | None = None, warning: str | None = None) -> Item:
+    problem = error or warning
+    return Item(name, value, "error" if error else "warning", problem) if problem else Item(name, value)
 
 
 def survey(machine: Machine) -> list[Item]:
@@ -174,8 +171,8 @@ def survey(machine: Machine) -> list[Item]:
         _gpu(machine),
         *(_rocm(machine) if torch.version.hip else [Item("ROCm", "none")]),
         _judged("torch", found["torch"], torch_problem(found["torch"])),
-        _graded("Triton", triton or "unknown", triton_refusal(machine), triton and triton_problem(triton)),
-        _graded("SGLang", found.get("sglang", "not installed"), sglang_problem(), untested_sglang()),
+        _judged("Triton", triton or "unknown", triton_refusal(machine), triton and triton_problem(triton)),
+        _judged("SGLang", found.get("sglang", "not installed"), sglang_problem(), untested_sglang()),
     ]
     fixes = {
         "torchvision": "Install it from the index that your torch came from.",

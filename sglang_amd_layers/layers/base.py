@@ -71,10 +71,14 @@ class BuiltModel:
         return iter(sorted(found, key=lambda named: named.in_tower))
 
 
+def scheme_of(layer: Any) -> Any:
+    """What really holds and multiplies a layer's weight. One method, such as compressed-tensors, has many."""
+    return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+
+
 def formats_of(layer: Any) -> Sequence["WeightFormat"]:
     """Those that our reader declared for a linear layer's shards. Empty in 16 bits, and where SGLang's code runs."""
-    reader = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-    return getattr(reader, "weight_formats", ())
+    return getattr(scheme_of(layer), "weight_formats", ())
 
 
 def is_packed(layer: Any) -> bool:

@@ -4,16 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..hardware.libraries import how_to_get
-from .base import BuiltModel
+from .base import BuiltModel, scheme_of
 from .checkpoint.choice import expert_layers, formats_in, stored_format
+from .quantization.stored_config import stored_problem
 
 INSTEAD_FOR_EXPERTS = "Use a 16-bit or FP8 checkpoint of the model."
 Rule = Callable[[Any, BuiltModel], str | None]
-
-
-def scheme_of(layer: Any) -> Any:
-    """What really holds and multiplies a layer's weight. One method, such as compressed-tensors, has many."""
-    return getattr(layer, "scheme", None) or layer.quant_method
 
 
 def is_left_unloaded(layer: Any, built: BuiltModel) -> bool:
@@ -61,10 +57,8 @@ def _with_fp8_unit(scheme: Any, built: BuiltModel) -> str | None:
 
 
 def _awq(scheme: Any, built: BuiltModel) -> str | None:
-    # SGLang never reads this key, and would take any packing for its own.
-    stored = getattr(built.config.hf_config, "quantization_config", None) or {}
-    packing = str(stored.get("version") or "gemm").lower()
-    return None if packing.endswith("gemm") else f"it is packed as {packing}, and SGLang reads gemm only"
+    why = stored_problem(built)
+    return why and why.partition(". ")[0]  # The caller gives the fix.
 
 
 def _gptq(scheme: Any, built: BuiltModel) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..utils.limits import PastLimit, parse_config
+from ..utils.limits import PastLimit, parse_config, read_up_to
 
 MAX_BYTES = 2**24
 
@@ -29,13 +29,7 @@ def _config_path(model: str, revision: str | None) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Pass a folder that holds a config.json.") from error
-    if len(content) > MAX_BYTES:
-        raise PastLimit(f"{path} is over {MAX_BYTES >> 20} MiB, too large to be a config. Pass the model's folder.")
+    content = read_up_to(path, MAX_BYTES, "Pass the model's folder, which holds its config.json.")
     return parse_config(content, path, "Download the model's config again.")
 
 

@@ -1,6 +1,5 @@
 """Which of the host's GPUs a server uses, and how much memory they can give."""
 
-import argparse
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +10,9 @@ from typing import Any
 import psutil
 import torch
 
+from ..errors import UserError
 from ..hardware.machine import GPU_IN_USE, Machine, missing_gpu
+from ..server.flags import read_flags
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -21,10 +22,8 @@ in_use: list[int] = []
 
 def _first() -> int:
     """Known before SGLang is imported: the launcher hands it down, and has it on its command line."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--base-gpu-id", type=int, default=0)
-    with suppress(argparse.ArgumentError):
-        return int(os.environ.get(GPU_IN_USE) or parser.parse_known_args(sys.argv[1:])[0].base_gpu_id)
+    with suppress(UserError):
+        return int(os.environ.get(GPU_IN_USE) or read_flags(sys.argv[1:]).base_gpu_id)
     return 0
 
 

@@ -26,8 +26,6 @@ from ..stand_ins import cpu, toolchain
 from . import arguments, gpus, metrics
 from .guard import guard
 
-_TREE = "sglang.kernels.ops.speculative.tree"
-
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
@@ -49,12 +47,11 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
 
 def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
-    from ..fixes import whole_images
+    from ..fixes import kv_cache, whole_images
     from ..fixes.architectures import modules
     from ..fixes.mla_scales import keep_both_scales
     from ..layers.attention.mla import absorb_rightly
     from ..layers.checkpoint import loading as checkpoint
-    from ..layers.checkpoint.kv_scales import widen_an_unscaled_cache
     from ..layers.moe.scaling import scale_once
     from ..layers.registry import OVERRIDES
     from ..layers.stock_gemms import split_at_the_limit
@@ -65,7 +62,7 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     scale_once(model, Machine.detect())
     keep_both_scales(model)
     split_at_the_limit(model, Machine.detect())
-    widen_an_unscaled_cache(model)
+    kv_cache.widen_an_unscaled_cache(model)
     absorb_rightly(model, Machine.detect())
     for override in OVERRIDES:
         if override.name in settings().hooks:
@@ -94,10 +91,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     if not machine.hardware.is_gpu:
         yield from cpu.HOOKS
     elif machine.target.is_amd and toolchain.no_jit(machine):
-        yield Hook("sglang.kernels.fused_op.BaseFusedOp._auto_backend_candidates", AFTER, toolchain.without_jit)
-        yield Hook(f"{_TREE}.build_tree_kernel_efficient", REPLACE, toolchain.build_tree)
-        yield Hook(f"{_TREE}.verify_tree_greedy", REPLACE, toolchain.verify_tree_greedy)
-        yield Hook(f"{_TREE}.reconstruct_indices_from_tree_mask", REPLACE, toolchain.reconstruct_tree)
+        yield from toolchain.hooks()
 
 
 def apply(hooks: list[Hook]) -> None:

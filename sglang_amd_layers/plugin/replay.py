@@ -60,13 +60,13 @@ def replays_rightly(run: Callable[[int, bool], Tensor], on_any_rank: Callable[[b
     return False
 
 
-def _gathered(value: Any, group: Any) -> list[Any]:
+def gathered(value: Any, group: Any) -> list[Any]:
     return group.all_gather_object(value) if group.world_size > 1 else [value]
 
 
 def _on_any_rank(fact: bool) -> bool:
     """Ranks that share a step must run as many of them."""
-    return any(_gathered(fact, get_parallel().tp_group))
+    return any(gathered(fact, get_parallel().tp_group))
 
 
 def _wrong_graph(graphs: Any) -> str | None:
@@ -123,7 +123,7 @@ def _check(result: None, scheduler: Any) -> None:
         why = f"The decode graphs could not be checked ({error!r}). {SKIP_CHECK}=1 keeps them all the same."
         fault, is_checked = None if settings().skip_check else why, False
     for group in (parallel.tp_group, parallel.pp_group):
-        fault = next(filter(None, _gathered(fault, group)), None)
+        fault = next(filter(None, gathered(fault, group)), None)
     if fault:
         _failed.append(fault)
         for graphs in _runners:

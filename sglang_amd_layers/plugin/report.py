@@ -22,6 +22,7 @@ from ..ops import all_ops
 from ..settings import HOOKS, settings
 from ..stand_ins import modules as stand_ins
 from . import late_checks
+from .replay import gathered
 
 logger = logging.getLogger(__name__)
 
@@ -136,6 +137,5 @@ def _rank_report() -> dict[str, Any]:
 
 def add_routes(reply: Any, scheduler: Any, request: Any) -> None:
     """Follows `Scheduler.get_internal_state`, which every rank of a group runs, though only its first one answers."""
-    group = get_parallel().attn_tp_group
-    ranks = group.all_gather_object(_rank_report()) if group.world_size > 1 else [_rank_report()]
+    ranks = gathered(_rank_report(), get_parallel().attn_tp_group)
     reply.internal_state["amd_layers"] = {"format": 1, "ranks": ranks}

@@ -13,7 +13,7 @@ from ..models.config_file import read_config
 from ..models.dense import dense_sites, kv_dtype_of
 from ..models.model import Model, ModelShapes
 from ..models.sites import Site
-from ..ops.quantization.copying import COPY_BYTES
+from ..ops.quantization.linear import COPY_BYTES
 from ..server.defaults import asked_backends, attention_backend
 from ..server.flags import read_flags
 from . import memory

@@ -16,7 +16,7 @@ from ..ops.attention import aiter_attention
 from ..ops.attention.attention import IN_BACKEND
 from ..ops.quantization.linear import LEFT_TO_AITER
 from ..routing.op import findings, library_of
-from ..server.defaults import Attention, attention_backend, heads_of
+from ..server.defaults import Attention, attention_backend, pool_of
 
 
 @dataclass
@@ -88,7 +88,7 @@ def _routed(site: Site, phase: str, machine: Machine) -> _Outcome | None:
 def _in_backend(ours: _Outcome, site: Site, machine: Machine, attention: Attention) -> _Outcome:
     """Attention's backend is chosen for the whole model, and only ours then asks the op."""
     if attention.backend == "aiter":
-        limit = aiter_attention.max_pool_tokens(heads_of(site.facts).pool, machine) + 1
+        limit = aiter_attention.max_pool_tokens(pool_of(site.facts), machine) + 1
         return _only("aiter", site, attention.why, machine, limit)
     if site.stock:
         return ours

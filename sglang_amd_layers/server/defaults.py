@@ -49,22 +49,17 @@ def _has_mla(model: Model | None) -> bool:
     return model is not None and model.shapes.mla
 
 
-class Heads(NamedTuple):
-    q: Layout
-    pool: Layout
+def _one_token(facts: dict[str, Any], heads: str, dtype: str) -> Layout:
+    return Layout(*dense_key((1, facts[heads], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
 
 
-def heads_of(facts: dict[str, Any]) -> Heads:
+def pool_of(facts: dict[str, Any]) -> Layout:
     """Of one token at an attention site."""
-
-    def layout(heads: str, dtype: str) -> Layout:
-        return Layout(*dense_key((1, facts[heads], facts["head"]), getattr(torch, facts[dtype]), torch.device("meta")))
-
-    return Heads(layout("q_heads", "dtype"), layout("kv_heads", "kv_dtype"))
+    return _one_token(facts, "kv_heads", "kv_dtype")
 
 
 def _site_refusal(facts: dict[str, Any], machine: Machine) -> str | None:
-    q, pool = heads_of(facts)
+    q, pool = _one_token(facts, "q_heads", "dtype"), pool_of(facts)
     return aiter_attention.contract_refusal(q, pool, pool, facts["window"], bool(facts["sinks"]), machine)
 
 
@@ -111,7 +106,7 @@ def attention_backend(machine: Machine, model: Model | None, asked: str | None =
         unchecked = "no check covers AITER's MLA attention"
         return Attention("triton", unchecked) if ours else Attention(None, "MLA stays on SGLang's own choice")
     for facts in _attention_facts(model):
-        if why := aiter_attention.backend_needs_check(heads_of(facts).pool):
+        if why := aiter_attention.backend_needs_check(pool_of(facts)):
             return Attention("triton", why)
     if ours and aiter_attention.lost_to_ours():
         return Attention("triton", "faster than AITER's when tuned here")

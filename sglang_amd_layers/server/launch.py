@@ -16,7 +16,7 @@ from ..utils.processes import supervised
 from ..utils.redaction import hide, secrets_in
 from .client import Client
 from .keys import split_off
-from .spellings import spellings
+from .spellings import current_spellings
 
 _TAIL_LINES = 30
 
@@ -29,10 +29,6 @@ class ServerFailed(UserError):
     def __str__(self) -> str:
         # Indented, so that no line of the log passes for one of ours.
         return "\n  ".join([super().__str__(), *map(printable, self.tail)])
-
-
-def current_spellings(flags: Sequence[str]) -> list[str]:
-    return [word for spelling in spellings(flags) for word in spelling.current if word != FLAG]
 
 
 def launch_command(model: str, flags: Sequence[str]) -> list[str]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
+from ..settings import FLAG
 from .flags import DP_SIZE, read_flags
 
 # old -> new. Any values follow as they were.
@@ -44,13 +44,6 @@ VALUES = {
 }
 
 
-class Spelling(NamedTuple):
-    """A flag with its values."""
-
-    typed: list[str]
-    current: list[str]
-
-
 def _each_flag(words: Sequence[str]) -> Iterator[list[str]]:
     starts = [at for at, word in enumerate(words) if at == 0 or word.startswith("--")]
     return (list(words[start:end]) for start, end in pairwise([*starts, len(words)]))
@@ -66,5 +59,10 @@ def _current(typed: list[str], all_words: list[str]) -> list[str]:
     return [RENAMED.get(name, name) + equals + renewed.get(joined, joined), *(renewed.get(v, v) for v in values)]
 
 
-def spellings(words: Sequence[str]) -> list[Spelling]:
-    return [Spelling(typed, _current(typed, list(words))) for typed in _each_flag(words)]
+def spellings(words: Sequence[str]) -> list[tuple[list[str], list[str]]]:
+    """Each flag with its values, as it was typed and as it is spelt now."""
+    return [(typed, _current(typed, list(words))) for typed in _each_flag(words)]
+
+
+def current_spellings(words: Sequence[str]) -> list[str]:
+    return [word for _, current in spellings(words) for word in current if word != FLAG]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
@@ -26,6 +27,17 @@ _LONGEST_KEY = 64
 
 class PastLimit(UserError):
     """The input was understood, and is too large."""
+
+
+def read_up_to(path: Path, limit: int, fix: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {fix}") from error
+    if len(content) > limit:
+        raise PastLimit(f"{path} is over {limit >> 20} MiB, which is the limit. {fix}")
+    return content
 
 
 def _containers(value: Any) -> Iterator[list[Any]]:

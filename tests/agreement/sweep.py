@@ -30,12 +30,12 @@ DEVICE = "gpu" if os.environ.get("REHEARSE_ARCH") else "cpu"
 
 def without_the_repairs():
     from sglang_amd_layers.fixes.architectures import configs, modules
-    from sglang_amd_layers.layers.checkpoint import new_layouts
+    from sglang_amd_layers.layers.checkpoint import repairs
 
     configs.mend = lambda config: None
     configs.KNOW_ONLY_OLDER_ROPE_KEYS.clear()
     modules._REPAIRS.clear()
-    new_layouts._REPAIRS.clear()
+    repairs._REPAIRS.clear()
 
 
 def shared_architectures(reference):

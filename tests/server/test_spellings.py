@@ -1,8 +1,7 @@
 import pytest
 from sglang.srt.server_args import prepare_server_args
 
-from sglang_amd_layers.server.launch import current_spellings
-from sglang_amd_layers.server.spellings import RENAMED, REPLACED, VALUES
+from sglang_amd_layers.server.spellings import RENAMED, REPLACED, VALUES, current_spellings
 
 OLD_VALUES = {
     "--nsa-prefill-backend": ["tilelang"],

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...errors import UserError
 from ...settings import settings
 from ...utils.files import write_atomically
-from ...utils.limits import PastLimit, load_json
+from ...utils.limits import PastLimit, load_json, read_up_to
 from .scoring import strict_answer
 
 _COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
@@ -64,13 +64,7 @@ def _problem(line: str, where: str) -> Problem:
 
 def load_problems(path: Path | None) -> list[Problem]:
     path = path.expanduser() if path else _downloaded()
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Pass a JSON Lines file as --data-path.") from error
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB. Pass a file with fewer problems.")
+    content = read_up_to(path, MAX_BYTES, "Pass a JSON Lines file of problems as --data-path.")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +79,6 @@ def _gptq(stored: Weights, method: Method, zeros_are_less_one: bool = False) -> 
         stored[f"{layer}.weight"] = _weight(layer, codes, zeros, scales.T, groups)
 
 
-def _gptq_v1(stored: Weights, method: Method) -> None:
-    _gptq(stored, method, zeros_are_less_one=True)
-
-
 def _quark(stored: Weights, method: Method) -> None:
     def signed(words: Tensor) -> Tensor:
         nibbles = _awq_fields(words) if method["export"]["pack_method"] == "reorder" else _fields(words, 4)
@@ -155,10 +152,10 @@ _READERS: dict[str, Callable[[Weights, Method], None]] = {
     "fp8": _scaled_bytes,
     "mxfp4": _mxfp4,
     "awq gemm": _awq,
-    "gptq": _gptq_v1,
+    "gptq": partial(_gptq, zeros_are_less_one=True),
     "gptq_v2": _gptq,
     "auto_round": _gptq,
-    "auto_round:auto_gptq": _gptq_v1,
+    "auto_round:auto_gptq": partial(_gptq, zeros_are_less_one=True),
     "auto_round:auto_awq": _awq,
     "quark int4 per_group": _quark,
     **{f"compressed-tensors {name}": _compressed_tensors for name in _COMPRESSED_FORMATS},

@@ -3,14 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-import msgspec
-
 from ...errors import printable
 from ...settings import STOCK
-from ...utils.files import write_atomically
 from ...utils.markdown import as_text, table
 from ...utils.redaction import hide, secrets_in, without_secrets
-from .criteria import ServerResult
 from .validate import Validation
 
 FORMAT = 1
@@ -27,10 +23,6 @@ def _item(check: dict[str, str]) -> list[str]:
 def routes_of(ranks: list[dict[str, Any]]) -> str:
     used = sorted({f"{route['op']}: {route['route']}" for rank in ranks for route in rank["routes"]})
     return ", ".join(used or ["SGLang's own"])
-
-
-def _server(server: ServerResult) -> dict[str, Any]:
-    return {"score": server.score and asdict(server.score), "ranks": server.ranks}
 
 
 def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) -> dict[str, Any]:
@@ -51,7 +43,10 @@ def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) 
             for check in validation.checks
         ],
         "protocol": asdict(validation.protocol),
-        "arms": {name: _server(server) for name, server in validation.servers.items()},
+        "arms": {
+            name: {"score": server.score and asdict(server.score), "ranks": server.ranks}
+            for name, server in validation.servers.items()
+        },
         "versions": versions,
         "notes": [*notes, *validation.notes, *cuts],
     }
@@ -83,8 +78,3 @@ def as_markdown(report: dict[str, Any]) -> str:
     }
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     return "\n".join([*lines, "", *map(as_text, [*sorted(places), f"Versions: {versions}.", *report["notes"]]), ""])
-
-
-def write(validation: Validation, report: dict[str, Any]) -> None:
-    write_atomically(validation.folder / "report.json", msgspec.json.format(msgspec.json.encode(report)))
-    write_atomically(validation.folder / "report.md", as_markdown(report).encode())

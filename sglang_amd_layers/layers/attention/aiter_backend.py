@@ -1,13 +1,11 @@
 """Holds AITER's attention backend against the loaded model and its KV pool, whose size is known only now."""
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec
-from torch import Tensor
 
 from ...errors import UserError
 from ...hardware.machine import Machine
@@ -16,14 +14,6 @@ from ...utils.layout import Layout, dense_key, layout_key
 from ..base import BuiltModel
 
 logger = logging.getLogger(__name__)
-
-
-def layers_and_pools(runner: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
-    """Each attention layer that reads the KV pool, with its K and V buffers."""
-    router = runner.token_to_kv_pool.layer_router
-    for layer in runner.model.modules():
-        if isinstance(layer, RadixAttention) and layer.attn_type.name == "DECODER":
-            yield layer, *router.read(layer.layer_id).kv()
 
 
 def looks_ahead(model: Any, config: Any) -> bool:
@@ -39,19 +29,22 @@ def _refusal(runner: Any, is_asked: bool) -> str | None:
     if looks_ahead(runner.model, runner.model_config):
         return aiter_attention.IS_CAUSAL
     batch = get_exec().graph.cuda_graph_config.decode.max_bs or 1
-    for layer, keys, values in layers_and_pools(runner):
+    for layer in runner.model.modules():
+        if not isinstance(layer, RadixAttention) or layer.attn_type.name != "DECODER":
+            continue
+        keys, values = runner.token_to_kv_pool.layer_router.read(layer.layer_id).kv()
         if keys.dim() != 3:
             continue  # The shuffled pool is opted into for other AITER kernels, and ours cannot read it.
         q = Layout(*dense_key((1, layer.tp_q_head_num, layer.qk_head_dim), runner.dtype, keys.device))
         k_cache, v_cache = (Layout(*layout_key(pool)) for pool in (keys, values))  # type: ignore[misc]
         window, sinks = max(0, layer.sliding_window_size), runner.model_config.has_attention_sinks
-        why = aiter_attention.contract_refusal(q, k_cache, v_cache, window, sinks, machine)
         why = (
-            why
+            aiter_attention.contract_refusal(q, k_cache, v_cache, window, sinks, machine)
             or aiter_attention.backend_failure()
             or (None if is_asked else aiter_attention.backend_needs_check(k_cache))
+            or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len)
         )
-        if why := why or aiter_attention.workspace_refusal(batch, q, runner.model_config.context_len):
+        if why:
             return why
     return None
 

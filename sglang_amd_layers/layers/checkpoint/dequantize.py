@@ -5,6 +5,7 @@ Such are routers, embeddings, layers that a model never quantizes, and fused pro
 
 import math
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ def _dense(name: str, tensors: dict[str, Tensor], config: Any, dtype: torch.dtyp
     outline = LinearBase(1, 1)
     outline.quant_method = config.layer_formats.method(stored_format(config, name), outline)
     if scheme := int_scheme(outline):
-        n, k = scheme.sizes(tensors)
+        unread = SimpleNamespace(**{scheme.codes_name: tensors[scheme.codes_name].to("meta")})
+        n, k = scheme.codes(unread, slice(0, 2**31)).shape
         with torch.device("meta"):
             meta_layer = ReplicatedLinear(
                 k, n, bias=False, params_dtype=torch.float32, quant_config=config, prefix=name

@@ -22,13 +22,13 @@ from ...ops.gates import goes_to_aiter, no_aiter, only_aiter_refusal
 from ...ops.moe.experts import EXPERTS
 from ...routing.op import NOT_CHECKED
 from ...settings import settings
-from ..base import AFTER, AROUND, LAYERS, REPLACE, BuiltModel, Hook, NamedModule, Override
+from ..base import AFTER, AROUND, LAYERS, REPLACE, BuiltModel, Hook, NamedModule, Override, scheme_of
 from ..checkpoint.choice import expert_layers
 from ..linear import is_unquantized
 from ..quantization.fp8 import fp8_method, has_channel_scales
 from ..quantization.int_weights import int_scheme
 from ..quantization.stored_config import stored_problem
-from ..schemes import INSTEAD_FOR_EXPERTS, is_left_unloaded, scheme_of, scheme_refusal
+from ..schemes import INSTEAD_FOR_EXPERTS, is_left_unloaded, scheme_refusal
 from .formats import ActOrderExperts, Fp8Experts, IntExperts, Mxfp4Experts
 from .loading import QuantizedExperts
 from .methods import ON_AITER, RoutedExperts, UnquantizedFusedMoEMethod, unsupported

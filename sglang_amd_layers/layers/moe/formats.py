@@ -12,9 +12,10 @@ from ...errors import UserError
 from ...kernels.quantization import mxfp4
 from ...kernels.quantization.format import FP8_BLOCK, MXFP4, WeightFormat
 from ...kernels.quantization.packing import pack, unpack
+from ..base import scheme_of
 from ..quantization.fp8 import CHECKPOINT_FORMAT, quantized_by_rows
 from ..quantization.int_formats import unpack_fields
-from ..quantization.int_weights import NO_UPDATES, IntScheme, input_order, int_scheme
+from ..quantization.int_weights import NO_UPDATES, input_order
 from .loading import LinearExperts, Part, QuantizedExperts, add_parameter, fill_table, kept_group, shard_of
 
 
@@ -86,12 +87,6 @@ class Fp8Experts(LinearExperts):
         fill_table(part.kept.scale, part, stored, (FP8_BLOCK, FP8_BLOCK) if self.in_blocks else (n // len(stored), k))
 
 
-def _scheme(linear: Any) -> IntScheme:
-    scheme = int_scheme(linear)
-    assert scheme
-    return scheme
-
-
 class IntExperts(LinearExperts):
     """The dense layers' schemes read each format."""
 
@@ -101,12 +96,12 @@ class IntExperts(LinearExperts):
 
     def __init__(self, linears: dict[str, Any]) -> None:
         super().__init__(linears)
-        scheme = _scheme(linears["w2"])
+        scheme = scheme_of(linears["w2"])
         self.bits, self.index_name = scheme.bits, scheme.index_name
         self.names = scheme.codes_name, scheme.scale_name, scheme.zero_name if scheme.has_zeros else ""
 
     def format_for(self, linear: Any, n: int, k: int) -> WeightFormat:
-        packing = _scheme(linear).packing
+        packing = scheme_of(linear).packing
         return replace(packing.format, group=kept_group(k, packing.group, packing.k))
 
     @property
@@ -119,27 +114,26 @@ class IntExperts(LinearExperts):
             shape = experts, k if self.is_in_act_order else 0
             index = self.add_tensor(layer, f"{prefix}_{self.index_name}", self._load_index, shape, torch.int32)
             # Dummy weights leave integers as they find them.
-            index.data[:] = torch.arange(shape[1], device=index.device) // _scheme(linear).packing.group
+            index.data[:] = torch.arange(shape[1], device=index.device) // scheme_of(linear).packing.group
 
     def _load_codes(self, part: Part, linear: Any, loaded: Tensor) -> None:
-        codes = _scheme(linear).codes(
-            _scheme(linear).as_layer(linear, self.names[0], loaded), slice(0, linear.output_size)
-        )
+        scheme = scheme_of(linear)
+        codes = scheme.codes(scheme.as_layer(linear, self.names[0], loaded), slice(0, linear.output_size))
         part.weight.copy_(part.kept.format.decoder.pack(shard_of(codes, part), self.bits))
 
     def _load_scales(self, part: Part, linear: Any, loaded: Tensor) -> None:
-        scales = _scheme(linear).scales(_scheme(linear).as_layer(linear, self.names[1], loaded))
-        fill_table(part.kept.scale, part, scales.T, (1, _scheme(linear).packing.group))
+        scales = scheme_of(linear).scales(scheme_of(linear).as_layer(linear, self.names[1], loaded))
+        fill_table(part.kept.scale, part, scales.T, (1, scheme_of(linear).packing.group))
 
     def _load_zeros(self, part: Part, linear: Any, loaded: Tensor) -> None:
-        zeros = _scheme(linear).zeros(_scheme(linear).as_layer(linear, self.names[2], loaded))
-        fill_table(part.kept.offset, part, zeros.T, (1, _scheme(linear).packing.group))
+        zeros = scheme_of(linear).zeros(scheme_of(linear).as_layer(linear, self.names[2], loaded))
+        fill_table(part.kept.offset, part, zeros.T, (1, scheme_of(linear).packing.group))
 
     def _load_index(self, part: Part, linear: Any, loaded: Tensor) -> None:
         self.check_unused(linear, self.index_name, loaded)
 
     def check_unused(self, linear: Any, name: str, loaded: Tensor) -> None:
-        _scheme(linear).check_unused(name, loaded)
+        scheme_of(linear).check_unused(name, loaded)
 
 
 class ActOrderExperts(IntExperts):
@@ -155,7 +149,7 @@ class ActOrderExperts(IntExperts):
 
     def _load_index(self, part: Part, linear: Any, loaded: Tensor) -> None:
         index = self.indices[part.name].data[part.expert]
-        _scheme(linear).as_layer(linear, self.index_name, loaded.int())
+        scheme_of(linear).as_layer(linear, self.index_name, loaded.int())
         if (part.name, part.expert) in self.indexed and not torch.equal(index, loaded.int()):
             raise UserError(
                 f"An expert's gate and up projections differ in {self.index_name}, so they cannot run as one. Use a "
@@ -169,7 +163,7 @@ class ActOrderExperts(IntExperts):
         for expert in () if self.is_sorted else range(layer.num_local_experts):
             for name, shard in (("w13", "w1"), ("w2", "w2")):
                 index, weight = self.indices[name].data[expert], self.weight(layer, name).codes.data[expert]
-                index.copy_(input_order(index, _scheme(self.linears[shard])))
+                index.copy_(input_order(index, scheme_of(self.linears[shard])))
                 weight.copy_(pack(unpack(weight, self.bits)[:, index], self.bits))
             # The first GEMM then gives its outputs in the order that the second wants.
             order = self.indices["w2"].data[expert]

@@ -15,7 +15,7 @@ from ...kernels.gemm.epilogue import Gating
 from ...kernels.quantization.weight import Weight
 from ...ops.activation import KINDS
 from ...ops.gates import aiter_failure, no_aiter
-from ...ops.moe.experts import EXPERTS, layer_experts
+from ...ops.moe.experts import EXPERTS, routed_experts
 
 ON_AITER = "AITER runs them"
 _OTHER_FORMS = ("no_combine", "no_combine_rows", "apply_router_weight_on_input", "swiglu_limit")
@@ -61,7 +61,7 @@ class RoutedExperts:
 
     def compute(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
         """None leaves the call to SGLang."""
-        return layer_experts(
+        return routed_experts(
             x, topk_weights, topk_ids, self.weight(layer, "w13"), self.weight(layer, "w2"), self.bias(layer, "w13"),
             self.bias(layer, "w2"), self.gating, is_batch_invariant_mode_enabled(), self.has_stock,
         )  # fmt: skip

@@ -20,7 +20,7 @@ from ...models.sites import Site
 from ...ops.gates import no_aiter
 from ...ops.quantization.linear import FP8_LINEAR, LEFT_TO_AITER, MLA_READS_WEIGHTS, stock_fp8_reason
 from ..attention.mla import reads_fp8_back
-from ..base import LAYERS, REPLACE, BuiltModel, Hook, Override
+from ..base import LAYERS, REPLACE, BuiltModel, Hook, Override, scheme_of
 from ..linear import adds_bias, within_the_limit
 from .method import multiply, shard_site
 from .stored_config import stored_problem
@@ -126,8 +126,8 @@ class CompressedTensorsW8A16Fp8(_Fp8Reader, schemes.CompressedTensorsW8A16Fp8):
 def fp8_method(layer: Any) -> Any:
     """The layer's FP8 method or scheme, ours or SGLang's; None if it has another."""
     classes = (Fp8LinearMethod.__bases__[1], CompressedTensorsW8A8Fp8.__bases__[1], CompressedTensorsW8A16Fp8)
-    methods = (layer.quant_method, getattr(layer, "scheme", None))
-    return next((method for method in methods if isinstance(method, classes)), None)
+    method = scheme_of(layer)
+    return method if isinstance(method, classes) else None
 
 
 def has_channel_scales(method: Any) -> bool:

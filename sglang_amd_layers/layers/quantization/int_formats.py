@@ -1,7 +1,6 @@
 """How each integer format stores its codes, scales and zero points."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -54,10 +53,6 @@ class AWQLinearScheme(IntScheme, awq.AWQLinearScheme):
                 wrap_loader(param, load_on_each_rank)
                 param.is_on_each_rank = True
 
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        k, words = tensors["qweight"].shape
-        return 8 * words, k
-
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return _awq_rows(layer.qweight.data, rows)
 
@@ -72,10 +67,6 @@ class GPTQTritonLinearScheme(IntScheme, gptq.GPTQTritonLinearScheme):
         super().__init__(quant_config)
         self.bits, self.group_size = quant_config.weight_bits, quant_config.group_size
         self.has_zeros, self.act_order = not quant_config.is_sym, quant_config.desc_act
-
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        words, n = tensors["qweight"].shape
-        return n, words * 32 // self.bits
 
     def is_symmetric(self, zeros: Tensor) -> bool:
         # Some exports of version 1 store the middle code itself, and not one less.
@@ -106,10 +97,6 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
         for name in layer._parameters.keys() & {"weight_packed", "weight_zero_point"}:
             wrap_loader(getattr(layer, name), lambda _, *args, **more: layer.weight_scale.weight_loader(*args, **more))
 
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        n, words = tensors["weight_packed"].shape
-        return n, words * 32 // self.bits
-
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return unpack_fields(layer.weight_packed.data[rows], self.bits)
 
@@ -127,10 +114,6 @@ class CompressedTensorsWNA16(IntScheme, compressed.CompressedTensorsWNA16):
 class QuarkW4A16Int4(IntScheme, quark.QuarkW4A16Int4):
     format_name, codes_name, scale_name, zero_name = "Quark INT4", "weight", "weight_scale", "weight_zero_point"
     bits = 4
-
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        k, words = tensors["weight"].shape
-        return 8 * words, k
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         # Flipping the sign bit adds 8 to a signed nibble.
@@ -158,10 +141,6 @@ class _Int8(IntScheme):
         for name in layer._parameters.keys() & {"input_scale", "input_zero_point"}:
             # SGLang makes room for one, where each part of a fused projection brings its own.
             wrap_loader(getattr(layer, name), lambda *args, **kwargs: None)
-
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        n, k = tensors["weight"].shape
-        return n, k
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         return layer.weight.data[rows].view(torch.uint8) ^ 128

@@ -1,6 +1,6 @@
 """What all integer formats share: repacking a loaded layer for our kernels, and calling it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from ...kernels.quantization.format import WeightFormat
 from ...kernels.quantization.packing import K_MULTIPLE
 from ...kernels.quantization.weight import Weight
 from ...utils.layout import dtype_name
+from ..base import scheme_of
 from .method import multiply
 
 # Codes unpacked at a time. Packing widens them, so this is some tens of MB of scratch.
@@ -86,10 +87,6 @@ class IntScheme:
     act_order: bool = False
     is_also_weight: bool = False
     """Whether the layer's `weight` is a second name of its codes."""
-
-    def sizes(self, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-        """(N, K) of a layer that has these tensors."""
-        raise NotImplementedError
 
     def codes(self, layer: Any, rows: slice) -> Tensor:
         """Unsigned, [rows, K]."""
@@ -295,5 +292,5 @@ def input_order(index: Tensor, scheme: IntScheme) -> Tensor:
 
 
 def int_scheme(layer: Any) -> IntScheme | None:
-    parts = (getattr(layer, name, None) for name in ("scheme", "quant_method"))
-    return next((part for part in parts if isinstance(part, IntScheme)), None)
+    scheme = scheme_of(layer)
+    return scheme if isinstance(scheme, IntScheme) else None

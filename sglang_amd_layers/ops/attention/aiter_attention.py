@@ -83,7 +83,7 @@ def workspace_refusal(batch: int, q: Layout, max_length: int) -> str | None:
 def prepare_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, indptr: Tensor, indices: Tensor, scoring: Scoring, out: Tensor,
     max_length: int, may_be_empty: bool = True,
-) -> Callable[[], None]:  # fmt: skip
+) -> Callable[[], Tensor]:  # fmt: skip
     import aiter
 
     batch, q_heads, head = q.shape
@@ -102,13 +102,14 @@ def prepare_decode(
     )  # fmt: skip
     is_empty = (indptr.diff() == 0)[:, None, None]
 
-    def run() -> None:
+    def run() -> Tensor:
         launch()
         if may_be_empty:
             # For a request with no keys it writes zero times whatever its workspace held, which may be NaN.
             out.masked_fill_(is_empty, 0)
         if not is_fp8 and scoring.v_scale != 1:
             out.mul_(scoring.v_scale)
+        return out
 
     return run
 

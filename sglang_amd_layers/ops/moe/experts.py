@@ -1,6 +1,5 @@
 """A layer's routed experts: the weighted sum of the gated MLPs that were chosen for each token."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,49 +120,35 @@ EXPERTS = Op(
 )
 
 
-def select(
-    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, gating: Gating, batch_invariant: bool, has_stock: bool = False, route: str | None = None,
-) -> Callable[..., Any]:  # fmt: skip
-    """The function that takes these, up to `gating`."""
-    return EXPERTS.select(
-        layout_key(x), layout_key(topk_weights), layout_key(topk_ids), gate_up.key(), down.key(),
-        layout_key(gate_up_bias), layout_key(down_bias), gating, batch_invariant, has_stock, route,
-    )  # fmt: skip
-
-
 @EXPERTS.entry_point
 def routed_experts(
     x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, gating: Gating, *, route: str | None = None,
-) -> Tensor:  # fmt: skip
-    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
-    run = select(*operands, batch_invariant=False, route=route)
-    return run(*operands) if len(x) else fake_experts(x)
-
-
-def layer_experts(
-    x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, gating: Gating, batch_invariant: bool, has_stock: bool = False,
-) -> Tensor | None:  # fmt: skip
-    """A layer's call. None leaves it to SGLang."""
+    down_bias: Tensor | None, gating: Gating, batch_invariant: bool = False, has_stock: bool = False, *,
+    route: str | None = None,
+) -> Any:  # fmt: skip
+    """A tensor like `x`. With `has_stock` it may be None, which leaves the call to SGLang."""
     if torch.compiler.is_compiling():
         weights, (kind, alpha, limit, interleaved) = flatten((gate_up, down)), gating
         return _compiled(
             x, topk_weights, topk_ids, *weights, gate_up_bias, down_bias, kind, alpha, limit, interleaved,
             batch_invariant,
         )  # fmt: skip
-    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
-    run = select(*operands, batch_invariant, has_stock)
-    return None if run is hand_over else run(*operands)
+    run = EXPERTS.select(
+        layout_key(x), layout_key(topk_weights), layout_key(topk_ids), gate_up.key(), down.key(),
+        layout_key(gate_up_bias), layout_key(down_bias), gating, batch_invariant, has_stock, route,
+    )  # fmt: skip
+    if run is hand_over:
+        return None
+    if not len(x):
+        return fake_experts(x)
+    return run(x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating)
 
 
-@custom_op("layer_experts", fake=fake_experts)
+@custom_op("routed_experts", fake=fake_experts)
 def _compiled(
     x: Tensor, topk_weights: Tensor, topk_ids: Tensor, formats: str, tensors: list[Tensor | None],
     gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: str, alpha: float, limit: float,
     interleaved: bool, batch_invariant: bool,
 ) -> Tensor:  # fmt: skip
     (gate_up, down), gating = unflatten(formats, tensors), Gating(activation, alpha, limit, interleaved)
-    operands = x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating
-    return select(*operands, batch_invariant)(*operands)
+    return routed_experts(x, topk_weights, topk_ids, gate_up, down, gate_up_bias, down_bias, gating, batch_invariant)

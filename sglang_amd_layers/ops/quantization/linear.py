@@ -4,7 +4,7 @@ There is one op for FP8 and one for packed codes, since a failed check disables 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,14 @@ from ...hardware.machine import Machine
 from ...kernels.gemm.configs import GemmConfig
 from ...kernels.gemm.gemm import launch_gemm
 from ...kernels.quantization.dequantize import launch_dequantize
-from ...kernels.quantization.format import WeightFormat
+from ...kernels.quantization.format import FP8_BLOCK, WeightFormat
 from ...kernels.quantization.weight import Weight, flatten, unflatten
 from ...routing.op import Call, Op, Route
 from ...utils.layout import Layout, dense_rows, layout_key
 from ..compiling import custom_op
 from ..gates import goes_to_aiter, never, no_triton_dot
 from ..gemm.call import config_for, rows_bucket, rows_past_the_limit, validate_gemm
-from ..gemm.chunking import Chunks, over_limit
-from .copying import copy_chunks, through_copy
+from ..gemm.chunking import Chunks, chunks_for, in_chunks, over_limit
 from .examples import FP8_EXAMPLES, PACKED_EXAMPLES
 
 MLA_READS_WEIGHTS = "MLA models read their FP8 weights back"
@@ -33,6 +32,10 @@ LEFT_TO_AITER = "AITER multiplies in FP8 on this GPU's matrix units"
 # one passing 16-bit copy is less work. On an H100 an FP8 copy takes 1.3 to 1.8 times as long at 128 rows, but hardly
 # grows, while the kernel's time doubles.
 _FP8_ROWS, _PACKED_ROWS = (8, 16, 32, 128), (1, 2, 16, 32, 64, 256)
+# A 16 GB card must find room for the copy beside its KV pool.
+COPY_BYTES = 256 * 2**20
+# A copy that stays in a CPU's cache is about twice as fast.
+_CPU_COPY_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -98,13 +101,30 @@ def _dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 def _chunks(call: QuantizedLinearCall, machine: Machine) -> Chunks:
-    return copy_chunks(call.x, call.weight.n, machine)
+    """The parts in which the weight is copied into 16 bits."""
+    row_bytes = max(1, call.x.width) * call.x.dtype.itemsize
+    copy_bytes = COPY_BYTES if machine.hardware.is_gpu else min(COPY_BYTES, _CPU_COPY_BYTES)
+    # No part begins inside a block of scales.
+    columns = max(1, copy_bytes // row_bytes // FP8_BLOCK) * FP8_BLOCK
+    return replace(chunks_for(call.x, call.weight.n, row_bytes), columns=columns)
+
+
+def _through_copy(
+    dequantize: Callable[[Weight, torch.dtype], Tensor], x: Tensor, weight: Weight, bias: Tensor | None,
+    out: Tensor | None, config: Chunks,
+) -> Tensor:  # fmt: skip
+    def piece(rows: Tensor, columns: slice) -> Tensor:
+        return F.linear(rows, dequantize(weight.rows(columns), x.dtype), None if bias is None else bias[columns])
+
+    is_one_piece = x.numel() <= config.rows * x.shape[-1] and weight.n <= config.columns
+    result = piece(x, slice(None)) if is_one_piece else in_chunks(x, weight.n, config, piece)
+    return result if out is None else out.copy_(result)
 
 
 _ROUTES = [
     Route("triton", _triton_refusal, _triton, lambda call, machine: config_for(call.x, call.weight, machine)),
-    Route("triton_dequantized", _triton_dequantized_refusal, partial(through_copy, _dequantize), _chunks, "triton"),
-    Route("torch", never, partial(through_copy, Weight.dequantize), _chunks),
+    Route("triton_dequantized", _triton_dequantized_refusal, partial(_through_copy, _dequantize), _chunks, "triton"),
+    Route("torch", never, partial(_through_copy, Weight.dequantize), _chunks),
 ]
 FP8_LINEAR = Op("fp8_linear", QuantizedLinearCall, _ROUTES, FP8_EXAMPLES)
 INT_LINEAR = Op("int_linear", QuantizedLinearCall, _ROUTES, PACKED_EXAMPLES)

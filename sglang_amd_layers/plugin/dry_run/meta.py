@@ -35,11 +35,11 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from ...errors import UserError, one_line
 from ...fixes.architectures import modules
+from ...fixes.kv_cache import widen_an_unscaled_cache
 from ...hardware.machine import Machine
 from ...layers.base import BuiltModel
 from ...layers.checkpoint.choice import INSTEAD
 from ...layers.checkpoint.files import headers_of
-from ...layers.checkpoint.kv_scales import widen_an_unscaled_cache
 from ...layers.checkpoint.names import TOWER, section_of
 from ...layers.checkpoint.rules import bare
 from ...layers.linear import is_unquantized

@@ -14,7 +14,7 @@ from ...layers.quantization.int_weights import int_scheme
 from ...layers.schemes import is_left_unloaded
 from ...models.model import Model
 from ...models.sites import Site
-from ...ops.quantization.copying import COPY_BYTES
+from ...ops.quantization.linear import COPY_BYTES
 from ...preflight import memory
 from ...routing.examples import HUGE_BYTES
 

@@ -9,7 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from sglang_amd_layers import Machine, choose_experts, experts, explain, pack_mxfp4_weight
 from sglang_amd_layers.kernels.moe.pairs import launch_sort
 from sglang_amd_layers.ops.moe.examples import example
-from sglang_amd_layers.ops.moe.experts import layer_experts
+from sglang_amd_layers.ops.moe.experts import routed_experts
 from sglang_amd_layers.routing.examples import Tensors
 from sglang_amd_layers.routing.op import call_of
 from tests.support import DEVICE, HALF, assert_close, meta, quantized_integers, randn
@@ -150,7 +150,7 @@ def test_a_layers_call_is_one_too():
     arguments = example(make, 5, experts=3, top_k=2, hidden=64, width=32, format="int4 1x32 float16 zero_point")
 
     def layer(x):
-        return layer_experts(**arguments | {"x": x}, batch_invariant=False)
+        return routed_experts(**arguments | {"x": x})
 
     x = arguments["x"]
     assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))

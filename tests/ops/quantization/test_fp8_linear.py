@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from sglang_amd_layers import explain, fp8_linear
-from sglang_amd_layers.ops.quantization import copying
 from tests.support import DEVICE, FP8, HALF, assert_close, linear_oracle, randn
 
 N, K = 272, 640
@@ -40,7 +39,7 @@ def test_l8_every_byte_reads_as_its_own_format(pretend, dtype, fp8, route):
 
 @pytest.mark.parametrize("scheme", SCALES)
 def test_a_large_weight_is_widened_piece_by_piece(monkeypatch, scheme):
-    monkeypatch.setattr(copying, "COPY_BYTES", 128 * K * 2)
+    monkeypatch.setattr("sglang_amd_layers.ops.quantization.linear.COPY_BYTES", 128 * K * 2)
     weight, scale, exact = quantized(scheme, FP8[0])
     x = randn(2, 70, K)
     assert_close(fp8_linear(x, weight, scale), linear_oracle(x, exact), 2)

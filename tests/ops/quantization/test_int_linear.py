@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from sglang_amd_layers import explain, int_linear, pack_int_weight
 from sglang_amd_layers.ops.gemm import chunking
-from sglang_amd_layers.ops.quantization import copying
 from tests.support import DEVICE, HALF, assert_close, linear_oracle, meta, quantized_integers, randn, views
 
 N, K = 136, 384
@@ -78,7 +77,7 @@ def test_any_view_of_x_is_read_rightly_and_left_alone(x):
 
 @pytest.mark.parametrize("route", ["triton_dequantized", "torch"])
 def test_a_large_weight_is_widened_piece_by_piece(monkeypatch, route):
-    monkeypatch.setattr(copying, "COPY_BYTES", 128 * K * 2)
+    monkeypatch.setattr("sglang_amd_layers.ops.quantization.linear.COPY_BYTES", 128 * K * 2)
     *weight, exact = quantized_integers(N, K, 4, 64)
     x, bias = randn(2, 70, K), randn(N)
     assert explain(int_linear, x, *weight, route=route).config.columns == 128
