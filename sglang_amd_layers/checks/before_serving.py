@@ -21,9 +21,9 @@ from ..settings import SKIP_CHECK, settings
 from . import plan
 from .candidates import CALLS_TO_AITER
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
-from .first_timings import due_timings, record_timings
 from .runner import Timeouts, each_outcome, tasks_for, verdicts
 from .tasks import CHECK, NOT_JUDGED, Outcome, Task
+from .tune import due_timings, record_timings
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..hardware.machine import Machine
 from ..kernels.attention.softmax import Scoring
 from ..kernels.quantization.format import FP8_BLOCKS
-from ..layers.baselines import delta_rule, experts, fp8, kernels, qk_rope
+from ..layers.baselines import experts, fp8, kernels, qk_rope
 from ..ops.attention import aiter_attention
 from ..ops.attention.attention import ExtendCall
 from ..ops.attention.delta_rule import DeltaRuleCall
@@ -71,10 +71,10 @@ def _stock(prepare_kernel: Callable[..., Run], names: tuple[str, ...], arguments
 _BACKEND_KERNELS: dict[tuple[str, str], Callable[[Arguments], Run]] = {
     ("decode_attention", "aiter"): _aiter_decode,
     ("decode_attention", "stock"): partial(_stock, kernels.prepare_decode, _DECODE),
-    ("decode_attention", "stock_lean"): partial(_stock, kernels.prepare_lean_decode, _DECODE),
+    ("decode_attention", "stock_lean"): partial(_stock, partial(kernels.prepare_decode, lean=True), _DECODE),
     ("extend_attention", "aiter"): _aiter_extend,
     ("extend_attention", "stock"): partial(_stock, kernels.prepare_extend, _EXTEND),
-    ("delta_rule", "stock"): lambda arguments: delta_rule.prepare(**arguments),
+    ("delta_rule", "stock"): lambda arguments: kernels.prepare_delta_rule(**arguments),
     ("experts", "stock"): lambda arguments: kernels.prepare_experts(**arguments),
 }
 

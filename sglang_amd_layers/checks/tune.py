@@ -10,9 +10,12 @@ from ..hardware.machine import Machine
 from ..models.model import Model
 from ..routing.examples import PREFILL_TOKENS, Arguments
 from ..routing.op import Findings, adopt, library_of
+from ..settings import settings
 from .candidates import backend_kernels, eligible, prepare
 from .cases import Case, model_cases
 from .compare import expected_of, mismatch, outputs_of
+from .plan import Plan
+from .tasks import NOT_JUDGED, RANKING, Outcome, Task
 from .timing import Timing, rotating_arguments, time_replays
 
 # On AMD one row has a GEMM kernel of its own, but shares its timing key with four.
@@ -21,6 +24,7 @@ _TIMED_ROWS = (1, 4, 16, 32, 128, PREFILL_TOKENS)
 _UNTIMED_FACTS = ("window", "logit_cap", "sinks")
 # Two runs of one kernel differ by about this much even when each one's replays agree.
 _NOISE_FLOOR = 0.02
+_TIMED_AT_FIRST_START = ("linear", "fp8_linear", "int_linear")
 
 
 @dataclass(frozen=True)
@@ -147,3 +151,35 @@ def record_winners(rankings: list[Ranking], findings: Findings) -> None:
             findings.fastest.setdefault(ranking.op, {})[ranking.key] = ranking.winner.partition(", ")[0]
             if configs := ranking.configs.get(ranking.winner):
                 findings.configs.setdefault(ranking.op, {})[ranking.key] = list(map(asdict, dict.fromkeys(configs)))
+
+
+def _allowed_routes(case: Case, machine: Machine, findings: Findings) -> list[str]:
+    """The default first."""
+    op, call = case.op, case.served_call()
+    rejected = op.rejections(call, machine, findings)
+    return [name for name in dict.fromkeys([*op.order(call, machine), *op.routes]) if name not in rejected]
+
+
+def due_timings(model: Model, machine: Machine, stored: Plan) -> Iterator[Task]:
+    """Those that a server's first start takes: our GEMM kernels against each linear layer's default route."""
+    for index, (case, *_) in enumerate(groups_for(model, machine) if machine.hardware.is_gpu else ()):
+        op, call = case.op, case.call()
+        is_timed = call.timing_key in stored.timed.get(op.name, ())
+        if is_timed or op.name not in _TIMED_AT_FIRST_START or op.name in settings().prefer:
+            continue
+        default, *others = _allowed_routes(case, machine, stored.findings)
+        # AITER's first build takes minutes, so it is timed only once its check has built and passed it.
+        if library_of(default) != "aiter" or "aiter" in stored.findings.passed.get(op.name, ()):
+            ours = (route for route in others if library_of(route) == "triton")
+            yield from (Task(index, op.name, call.timing_key, route, kind=RANKING, baseline=default) for route in ours)
+
+
+def record_timings(outcomes: list[Outcome], stored: Plan) -> None:
+    """One that crashed or hung counts as lost, or it would hold up every start."""
+    for outcome in outcomes:
+        task = outcome.task
+        # `tune` may have timed more candidates meanwhile.
+        if outcome.status != NOT_JUDGED and task.case not in stored.timed.get(task.op, ()):
+            stored.timed.setdefault(task.op, []).append(task.case)
+            if outcome.winner == task.route:
+                stored.findings.fastest.setdefault(task.op, {})[task.case] = task.route

@@ -216,30 +216,18 @@ def tune(
         stored.timed = {one.op: [other.key for other in rankings if other.op == one.op] for one in rankings}
     if losses:
         raise UserError(losses[0])
-    timed = [
-        (ranking, {name: round(ranking.microseconds(name), 1) for name in ranking.timings}) for ranking in rankings
+    rows: list[dict[str, Any]] = [
+        {"op": ranking.op, "calls": ranking.key, "default": ranking.default, "chosen": ranking.winner}
+        | {"microseconds": {name: round(ranking.microseconds(name), 1) for name in ranking.timings}}
+        for ranking in rankings
     ]
     if json:
-        rows = [
-            {"op": c.op, "calls": c.key, "default": c.default, "chosen": c.winner, "microseconds": times}
-            for c, times in timed
-        ]
-        return print_json(
-            {
-                "format": 1,
-                "device": machine.device_name,
-                "hardware": machine.hardware.name,
-                "routes": routes,
-                "timings": rows,
-            }
-        )
-    print_table(
-        ["op", "calls", "default", "chosen", f"microseconds on {machine.device_name}"],
-        (
-            (c.op, c.key, c.default, c.winner, "; ".join(f"{name} {time}" for name, time in times.items()))
-            for c, times in timed
-        ),
-    )
+        header = {"format": 1, "device": machine.device_name, "hardware": machine.hardware.name}
+        return print_json(header | {"routes": routes, "timings": rows})
+    for row in rows:
+        row["microseconds"] = "; ".join(f"{name} {time}" for name, time in row["microseconds"].items())
+    columns = ["op", "calls", "default", "chosen", f"microseconds on {machine.device_name}"]
+    print_table(columns, (list(row.values()) for row in rows))
     for row in routes:
         if row["status"] != "passed":
             typer.echo(f"Not timed: {row['op']} on {row['library']}, {row['status']}: {row['detail']}")

@@ -76,10 +76,6 @@ def _packed_experts(scheme: Any, built: BuiltModel) -> str | None:
     return None
 
 
-def _runs(scheme: Any, built: BuiltModel) -> None:
-    return None
-
-
 # class name -> (what its users call it, why it cannot run). The first of a scheme's classes that is listed decides.
 _SCHEMES: dict[str, tuple[str, Rule]] = {
     "AWQLinearScheme": ("AWQ", _awq),
@@ -95,7 +91,7 @@ _SCHEMES: dict[str, tuple[str, Rule]] = {
     "CompressedTensorsW4A4Fp4": ("compressed-tensors NVFP4", _nvidia_only),
     "W8A8Int8LinearMethod": ("W8A8 INT8", _nvidia_only),
     "W8A8Fp8LinearMethod": ("W8A8 FP8", _with_fp8_unit),
-    "UnquantizedFusedMoEMethod": ("16-bit", _runs),
+    "UnquantizedFusedMoEMethod": ("16-bit", lambda scheme, built: None),
     "Fp8MoEMethod": ("FP8", _on_rocm),
     "CompressedTensorsW8A8Fp8MoE": ("compressed-tensors FP8", _on_rocm),
     "CompressedTensorsWNA16TritonMoE": ("compressed-tensors INT4 or INT8", _packed_experts),

@@ -5,11 +5,10 @@ The launcher has not seen a draft model, nor one whose dry launch was inconclusi
 
 import os
 
-import torch
 from sglang.srt.runtime_context import get_memory, get_schedule
 
 from ..checks import before_serving
-from ..hardware.machine import Machine
+from ..hardware.machine import Machine, default_device
 from ..layers.attention import linear_attention
 from ..layers.attention.backend import is_encoder
 from ..layers.base import BuiltModel
@@ -24,15 +23,11 @@ from ..server.defaults import ENCODER_BATCH_TOKENS
 from ..settings import HOOKS, STOCK, settings
 
 
-def _gpu(machine: Machine) -> int:
-    return torch.cuda.current_device() if machine.hardware.is_gpu else 0
-
-
 def check_our_kernels(machine: Machine, sites: list[Site]) -> None:
     """Disables those that fail on the calls of a model that the launcher could not describe."""
     if os.environ.get(before_serving.UNDESCRIBED):
-        found = findings()
-        for op, libraries in before_serving.findings_without_a_model(machine, _gpu(machine), sites).disabled.items():
+        found, gpu = findings(), default_device().index or 0
+        for op, libraries in before_serving.findings_without_a_model(machine, gpu, sites).disabled.items():
             found.disabled[op] = found.disabled.get(op, {}) | libraries
         adopt(found)
 
@@ -44,8 +39,8 @@ def check_the_delta_net(built: BuiltModel) -> None:
         return
     sites = merged(under_hook("linear_attention", linear_attention.sites(built)))
     if any(not site.stock for site in sites):
-        checked = before_serving.findings_for_serving(machine, Model(FALLBACK_SHAPES, sites), _gpu(machine))
-        found.disabled[op] = checked.disabled.get(op, {})
+        model, gpu = Model(FALLBACK_SHAPES, sites), default_device().index or 0
+        found.disabled[op] = before_serving.findings_for_serving(machine, model, gpu).disabled.get(op, {})
         adopt(found)
 
 

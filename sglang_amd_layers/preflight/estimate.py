@@ -13,12 +13,12 @@ from ..models.config_file import read_config
 from ..models.dense import dense_sites, kv_dtype_of
 from ..models.model import Model, ModelShapes
 from ..models.sites import Site
-from ..ops.quantization.linear import COPY_BYTES
+from ..ops.quantization.linear import COPY_BYTES, INT_LINEAR
 from ..server.defaults import asked_backends, attention_backend
 from ..server.flags import read_flags
+from ..settings import settings
 from . import memory
 from .description import Description, Request, Verdict
-from .integers import quantized_site, uniform_integers
 
 # family -> the sizes for which it has a default of its own, which only transformers knows
 _FAMILIES = {
@@ -28,6 +28,56 @@ _FAMILIES = {
     "qwen3": ("num_key_value_heads", "head_dim"),
 }
 _SIZES = ("num_hidden_layers", "intermediate_size", "max_position_embeddings")
+_GROUPS = (32, 64, 128, 256)
+# llm-compressor's recipes skip routers, which these families do not have.
+_NO_PROJECTION = {"lm_head", "re:.*lm_head", "re:.*mlp.gate$"}
+# With any of these, only SGLang can say which layers are quantized, or whether they run.
+_EXCEPTIONS = ("dynamic", "modules_to_not_convert", "lm_head", "sparsity_config", "transform_config", "kv_cache_scheme")
+
+
+def _quantized_site(plain: Site, format: WeightFormat) -> Site:
+    facts = {name: plain.facts[name] for name in ("dtype", "n", "k", "bias")}
+    own = replace(format, group=format.group if format.group < facts["k"] else 0)
+    return Site(plain.layer, INT_LINEAR.name, facts | {"format": own.name})
+
+
+def _compressed_format(stored: dict[str, Any], tp_size: int) -> WeightFormat | None:
+    groups = list((stored.get("config_groups") or {}).values())
+    if len(groups) != 1 or not groups[0] or groups[0].get("targets") != ["Linear"]:
+        return None
+    weights = groups[0].get("weights") or {}
+    if groups[0].get("input_activations") or not _NO_PROJECTION.issuperset(stored.get("ignore") or ()):
+        return None
+    if tp_size > 1 and weights.get("actorder") in ("group", "dynamic", True):
+        return None
+    offset = None if weights.get("symmetric", True) else "zero_point"
+    return WeightFormat("int", weights.get("num_bits", 8), weights.get("group_size", -1), offset=offset)
+
+
+def _integer_format(stored: dict[str, Any], tp_size: int) -> WeightFormat | None:
+    method, bits, group = stored.get("quant_method"), stored.get("bits", 0), stored.get("group_size", -1)
+    if method == "awq" and bits == 4 and str(stored.get("version") or "gemm").lower() == "gemm":
+        return WeightFormat("int", bits, group, offset="zero_point")
+    if method == "gptq" and stored.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
+        if tp_size > 1 and stored.get("desc_act"):
+            return None
+        return WeightFormat("int", bits, group, offset=None if stored.get("sym") else "zero_point")
+    is_compressed = (method, stored.get("format")) == ("compressed-tensors", "pack-quantized")
+    return _compressed_format(stored, tp_size) if is_compressed else None
+
+
+def _uniform_integers(
+    config: dict[str, Any], shapes: ModelShapes, machine: Machine, tp_size: int
+) -> WeightFormat | None:
+    """None unless the config says that all projections, and only they, are stored alike, in a format of ours."""
+    stored = config.get("quantization_config") or {}
+    if machine.target.family == "NVIDIA" or "int" not in settings().hooks or any(map(stored.get, _EXCEPTIONS)):
+        return None
+    found = _integer_format(stored, tp_size)
+    if found is None or found.group not in _GROUPS:
+        return None
+    format = replace(found, scale="float32" if shapes.dtype == "float32" else "float16")
+    return None if any(k % found.group or format.refusal(k) for _, k in shapes.projections.values()) else format
 
 
 def _unknowable(config: dict[str, Any], shapes: ModelShapes, integers: WeightFormat | None) -> str | None:
@@ -117,13 +167,13 @@ def estimate(request: Request, no_sglang: str) -> Description:
         if config.get("model_type") in _FAMILIES:
             raise
         raise UserError(f"Only SGLang can describe {request.model}. {no_sglang}") from error
-    integers = uniform_integers(config, shapes, machine, flags.tp_size) if flags.quantization is None else None
+    integers = _uniform_integers(config, shapes, machine, flags.tp_size) if flags.quantization is None else None
     if why := _unknowable(config, shapes, integers):
         raise UserError(f"Only SGLang can describe {request.model}: {why}. {no_sglang}")
     # SGLang's models of these families ignore a sliding window.
     plain = replace(shapes, window=0, quantization=None if integers else shapes.quantization)
     sites = list(dense_sites(plain, machine, _biased(config)))
-    sites = [quantized_site(site, integers) if integers and site.op == "linear" else site for site in sites]
+    sites = [_quantized_site(site, integers) if integers and site.op == "linear" else site for site in sites]
     model, needs = Model(shapes, sites), _needs(config, shapes, sites, machine, flags.tp_size)
     backend = attention_backend(machine, model, flags.attention_backend).backend
     fit = _fit(needs, flags, request, request.memory_gib, backend) if request.memory_gib else memory.UNKNOWN

@@ -1,5 +1,6 @@
 """The functions of sgl_kernel that a model calls on ROCm, under its names and signatures."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,26 +18,19 @@ from ..settings import settings
 _ROUTED = "stand_ins" in settings().hooks
 
 
-def _gated(kind: str, x: Tensor, out: Tensor | None) -> Tensor:
-    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if out is None else out
+def _gated(kind: str, input: Tensor, out: Tensor | None = None) -> Tensor:
+    out = input.new_empty((*input.shape[:-1], input.shape[-1] // 2)) if out is None else out
     if _ROUTED:
-        act_and_mul(x, kind, out)
+        act_and_mul(input, kind, out)
     else:
         ACT_AND_MUL.count_stock(TURNED_OFF)
-        reference.act_and_mul(x, kind, out)
+        reference.act_and_mul(input, kind, out)
     return out
 
 
-def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    return _gated("silu", input, out)
-
-
-def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    return _gated("gelu", input, out)
-
-
-def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    return _gated("gelu_tanh", input, out)
+silu_and_mul = partial(_gated, "silu")
+gelu_and_mul = partial(_gated, "gelu")
+gelu_tanh_and_mul = partial(_gated, "gelu_tanh")
 
 
 def gelu_quick(input: Tensor, out: Tensor | None = None) -> Tensor:

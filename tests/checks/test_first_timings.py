@@ -7,8 +7,8 @@ import pytest
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import before_serving, plan
-from sglang_amd_layers.checks.first_timings import due_timings
 from sglang_amd_layers.checks.tasks import Outcome
+from sglang_amd_layers.checks.tune import due_timings
 from sglang_amd_layers.models.dense import dense_model
 from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
 from sglang_amd_layers.routing.op import Findings

@@ -101,7 +101,7 @@ def delta_rule(dtype, rows):
     from sglang.kernels.ops.attention.fla import utils
     from sglang.kernels.ops.mamba.causal_conv1d_triton import CausalConv1dOp
 
-    from sglang_amd_layers.layers.baselines.delta_rule import prepare
+    from sglang_amd_layers.layers.baselines.kernels import prepare_delta_rule
     from sglang_amd_layers.ops.attention.delta_rule import example
 
     make = Tensors(getattr(torch, dtype), getattr(torch, dtype), torch.device("cpu"))
@@ -109,7 +109,7 @@ def delta_rule(dtype, rows):
         patch.object(utils, "custom_device_ctx", lambda index: contextlib.nullcontext()),
         patch.object(CausalConv1dOp, "forward", CausalConv1dOp.forward_triton),
     ):
-        prepare(**example(make, rows, k_heads=16, v_heads=32, head=128, value_head=128, taps=4))()
+        prepare_delta_rule(**example(make, rows, k_heads=16, v_heads=32, head=128, value_head=128, taps=4))()
 
 
 def experts(dtype, tokens):

@@ -69,7 +69,7 @@ UNHOOKED = {
         f"{_DEEPSEEK}.utils.fuse_qkv_a_proj_tensors",
         f"{_DEEPSEEK}.deepseek_weight_loader.DeepseekV2WeightLoaderMixin.do_load_weights",
     ],
-    "layers/baselines/delta_rule.py": [
+    "layers/baselines/kernels.py": [
         "kernels.ops.attention.fla.chunk_fwd.chunk_gated_delta_rule_fwd_kkt_solve_kernel",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_decode",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_extend",

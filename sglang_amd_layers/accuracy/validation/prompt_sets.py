@@ -58,13 +58,6 @@ def has_fp8_activations(ranks: list[dict[str, Any]]) -> bool:
     return any(site["op"] == "fp8_linear" and site["stock"] for rank in ranks for site in rank.get("sites", ()))
 
 
-@dataclass
-class Collected:
-    traces: dict[str, list[Trace]] = field(default_factory=dict)
-    gaps: list[str] = field(default_factory=list)
-    """What the prompts could not reach on this server."""
-
-
 def _boundary(limits: Limits, new_tokens: int, gaps: list[str]) -> int:
     """The length from which the long prompt is scored."""
     room = min(_LONGEST_BOUNDARY, limits.longest_request - _AFTER_THE_BOUNDARY - new_tokens - 8)
@@ -75,9 +68,11 @@ def _boundary(limits: Limits, new_tokens: int, gaps: list[str]) -> int:
     return max(1, min(room, max(1024, *(size for size in lengths.values() if size <= room))))
 
 
-def collect_all(client: Client, problems: list[Problem], protocol: Protocol, limits: Limits) -> Collected:
-    """The prompts depend on `limits`, so servers that are to be compared must be given the same."""
-    new_tokens, collected = min(24, protocol.max_new_tokens + 1), Collected()
+def collect_all(
+    client: Client, problems: list[Problem], protocol: Protocol, limits: Limits, gaps: list[str]
+) -> dict[str, list[Trace]]:
+    """Servers that are to be compared must be given the same `limits`. What no prompt reaches is added to `gaps`."""
+    new_tokens, traces = min(24, protocol.max_new_tokens + 1), {}
     text = "".join(f"{prompt_for([], problem)} {problem.answer}\n\n" for problem in problems[:300])
     first, *rest = client.post("/tokenize", {"prompt": text}, protocol.timeout)["tokens"]
     corpus = cycle(rest)
@@ -91,19 +86,19 @@ def collect_all(client: Client, problems: list[Problem], protocol: Protocol, lim
 
     starts = [f"{prompt_for([], problem)} {problem.answer[:40]}" for problem in problems[:_SHORT_PROMPTS]]
     few_shot = prompt_for(problems[: protocol.num_shots], problems[-1])
-    collected.traces[SHORT] = parity.collect(client, [*starts, few_shot], new_tokens, protocol.timeout)
+    traces[SHORT] = parity.collect(client, [*starts, few_shot], new_tokens, protocol.timeout)
 
     # A server reuses its cache only up to the first token that is scored, so the others read none of it.
     prefixes = [size for size in _PREFIXES if size + _AFTER_A_PREFIX + new_tokens < limits.longest_request]
     prompts = [prompt(size + _AFTER_A_PREFIX) for size in prefixes]
     together([tokens[:size] for tokens, size in zip(prompts, prefixes, strict=True)], [0] * len(prefixes), steps=1)
-    collected.traces[CACHED] = together(prompts, prefixes)
-    if not any(trace.cached_tokens for trace in collected.traces[CACHED]):
-        collected.gaps.append("The server reused no cached prefix, as when its radix cache is off.")
+    traces[CACHED] = together(prompts, prefixes)
+    if not any(trace.cached_tokens for trace in traces[CACHED]):
+        gaps.append("The server reused no cached prefix, as when its radix cache is off.")
 
-    boundary = _boundary(limits, new_tokens, collected.gaps)
-    collected.traces[LONG] = together([prompt(boundary + _AFTER_THE_BOUNDARY)], [boundary])
+    boundary = _boundary(limits, new_tokens, gaps)
+    traces[LONG] = together([prompt(boundary + _AFTER_THE_BOUNDARY)], [boundary])
 
     batch = [prompt(8 + index % 16) for index in range(min(limits.requests, _LARGEST_BATCH))]
-    collected.traces[BATCH] = together(batch, [0] * len(batch), min(8, new_tokens))
-    return collected
+    traces[BATCH] = together(batch, [0] * len(batch), min(8, new_tokens))
+    return traces

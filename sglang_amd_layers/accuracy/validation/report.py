@@ -48,7 +48,7 @@ def as_dict(validation: Validation, versions: dict[str, str], notes: list[str]) 
             for name, server in validation.servers.items()
         },
         "versions": versions,
-        "notes": [*notes, *validation.notes, *cuts],
+        "notes": [*notes, *dict.fromkeys(validation.notes), *cuts],
     }
 
 

@@ -69,11 +69,8 @@ class Validation:
         with running(launch_command(self.model, self.flags), log, env, self.port, self.startup_timeout) as url:
             client = Client(url, split_off(self.flags)[1].get(API_KEY))
             self.limits = self.limits or prompt_sets.Limits.of(client.get("/server_info"), self._config())
-            collected = prompt_sets.collect_all(client, self.problems, self.protocol, self.limits)
-            self.notes += [gap for gap in collected.gaps if gap not in self.notes]
-            server = ServerResult(
-                [trace for traces in collected.traces.values() for trace in traces], by_set=collected.traces
-            )
+            by_set = prompt_sets.collect_all(client, self.problems, self.protocol, self.limits, self.notes)
+            server = ServerResult([trace for traces in by_set.values() for trace in traces], by_set=by_set)
             if scored:
                 with self.progress(f"GSM8K, {name}", min(len(self.problems), self.protocol.num_questions)) as advance:
                     server.score = gsm8k.run(

@@ -12,7 +12,7 @@ from ...models.sites import Site
 from ...ops.attention.delta_rule import DELTA_RULE
 from ...routing.op import NOT_CHECKED, findings
 from ..base import BuiltModel, NamedModule, Override
-from ..baselines.delta_rule import settle_launch_config
+from ..baselines.kernels import settle_delta_rule_config
 
 _NAME = "linear attention"
 # These keep a recurrent state too, without SGLang's layer for it.
@@ -64,7 +64,7 @@ def sites(built: BuiltModel) -> Iterator[Site]:
 
 def _adapt(model: Any, machine: Machine) -> None:
     if any(isinstance(layer, RadixLinearAttention) for layer in model.modules()):
-        settle_launch_config()
+        settle_delta_rule_config()
 
 
 OVERRIDE = Override("linear_attention", sites, adapt=_adapt)

@@ -11,9 +11,8 @@ from torch import Tensor
 from ...errors import UserError, one_line
 from . import shapes
 from .dequantize import Weights
-from .harmless import Harmless, are_alike, kept_of
+from .harmless import Harmless, are_alike, are_left_over, kept_of
 from .ledger import Ledger, Load
-from .leftovers import are_left_over
 from .names import TOWER, section_of
 from .slots import Slot, slots_of
 

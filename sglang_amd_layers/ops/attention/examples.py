@@ -1,17 +1,19 @@
-"""The calls that attention is checked and timed on."""
+"""The calls that attention is checked and timed on, and its float64 oracle, which shares no code with the routes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...routing.examples import Arguments, Examples, Tensors
-from . import oracle
 
 # A longer window is not cut by any example, whose pool would take gigabytes.
 _LONGEST_WINDOW = 32768
+# Bounds the memory of one step of the oracle.
+_SCORES_AT_ONCE = 2**25
 
 
 def _pool(make: Tensors, lengths: Sequence[int], kv_heads: int, head: int, value_head: int, latent: bool) -> Arguments:
@@ -126,11 +128,52 @@ _OPTIONS = (
     {"q_heads": 2, "kv_heads": 2, "head": 192, "kv_dtype": "float8_e5m2"},
     {"q_heads": 2, "kv_heads": 1, "head": 48, "value_head": 32, "latent": True},
 )
+
+
+def _one_request(q: Tensor, keys: Tensor, values: Tensor, arguments: Arguments) -> Iterator[Tensor]:
+    """The queries stand at the last positions of `keys`. Yields [tokens, q_heads, d], some tokens at a time."""
+    (tokens, q_heads, head), (length, kv_heads, _) = q.shape, keys.shape
+    window, cap, sinks = (arguments.get(name) for name in ("window", "logit_cap", "sinks"))
+    key_at = torch.arange(length, device=q.device)
+    step = max(1, _SCORES_AT_ONCE // (q_heads * max(1, length)))
+    for first in range(0, tokens, step):
+        part = q[first : first + step].double().reshape(-1, kv_heads, q_heads // kv_heads, head)
+        query_at = torch.arange(len(part), device=q.device)[:, None, None, None] + first + length - tokens
+        scores = torch.einsum("thgd,khd->thgk", part, keys) * (arguments.get("scale") or head**-0.5)
+        scores = cap * (scores / cap).tanh() if cap else scores
+        seen = (key_at <= query_at) & (key_at > query_at - (window or length))
+        scores = torch.where(seen, scores, -torch.inf) if arguments.get("causal", True) else scores
+        log_mass = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            log_mass = log_mass.logaddexp(sinks.double().view(kv_heads, -1, 1))
+        yield torch.einsum("thgk,khd->thgd", (scores - log_mass).exp(), values).flatten(1, 2)
+
+
+def _cached(arguments: Arguments) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each request's keys and values."""
+    keys, values = (arguments[f"{name}_cache"].double() * arguments.get(f"{name}_scale", 1) for name in "kv")
+    for slots in arguments["kv_indices"].split(arguments["kv_indptr"].diff().tolist()):
+        yield keys[slots], values[slots]
+
+
+def _decode_oracle(arguments: Arguments) -> Tensor:
+    requests = zip(arguments["q"].split(1), _cached(arguments), strict=True)
+    return torch.cat([part for q, cached in requests for part in _one_request(q, *cached, arguments)])
+
+
+def _extend_oracle(arguments: Arguments) -> Tensor:
+    fresh = (arguments[name].split(arguments["qo_indptr"].diff().tolist()) for name in "qkv")
+    parts: list[Tensor] = []
+    for q, k, v, (keys, values) in zip(*fresh, _cached(arguments), strict=True):
+        parts += _one_request(q, torch.cat([keys, k.double()]), torch.cat([values, v.double()]), arguments)
+    return torch.cat(parts)
+
+
 DECODE_EXAMPLES = Examples(
-    _decode, decode_rows=(1, 6, 13, 40), prefill_rows=(), timed=True, oracle=oracle.decode, stress_case=_decode_stress,
+    _decode, decode_rows=(1, 6, 13, 40), prefill_rows=(), timed=True, oracle=_decode_oracle, stress_case=_decode_stress,
     options=_OPTIONS,
 )  # fmt: skip
 EXTEND_EXAMPLES = Examples(
-    _extend, decode_rows=(), timed=True, oracle=oracle.extend, stress_case=_extend_stress,
+    _extend, decode_rows=(), timed=True, oracle=_extend_oracle, stress_case=_extend_stress,
     options=(*_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False}),
 )  # fmt: skip
