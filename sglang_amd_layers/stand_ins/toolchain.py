@@ -8,7 +8,6 @@ import torch
 from ..hardware.environment import GET_NINJA, find_hipcc, find_ninja
 from ..hardware.libraries import how_to_get
 from ..hardware.machine import Machine
-from ..layers.base import AFTER, REPLACE, Hook
 
 
 def no_jit(machine: Machine) -> str | None:
@@ -28,22 +27,26 @@ def load_jit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def _without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
+def without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
     return tuple(backend for backend in candidates if backend.name != "JIT")
 
 
-def hooks() -> list[Hook]:
-    """SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only."""
+# SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only.
+
+
+def verify_tree_greedy(**tensors: torch.Tensor) -> None:
+    from sglang.kernels.ops.speculative.spec_tree import verify_tree_greedy_triton
+
+    verify_tree_greedy_triton(**{name.replace("retrive", "retrieve"): tensor for name, tensor in tensors.items()})
+
+
+def build_tree(*args: Any) -> None:
+    from sglang.kernels.ops.speculative.spec_tree import sgl_build_tree_kernel_triton
+
+    sgl_build_tree_kernel_triton(*args)
+
+
+def reconstruct_tree(*args: Any) -> None:
     from sglang.kernels.ops.speculative.reconstruct_tree import reconstruct_indices_from_tree_mask_triton
-    from sglang.kernels.ops.speculative.spec_tree import sgl_build_tree_kernel_triton, verify_tree_greedy_triton
 
-    def verify_tree_greedy(**tensors: torch.Tensor) -> None:
-        verify_tree_greedy_triton(**{name.replace("retrive", "retrieve"): tensor for name, tensor in tensors.items()})
-
-    tree = "sglang.kernels.ops.speculative.tree"
-    return [
-        Hook("sglang.kernels.fused_op.BaseFusedOp._auto_backend_candidates", AFTER, _without_jit),
-        Hook(f"{tree}.build_tree_kernel_efficient", REPLACE, sgl_build_tree_kernel_triton),
-        Hook(f"{tree}.verify_tree_greedy", REPLACE, verify_tree_greedy),
-        Hook(f"{tree}.reconstruct_indices_from_tree_mask", REPLACE, reconstruct_indices_from_tree_mask_triton),
-    ]
+    reconstruct_indices_from_tree_mask_triton(*args)
