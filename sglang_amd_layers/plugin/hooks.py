@@ -26,8 +26,6 @@ from ..stand_ins import cpu, toolchain
 from . import arguments, gpus, metrics
 from .guard import guard
 
-_TREE = "sglang.kernels.ops.speculative.tree"
-
 
 def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
@@ -93,10 +91,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     if not machine.hardware.is_gpu:
         yield from cpu.HOOKS
     elif machine.target.is_amd and toolchain.no_jit(machine):
-        yield Hook("sglang.kernels.fused_op.BaseFusedOp._auto_backend_candidates", AFTER, toolchain.without_jit)
-        yield Hook(f"{_TREE}.build_tree_kernel_efficient", REPLACE, toolchain.build_tree)
-        yield Hook(f"{_TREE}.verify_tree_greedy", REPLACE, toolchain.verify_tree_greedy)
-        yield Hook(f"{_TREE}.reconstruct_indices_from_tree_mask", REPLACE, toolchain.reconstruct_tree)
+        yield from toolchain.HOOKS
 
 
 def apply(hooks: list[Hook]) -> None:

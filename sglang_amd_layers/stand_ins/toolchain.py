@@ -1,13 +1,13 @@
 """What lets SGLang run on ROCm torch from pip, where its kernels are neither built nor to be built."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from ..hardware.environment import GET_NINJA, find_hipcc, find_ninja
 from ..hardware.libraries import how_to_get
 from ..hardware.machine import Machine
+from ..layers.base import AFTER, REPLACE, Hook
 
 
 def no_jit(machine: Machine) -> str | None:
@@ -27,26 +27,26 @@ def load_jit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
+def _without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
     return tuple(backend for backend in candidates if backend.name != "JIT")
 
 
-# SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only.
+def _tree_kernel_in_triton(name: str, triton_form: str) -> Hook:
+    """SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only."""
+
+    def launch(*args: Any, **tensors: Any) -> None:
+        # Imported late, since its module binds the function that is replaced here.
+        kernel = pkgutil.resolve_name(f"sglang.kernels.ops.speculative.{triton_form}")
+        kernel(*args, **{key.replace("retrive", "retrieve"): tensor for key, tensor in tensors.items()})
+
+    return Hook(f"sglang.kernels.ops.speculative.tree.{name}", REPLACE, launch)
 
 
-def verify_tree_greedy(**tensors: torch.Tensor) -> None:
-    from sglang.kernels.ops.speculative.spec_tree import verify_tree_greedy_triton
-
-    verify_tree_greedy_triton(**{name.replace("retrive", "retrieve"): tensor for name, tensor in tensors.items()})
-
-
-def build_tree(*args: Any) -> None:
-    from sglang.kernels.ops.speculative.spec_tree import sgl_build_tree_kernel_triton
-
-    sgl_build_tree_kernel_triton(*args)
-
-
-def reconstruct_tree(*args: Any) -> None:
-    from sglang.kernels.ops.speculative.reconstruct_tree import reconstruct_indices_from_tree_mask_triton
-
-    reconstruct_indices_from_tree_mask_triton(*args)
+HOOKS = (
+    Hook("sglang.kernels.fused_op.BaseFusedOp._auto_backend_candidates", AFTER, _without_jit),
+    _tree_kernel_in_triton("build_tree_kernel_efficient", "spec_tree.sgl_build_tree_kernel_triton"),
+    _tree_kernel_in_triton("verify_tree_greedy", "spec_tree.verify_tree_greedy_triton"),
+    _tree_kernel_in_triton(
+        "reconstruct_indices_from_tree_mask", "reconstruct_tree.reconstruct_indices_from_tree_mask_triton"
+    ),
+)
