@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import argparse
 import math
 import shlex
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typer import Option
 
 from ..errors import UserError
 from ..models.config_file import check_limits, read_config
-from ..server.flags import read_flags
+from ..server.flags import FlagParser, read_flags
 from ..server.spellings import current_spellings, spellings
 from ..settings import API_KEY
 
@@ -92,12 +91,9 @@ class SglangFlags:
     def __init__(self, words: list[str]) -> None:
         if words and not words[0].startswith("-"):
             words = ["--model-path", *words]
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser = FlagParser()
         parser.add_argument("--model-path", "--model")
-        try:
-            named, self.flags = parser.parse_known_args(words)
-        except argparse.ArgumentError as error:
-            raise UserError(str(error)) from None
+        named, self.flags = parser.parse_known_args(words)
         if not named.model_path:
             raise UserError("Name the model first, as in `Qwen/Qwen3-8B --port 9000`, or pass it as --model-path.")
         self.model: str = named.model_path

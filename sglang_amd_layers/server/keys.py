@@ -1,6 +1,5 @@
 """A server's keys. They travel in variables, since every user of a machine can read a command line."""
 
-import argparse
 import os
 import shlex
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from ..errors import UserError
 from ..settings import ADMIN_API_KEY, API_KEY
 from ..utils.redaction import without_secrets
+from .flags import FlagParser
 
 # SGLang's argument -> the variable that stands for it
 VARIABLES = {"api_key": API_KEY, "admin_api_key": ADMIN_API_KEY}
@@ -32,15 +32,14 @@ def from_variable(name: str) -> str:
 
 def split_off(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """SGLang's flags without the keys, and the variables that give a server the same ones."""
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser = FlagParser()
     for argument in VARIABLES:
         flag = flag_of(argument)
         # SGLang's parser takes abbreviations too.
         parser.add_argument(*(flag[:end] for end in range(len(flag), len("--a"), -1)), dest=argument)
-    parser.allow_abbrev = False
     try:
         given, rest = parser.parse_known_args(list(map(str, words)))
-    except argparse.ArgumentError:
+    except UserError:
         raise UserError(f"--api-key or --admin-api-key has no value. Give one, or set {API_KEY} instead.") from None
     keys = {argument: key for argument in VARIABLES if (key := clean(getattr(given, argument), flag_of(argument)))}
     if "--config" in rest:
