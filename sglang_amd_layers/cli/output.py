@@ -74,9 +74,13 @@ def new_folder(given: Path | None, default_parent: str) -> Path:
     return given
 
 
-def save_report(folder: Path, report: Any, markdown: str) -> None:
+def save_and_print(folder: Path, report: Any, markdown: str, as_json: bool) -> None:
     write_atomically(folder / "report.json", msgspec.json.format(msgspec.json.encode(report)))
     write_atomically(folder / "report.md", markdown.encode())
+    if as_json:
+        print_json(report)
+    else:
+        typer.echo(markdown)
 
 
 def print_line(text: str) -> None:

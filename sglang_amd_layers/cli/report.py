@@ -9,7 +9,7 @@ from ..utils.markdown import as_text, table
 from ..utils.redaction import anonymous
 from . import options
 from .doctor import check_routes, compared, conclusion, findings_of
-from .output import new_folder, print_json, progress_bar, save_report
+from .output import new_folder, progress_bar, save_and_print
 
 if TYPE_CHECKING:
     from ..hardware.machine import Machine
@@ -134,10 +134,5 @@ def report(
         "seconds": round(time.monotonic() - started),
         "notes": [anonymous(note) for note in dict.fromkeys(notes)],
     }
-    markdown = as_markdown(result)
-    save_report(folder, result, markdown)
-    if json:
-        print_json(result)
-    else:
-        typer.echo(markdown)
+    save_and_print(folder, result, as_markdown(result), json)
     typer.echo(f"To share it, paste {folder / 'report.md'} into an issue, and attach report.json.", err=True)

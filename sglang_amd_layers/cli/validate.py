@@ -5,7 +5,7 @@ import typer
 
 from ..errors import UserError
 from . import options
-from .output import new_folder, print_json, progress_bar, save_report
+from .output import new_folder, progress_bar, save_and_print
 
 
 def validate(
@@ -48,9 +48,7 @@ def validate(
     )  # fmt: skip
     validation.run()
     result = report.as_dict(validation, versions(Machine.detect()), [note] if note else [])
-    save_report(validation.folder, result, report.as_markdown(result))
-    if json:
-        print_json(result)
-    else:
-        typer.echo(f"{report.as_markdown(result)}\nReports, records and logs: {validation.folder}")
+    save_and_print(validation.folder, result, report.as_markdown(result), json)
+    if not json:
+        typer.echo(f"Reports, records and logs: {validation.folder}")
     raise typer.Exit(validation.verdict)
