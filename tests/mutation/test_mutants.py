@@ -16,11 +16,19 @@ SAME_VALUES = "both ways give the same values, with other instructions"
 NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this way"
 NOT_STORED = "it reads past the weight, for columns that are not stored"
 ONE_ROUNDING = "one rounding more or less is within the limits; the tests of the layers compare these bit for bit"
+FOR_ROUTING = "only a layer passes it, to choose a route or a tile; the tests of served experts cover both"
 SURVIVORS = {
     "arguments": {
-        f"rms_norm: {option} flipped ({checker})": ONE_ROUNDING
-        for option in ("rounds_sum", "rounds_before_gain")
-        for checker in ("before serving", "doctor")
+        **{
+            f"rms_norm: {option} flipped ({checker})": ONE_ROUNDING
+            for option in ("rounds_sum", "rounds_before_gain")
+            for checker in ("before serving", "doctor")
+        },
+        **{
+            f"experts: {option} never passed ({checker})": FOR_ROUTING
+            for option in ("batch_invariant", "has_stock")
+            for checker in ("before serving", "doctor")
+        },
     },
     "branches": {
         "load_rows: tl.constexpr(LENGTH) % (at.numel * PACKED) == 0 taken for False": GENERAL,
