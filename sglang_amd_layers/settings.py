@@ -35,6 +35,7 @@ HOOKS = (
     "qk_rope",
     "stand_ins",
     "linear_attention",
+    "sampler",
 )
 PREFERABLE = {"rms_norm": ("aiter", "flashinfer", "triton", "torch"), "linear": ("aiter", "triton", "torch")}
 

@@ -80,6 +80,8 @@ ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 CONFIGS = {
     "qwen3": transformers.Qwen3Config,
     "llama": transformers.LlamaConfig,
+    "mistral": transformers.MistralConfig,
+    "qwen2": lambda **sizes: transformers.Qwen2Config(**sizes | {"head_dim": 32}),
     "gemma2": lambda **sizes: transformers.Gemma2Config(**sizes | GEMMA),
     "gemma3": lambda **sizes: transformers.Gemma3TextConfig(
         **sizes | GEMMA, layer_types=["sliding_attention", "full_attention"], sliding_window_pattern=2

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import Case
-from sglang_amd_layers.routing.op import Findings, adopt
+from sglang_amd_layers.routing.op import Findings, adopt, is_ours
 
 
 @dataclass(frozen=True)
@@ -69,5 +69,5 @@ def compiling_for(machine: Machine) -> Iterator[list[Launch]]:
 def our_route(case: Case, machine: Machine) -> str | None:
     """The first route through our kernels that takes the case."""
     op, call = case.op, case.call()
-    ours = (route for route in op.routes.values() if route.library == "triton")
+    ours = (route for route in op.routes.values() if is_ours(route.library))
     return next((route.name for route in ours if not route.refusal(call, machine)), None)

@@ -15,15 +15,15 @@ from ..models.model import FALLBACK_SHAPES, Model
 from ..models.sites import PHASES, Site
 from ..ops.attention.aiter_attention import ATTENTION_OPS
 from ..ops.gates import no_aiter
-from ..routing.op import NOT_CHECKED, Findings, adopt
+from ..routing.op import NOT_CHECKED, Findings, adopt, is_ours
 from ..server.defaults import attention_backend
 from ..settings import SKIP_CHECK, settings
 from . import plan
 from .candidates import CALLS_TO_AITER
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
+from .first_timings import due_timings, record_timings
 from .runner import Timeouts, each_outcome, tasks_for, verdicts
-from .tasks import CHECK, NOT_JUDGED, Outcome, Task
-from .tune import due_timings, record_timings
+from .tasks import NOT_JUDGED, PASSED, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,14 @@ UNDESCRIBED = "SGLANG_AMD_LAYERS_UNDESCRIBED"
 _TIMEOUTS = Timeouts(task=45, total=52)
 # AITER's first builds take minutes. A server would wait for the same ones, and stopping one can leave its lock behind.
 _LIBRARY_TIMEOUTS = Timeouts(total=1800)
-_OURS = ("triton", "torch")
+# With the wait for the plan's lock, it stays under 45 s.
+_TIMING_TIMEOUTS = Timeouts(task=30, total=39)
+_PROGRESS_SECONDS = 5
 _AITERS_OPS = ("rms_norm", "linear", *CALLS_TO_AITER, *ATTENTION_OPS)
+
+
+def _is_anothers(library: str) -> bool:
+    return not is_ours(library) and library != "torch"
 
 
 def _is_due(task: Task, stored: plan.Plan) -> bool:
@@ -49,7 +55,7 @@ def due_tasks(model: Model, machine: Machine, stored: plan.Plan) -> tuple[list[T
     sites = routed_sites(as_checked(model, machine))
     served = {site.digest for site in sites}
     options = {other.digest for site in sites for other in option_sites(site.op, site.facts["dtype"])}
-    ours = (task for task in tasks_for(model, machine) if task.subject[1] == "triton" and _is_due(task, stored))
+    ours = (task for task in tasks_for(model, machine) if is_ours(task.subject[1]) and _is_due(task, stored))
     # One op at a time, so that running out of time still settles most of them.
     due = sorted(ours, key=lambda task: task.op)
     return [task for task in due if task.site in served], [task for task in due if task.site in options - served]
@@ -75,7 +81,7 @@ def due_library_tasks(
         is_trusted = task.subject[1] in stored.findings.passed.get(task.op, ())
         return is_trusted or not _needs_check(task, cases[task.index], machine)
 
-    due = [task for task in tasks_for(model, machine) if task.subject[1] not in _OURS and _is_due(task, stored)]
+    due = [task for task in tasks_for(model, machine) if _is_anothers(task.subject[1]) and _is_due(task, stored)]
     subjects = {task.subject for task in due if task.site in served and may_serve(task)}
     due = [task for task in due if task.subject in subjects]
     return [task for task in due if task.site in served], [t for t in due if t.site not in served and may_serve(t)]
@@ -88,12 +94,9 @@ def _check(
     started = time.monotonic()
     arriving = each_outcome(model, needed + others, timeouts, gpu)
     outcomes = [outcome for outcome in arriving if outcome.status != NOT_JUDGED or outcome.task in needed]
-    timed = [outcome for outcome in outcomes if outcome.task.kind != CHECK]
-    outcomes = [outcome for outcome in outcomes if outcome.task.kind == CHECK]
     with plan.editing(machine, model) as own:
         own.record(outcomes, model)
-        record_timings(timed, own)
-    logger.info("Checked %d calls and timed %d in %.0f s.", len(outcomes), len(timed), time.monotonic() - started)
+    logger.info("Checked %d calls in %.0f s.", len(outcomes), time.monotonic() - started)
     return plan.with_all_disabled(machine, own), outcomes
 
 
@@ -116,13 +119,36 @@ def _check_libraries(
         return _check(machine, model, needed, optional, _LIBRARY_TIMEOUTS, gpu)
 
 
-def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, earlier: list[Outcome]) -> Findings:
-    (needed, optional), timings = due_tasks(model, machine, stored), list(due_timings(model, machine, stored))
+def _tune(machine: Machine, model: Model, stored: plan.Plan, gpu: int) -> None:
+    """Keeps the winners in the model's plan, and in `stored`."""
+    if not (tasks := list(due_timings(model, machine, stored))):
+        return
+    logger.info("Tuning this model's %d GEMM shapes on %s, once, for up to 45 s.", len(tasks), machine.device_name)
+    started = told = time.monotonic()
     outcomes: list[Outcome] = []
-    if needed or optional or timings:
-        work = "Checking our kernels" if needed or optional else "Timing the linear layers"
-        logger.info("%s on %s, once for this model. %s=1 skips this.", work, machine.device_name, SKIP_CHECK)
-        stored, outcomes = _check(machine, model, needed, optional + timings, _TIMEOUTS, gpu)
+    for outcome in each_outcome(model, tasks, _TIMING_TIMEOUTS, gpu):
+        outcomes.append(outcome)
+        if time.monotonic() - told > _PROGRESS_SECONDS:
+            told = time.monotonic()
+            logger.info("Tuning: %d of %d shapes.", len(outcomes), len(tasks))
+    with plan.editing(machine, model) as own:
+        record_timings(outcomes, own)
+    record_timings(outcomes, stored)
+    logger.info(
+        "Tuned %d of %d shapes in %.0f s, and found a faster way for %d. `sglang-amd tune` tries more.",
+        sum(outcome.status == PASSED for outcome in outcomes), len(tasks), time.monotonic() - started,
+        sum(bool(outcome.winner) for outcome in outcomes),
+    )  # fmt: skip
+
+
+def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, earlier: list[Outcome]) -> Findings:
+    needed, optional = due_tasks(model, machine, stored)
+    outcomes: list[Outcome] = []
+    if needed or optional:
+        logger.info(
+            "Checking our kernels on %s, once for this model. %s=1 skips this.", machine.device_name, SKIP_CHECK
+        )
+        stored, outcomes = _check(machine, model, needed, optional, _TIMEOUTS, gpu)
         # The plan was read again, and lacks these if it could not be saved.
         stored.record(earlier, model)
     for_this_run = stored.findings
@@ -132,6 +158,7 @@ def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, ear
     for op, libraries in for_this_run.disabled.items():
         for library, why in libraries.items():
             logger.warning("Not using %s on %s: %s. `sglang-amd doctor --model` checks it again.", op, library, why)
+    _tune(machine, model, stored, gpu)
     return for_this_run
 
 
@@ -165,6 +192,5 @@ def findings_without_a_model(machine: Machine, gpu: int = 0, sites: list[Site] |
     unknown = [] if no_aiter(machine) else [Outcome(Task(0, op, "", "aiter"), NOT_JUDGED, why) for op in _AITERS_OPS]
     model = dense_model(FALLBACK_SHAPES, machine) if sites is None else Model(FALLBACK_SHAPES, sites)
     found = _check_ours(machine, model, stored, gpu, unknown)
-    return msgspec.structs.replace(
-        found, passed={op: sorted({*names} & {*_OURS}) for op, names in found.passed.items()}
-    )
+    passed = {op: [name for name in names if not _is_anothers(name)] for op, names in found.passed.items()}
+    return msgspec.structs.replace(found, passed=passed)

@@ -78,6 +78,8 @@ def mismatch(op: Op[Any], outputs: list[Tensor], expected: list[Tensor], least_u
     if len(outputs) != len(expected):
         return f"{len(outputs)} results, where the exact answer has {len(expected)}"
     examples = op.examples
+    if examples.mismatch:
+        return examples.mismatch(*outputs, *expected)
     chained = examples.rounded_steps and chained_unit(examples.rounded_steps, outputs[0].dtype)
     for actual, exact in zip(outputs, expected, strict=True):
         if not actual.is_floating_point():

@@ -22,7 +22,7 @@ from ..routing.op import Findings
 from ..utils.processes import supervised
 from .candidates import eligible
 from .cases import all_cases
-from .tasks import FAILED, KINDS, NOT_JUDGED, PASSED, Job, Outcome, Task
+from .tasks import FAILED, KINDS, NOT_JUDGED, PASSED, RANKING, Job, Outcome, Task
 
 STILL_COMPILING = "still compiling"
 OUT_OF_TIME = "out of time"
@@ -120,7 +120,7 @@ def each_outcome(model: Model, tasks: list[Task], timeouts: Timeouts, gpu: int =
             # After anything but a pass the GPU's state is unknown, so the rest get a new child.
             while waiting and time.monotonic() < deadline:
                 yield (done := child.outcome(waiting.pop(0)))
-                if done.status == FAILED or done.detail.startswith(STILL_COMPILING):
+                if (done.status == FAILED and done.task.kind != RANKING) or done.detail.startswith(STILL_COMPILING):
                     given_up = [task for task in waiting if task.subject == done.task.subject]
                     yield from (Outcome(task, NOT_JUDGED, done.detail) for task in given_up)
                     waiting = [task for task in waiting if task.subject != done.task.subject]

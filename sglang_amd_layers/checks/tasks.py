@@ -1,13 +1,13 @@
 """What a child process is asked to check or time, and what it answers."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ..models.model import Model
 from ..routing.op import library_of
 
 PASSED, FAILED, NOT_JUDGED = "passed", "failed", "not judged"
-# A check holds a route to its oracle. A ranking times it against a baseline, and a speed is its time alone.
+# A check holds a route to its oracle. A ranking times it against its rivals, and a speed is its time alone.
 KINDS = CHECK, RANKING, SPEED = "check", "ranking", "speed"
 
 
@@ -22,8 +22,8 @@ class Task:
     """The digest of the site that the case is from."""
     huge_pool: bool = False
     kind: str = CHECK
-    baseline: str = ""
-    """For a ranking, the route that would otherwise serve."""
+    rivals: tuple[str, ...] = ()
+    """For a ranking, the candidates that are timed against `route`, which would otherwise serve."""
 
     @property
     def subject(self) -> tuple[str, str]:
@@ -50,7 +50,8 @@ class Outcome:
     detail: str = ""
     """Why it did not pass."""
     winner: str | None = None
-    """Of a ranking."""
+    configs: list[dict[str, Any]] = field(default_factory=list)
+    """Of a ranking: the route that won, if a rival did, and the launch configs that it won with."""
     speed: Speed | None = None
     """None also for a route that does not take the call, or is not right on it."""
 

@@ -13,7 +13,7 @@ from .cases import Case
 
 # Several times the largest last-level cache that a supported GPU has.
 _ROTATED_BYTES = 2**30
-_MAX_COPIES = 24
+_MAX_COPIES = 64
 _REPLAYS = 9
 _CALLS_PER_GRAPH = 8
 

@@ -3,33 +3,34 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..hardware.machine import Machine
 from ..models.model import Model
 from ..routing.examples import PREFILL_TOKENS, Arguments
-from ..routing.op import Findings, adopt, library_of
-from ..settings import settings
+from ..routing.op import Findings, adopt, is_ours, library_of
 from .candidates import backend_kernels, eligible, prepare
 from .cases import Case, model_cases
 from .compare import expected_of, mismatch, outputs_of
-from .plan import Plan
-from .tasks import NOT_JUDGED, RANKING, Outcome, Task
+from .compiling import compiling_only
 from .timing import Timing, rotating_arguments, time_replays
 
-# On AMD one row has a GEMM kernel of its own, but shares its timing key with four.
-_TIMED_ROWS = (1, 4, 16, 32, 128, PREFILL_TOKENS)
+# One for each timing key, and most with a part of a block of rows, so that a winner's masks are checked too.
+_TIMED_ROWS = (1, 2, 3, 7, 13, 30, 60, 120, 250, PREFILL_TOKENS)
+# Attention and norms have few timing keys, and take long to time at each size.
+_FEWER_ROWS = (1, 3, 13, 30, 120, PREFILL_TOKENS)
 # The other backends' kernels are set up without these options, so all are timed without them.
 _UNTIMED_FACTS = ("window", "logit_cap", "sinks")
 # Two runs of one kernel differ by about this much even when each one's replays agree.
 _NOISE_FLOOR = 0.02
-_TIMED_AT_FIRST_START = ("linear", "fp8_linear", "int_linear")
+GEMM_OPS = ("linear", "fp8_linear", "int_linear", "experts")
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The calls that share a timing key. A candidate is a route, or "triton, <a change of its config>"."""
+    """The calls that share a timing key. A candidate is a route, or "<route>, <a change of its config>"."""
 
     op: str
     key: str
@@ -53,6 +54,27 @@ class Ranking:
             return self.default
         return min(filter(self._beats_default, self.timings), key=self.microseconds, default=self.default)
 
+    @property
+    def winning_route(self) -> str | None:
+        """None if the default stays as it is."""
+        return None if self.winner == self.default else route_of(self.winner)
+
+    @property
+    def winning_configs(self) -> list[dict[str, Any]]:
+        return [asdict(config) for config in dict.fromkeys(self.configs.get(self.winner, ()))]
+
+
+def route_of(candidate: str) -> str:
+    return candidate.partition(", ")[0]
+
+
+def changes_of(case: Case, route: str, machine: Machine) -> dict[str, Any]:
+    """candidate -> launch config, for each change to this route's that is worth a try. The likeliest come first."""
+    make_config = case.op.routes[route].config if route in case.op.routes else None
+    config = make_config and make_config(case.call(), machine)
+    changes = config.candidates() if config and hasattr(config, "candidates") else {}
+    return {f"{route}, {name}": changed for name, changed in changes.items()}
+
 
 def as_timed(model: Model) -> Model:
     plain = [
@@ -66,13 +88,13 @@ def groups_for(model: Model, machine: Machine) -> list[list[Case]]:
     groups = defaultdict(list)
     for case in model_cases(as_timed(model), machine, _TIMED_ROWS):
         op, call = case.op, case.call()
-        if op.examples.timed:
+        if op.examples.timed and (op.name in GEMM_OPS or case.rows in _FEWER_ROWS):
             groups[op.name, call.timing_key].append(case)
     return list(groups.values())
 
 
 def candidates_for(case: Case, machine: Machine, passed: list[str], with_configs: bool = True) -> Iterator[str]:
-    op, call = case.op, case.call()
+    op = case.op
     routes = [route for route in eligible(case, machine) if library_of(route) in passed]
     peers = backend_kernels(op.name)
     for name in routes:
@@ -81,22 +103,20 @@ def candidates_for(case: Case, machine: Machine, passed: list[str], with_configs
         # Where SGLang has a kernel of its own, the torch reference is no candidate.
         if not needless and not (name == "torch" and peers):
             yield name
-    if with_configs and "triton" in routes:
-        yield from (f"triton, {name}" for name in op.choose(call, machine, "triton").config.candidates())
+            yield from changes_of(case, name, machine) if with_configs else ()
     yield from (name for name in peers if name != "aiter")
 
 
 def _changed_config(case: Case, candidate: str) -> Any:
     """None for a candidate that is a route as it stands, or whose change this call's config does not have."""
-    route, _, change = candidate.partition(", ")
-    return case.op.choose(case.call(), Machine.detect(), route).config.candidates().get(change) if change else None
+    return changes_of(case, route_of(candidate), Machine.detect()).get(candidate)
 
 
 def time_candidate(case: Case, candidate: str, copies: list[Arguments], expected: list) -> Timing | None:
     """None for one that does not build or is not right here, such as a config that outgrows the LDS."""
     with case.op.trying(_changed_config(case, candidate)):
         try:
-            runs = [prepare(case, candidate.partition(", ")[0], arguments) for arguments in copies]
+            runs = [prepare(case, route_of(candidate), arguments) for arguments in copies]
             wrong = mismatch(case.op, outputs_of(case.op, runs[0](), copies[0]), expected)
         except Exception:
             return None
@@ -113,11 +133,20 @@ def _rank_all(cases: list[Case], machine: Machine, findings: Findings) -> Rankin
     return rank(cases, candidates, default)
 
 
+def _compile_all(case: Case, candidates: list[str], arguments: Arguments) -> None:
+    """Side by side, since compiling takes far longer than timing. One that fails is found when it is run."""
+    with compiling_only():
+        for candidate in filter(is_ours, candidates):
+            with case.op.trying(_changed_config(case, candidate)), suppress(Exception):
+                prepare(case, route_of(candidate), arguments)()
+
+
 def rank(cases: list[Case], candidates: list[str], default: str) -> Ranking:
     op, call = cases[0].op, cases[0].call()
     measured = defaultdict(list)
     for case in cases:
         copies = rotating_arguments(case)
+        _compile_all(case, candidates, copies[0])
         expected = expected_of(case.op, copies[0])
         results = {candidate: time_candidate(case, candidate, copies, expected) for candidate in candidates}
         # SGLang picks between its two decode kernels by itself; it is credited with the better one.
@@ -144,42 +173,14 @@ def tune(
     return rankings
 
 
+def record_winner(findings: Findings, op: str, key: str, route: str | None, configs: list[dict[str, Any]]) -> None:
+    if route:
+        findings.fastest.setdefault(op, {})[key] = route
+    if configs:
+        findings.configs.setdefault(op, {})[key] = configs
+
+
 def record_winners(rankings: list[Ranking], findings: Findings) -> None:
     findings.fastest, findings.configs = {}, {}
     for ranking in rankings:
-        if ranking.winner != ranking.default:
-            findings.fastest.setdefault(ranking.op, {})[ranking.key] = ranking.winner.partition(", ")[0]
-            if configs := ranking.configs.get(ranking.winner):
-                findings.configs.setdefault(ranking.op, {})[ranking.key] = list(map(asdict, dict.fromkeys(configs)))
-
-
-def _allowed_routes(case: Case, machine: Machine, findings: Findings) -> list[str]:
-    """The default first."""
-    op, call = case.op, case.served_call()
-    rejected = op.rejections(call, machine, findings)
-    return [name for name in dict.fromkeys([*op.order(call, machine), *op.routes]) if name not in rejected]
-
-
-def due_timings(model: Model, machine: Machine, stored: Plan) -> Iterator[Task]:
-    """Those that a server's first start takes: our GEMM kernels against each linear layer's default route."""
-    for index, (case, *_) in enumerate(groups_for(model, machine) if machine.hardware.is_gpu else ()):
-        op, call = case.op, case.call()
-        is_timed = call.timing_key in stored.timed.get(op.name, ())
-        if is_timed or op.name not in _TIMED_AT_FIRST_START or op.name in settings().prefer:
-            continue
-        default, *others = _allowed_routes(case, machine, stored.findings)
-        # AITER's first build takes minutes, so it is timed only once its check has built and passed it.
-        if library_of(default) != "aiter" or "aiter" in stored.findings.passed.get(op.name, ()):
-            ours = (route for route in others if library_of(route) == "triton")
-            yield from (Task(index, op.name, call.timing_key, route, kind=RANKING, baseline=default) for route in ours)
-
-
-def record_timings(outcomes: list[Outcome], stored: Plan) -> None:
-    """One that crashed or hung counts as lost, or it would hold up every start."""
-    for outcome in outcomes:
-        task = outcome.task
-        # `tune` may have timed more candidates meanwhile.
-        if outcome.status != NOT_JUDGED and task.case not in stored.timed.get(task.op, ()):
-            stored.timed.setdefault(task.op, []).append(task.case)
-            if outcome.winner == task.route:
-                stored.findings.fastest.setdefault(task.op, {})[task.case] = task.route
+        record_winner(findings, ranking.op, ranking.key, ranking.winning_route, ranking.winning_configs)

@@ -19,11 +19,12 @@ from ..utils.processes import private_stdout
 from .candidates import every_form, least_unit
 from .cases import Case, all_cases
 from .compare import expected_of, input_checksums, mismatch, outputs_of
+from .first_timings import first_groups
 from .speeds import measure, speed_cases
 from .tasks import CHECK, FAILED, NOT_JUDGED, PASSED, RANKING, SPEED, Job, Outcome, Task
-from .tune import groups_for, rank
+from .tune import rank
 
-_CASES: dict[str, Callable[..., list[Any]]] = {CHECK: all_cases, RANKING: groups_for, SPEED: speed_cases}
+_CASES: dict[str, Callable[..., list[Any]]] = {CHECK: all_cases, RANKING: first_groups, SPEED: speed_cases}
 
 
 class _PoisonedMemory(TorchFunctionMode):
@@ -57,7 +58,8 @@ def _outcome(task: Task, case: Any) -> Outcome:
         problem = _problem(case, task.route)
         return Outcome(task, FAILED, problem) if problem else Outcome(task, PASSED)
     if task.kind == RANKING:
-        return Outcome(task, PASSED, winner=rank(case, [task.baseline, task.route], task.baseline).winner)
+        ranking = rank(case, [task.route, *task.rivals], task.route)
+        return Outcome(task, PASSED, winner=ranking.winning_route, configs=ranking.winning_configs)
     return Outcome(task, PASSED, speed=measure(case, task.route))
 
 

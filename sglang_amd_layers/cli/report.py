@@ -45,7 +45,7 @@ def _timing_lines(report: dict[str, Any]) -> list[str]:
 
     def cells(row: dict[str, Any]) -> list[object]:
         slowest_first = sorted(row["microseconds"].items(), key=lambda timed: -timed[1])
-        best = {library_of(route).removesuffix("_lean"): microseconds for route, microseconds in slowest_first}
+        best = {library_of(route).partition("_")[0]: microseconds for route, microseconds in slowest_first}
         memory = f"{row['bytes'] / bandwidth * 1e6:.1f}" if row["bytes"] else ""
         layer = row["layer"] + (" + KV write" if (row.get("facts") or {}).get("writes") else "")
         return [layer, row["op"], row["rows"], *(best.get(library, "") for library in _COLUMNS), memory]

@@ -1,7 +1,7 @@
 """Every override, and the one list of a model's sites."""
 
 from ..models.sites import Site, merged, under_hook
-from . import linear, norm, stand_in_sites, unrouted
+from . import linear, norm, sampler, stand_in_sites, unrouted
 from .attention import backend, linear_attention, qk_rope
 from .base import BuiltModel
 from .moe import experts, router
@@ -20,6 +20,7 @@ OVERRIDES = (
     qk_rope.OVERRIDE,
     backend.OVERRIDE,
     linear_attention.OVERRIDE,
+    sampler.OVERRIDE,
 )
 
 

@@ -16,6 +16,7 @@ from ..ops.gates import no_stand_ins
 from .attention.block import rotates_in_torch
 from .attention.qk_rope import fuses_its_norms, head_facts
 from .base import BuiltModel, Override, child_of
+from .quantization.gated_mlp import fused_activation, kind_of
 
 
 def _gated_width(mlp: Any) -> int | None:
@@ -26,9 +27,8 @@ def _gated_width(mlp: Any) -> int | None:
 
 def _activation_sites(built: BuiltModel) -> Iterator[Site]:
     for named in built.modules(SiluAndMul | GeluAndMul):
-        if width := _gated_width(named.parent):
-            kind = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(named.module, "approximate", None)]
-            facts = {"dtype": built.dtype, "width": width, "kind": kind}
+        if (width := _gated_width(named.parent)) and not fused_activation(named.parent):
+            facts = {"dtype": built.dtype, "width": width, "kind": kind_of(named.module)}
             yield Site("activation", ACT_AND_MUL.name, facts, stock=no_stand_ins(built.machine), optional=True)
 
 

@@ -63,7 +63,16 @@ def _attention_sites(shapes: ModelShapes, machine: Machine) -> Iterator[Site]:
         yield from under_hook("attention", [Site("attention", op, facts, conditions=IN_BACKEND[op], phases=(phase,))])
 
 
-def dense_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str] = ()) -> Iterator[Site]:
+def sampler_sites(vocab: int, machine: Machine, stock: str | None = None) -> Iterator[Site]:
+    """None on NVIDIA, where SGLang has FlashInfer's sampler and kernels of its own for the penalties."""
+    facts, conditions = {"dtype": "float32", "vocab": vocab}, {"in_server": True}
+    if machine.target.family != "NVIDIA":
+        for name, op in (("penalties", "penalize"), ("sampler", "draw_tokens")):
+            yield Site(name, op, facts, stock=stock, conditions=conditions, optional=True)
+
+
+def dense_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str] = (), vocab: int = 0) -> Iterator[Site]:
+    """`vocab` is the whole vocabulary, if `shapes` has it padded or split among ranks."""
     norm = {"dtype": shapes.dtype, "width": shapes.hidden, "weight_dtype": shapes.dtype}
     norms = [Site("norm", "rms_norm", norm), Site("norm + residual", "rms_norm", norm | {"residual": True})]
     yield from under_hook("norm", norms)
@@ -71,6 +80,7 @@ def dense_sites(shapes: ModelShapes, machine: Machine, biased: Collection[str] =
     gated = {"dtype": shapes.dtype, "width": shapes.intermediate, "kind": shapes.activation}
     yield from under_hook("stand_ins", [Site("activation", "act_and_mul", gated, stock=no_stand_ins(machine))])
     yield from _attention_sites(shapes, machine)
+    yield from under_hook("sampler", sampler_sites(vocab or shapes.vocab, machine))
 
 
 def dense_model(shapes: ModelShapes, machine: Machine) -> Model:

@@ -14,6 +14,10 @@ def never(call: Any, machine: Machine) -> None:
     return None
 
 
+def outside_a_server(call: Any, machine: Machine) -> str | None:
+    return None if call.in_server else "SGLang's own code runs only inside a server"
+
+
 def no_aiter(machine: Machine) -> str | None:
     if not machine.target.suits_aiter:
         return f"AITER's kernels are used on gfx942 and gfx950 only, not {machine.target.name}"

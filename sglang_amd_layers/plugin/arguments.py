@@ -34,7 +34,7 @@ from ..routing.op import Findings, adopt
 from ..server import defaults
 from ..settings import HOOKS, STOCK, settings
 from ..stand_ins import cpu
-from . import comparing, early, gpus
+from . import comparing, early, gpus, warm_up
 from .stopping import stop_on_failure
 
 logger = logging.getLogger(__name__)
@@ -213,5 +213,8 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         if model and _keeps_sglangs_fp8(model):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
         choose_defaults(server_args, machine, model, description.budget)
+        generates = model is not None and any(site.op == "draw_tokens" for site in model.sites)
+        if warmups := warm_up.as_argument(args, machine, generates):
+            declare_resolution(server_args, __package__, warmups=warmups)
         comparing.begin(description, machine)
     previous(server_args)

@@ -23,7 +23,7 @@ from ..layers.base import AFTER, AROUND, REPLACE, Hook
 from ..routing.op import adopt
 from ..settings import DESCRIBING, settings
 from ..stand_ins import cpu, toolchain
-from . import arguments, gpus, metrics
+from . import arguments, gpus, metrics, prefill_graphs
 from .guard import guard
 
 
@@ -64,6 +64,8 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     split_at_the_limit(model, Machine.detect())
     kv_cache.widen_an_unscaled_cache(model)
     absorb_rightly(model, Machine.detect())
+    if Machine.detect().is_rocm:
+        prefill_graphs.capture_the_delta_net(model)
     for override in OVERRIDES:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())
@@ -80,6 +82,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     yield from models.HOOKS
     yield from models.ROCM_HOOKS if machine.is_rocm else ()
     yield from speculation.hooks(machine)
+    yield from prefill_graphs.hooks(machine)
     yield from replay.hooks(machine)
     yield from whole_images.HOOKS
     yield from kv_cache.HOOKS
@@ -118,6 +121,7 @@ def install() -> None:
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
     hooks += [configs.HOOK, lengths.HOOK]
     register_resolution_hook("handle_model_specific_adjustments")(arguments.let_lfm2_have_triton)
+    register_resolution_hook("handle_cuda_graph_config")(prefill_graphs.choose)
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
         hooks += admission.hooks(machine)

@@ -1,4 +1,4 @@
-"""Compares each decode graph's replay with the same step run eagerly, at each start.
+"""Compares each graph's replay with the same step run eagerly, at each start.
 
 ROCm 7.2.0 to 7.2.3 are reported to replay graphs wrongly in one process of five, and eager steps never.
 """
@@ -18,7 +18,9 @@ from torch import Tensor
 from ..hardware.machine import Machine
 from ..layers.base import AFTER, Hook
 from ..ops import all_ops
+from ..server.defaults import PREFILL_GRAPH_TOKENS
 from ..settings import SKIP_CHECK, settings
+from .prefill_graphs import has_plain_flags
 
 logger = logging.getLogger(__name__)
 
@@ -135,6 +137,36 @@ def _check(result: None, scheduler: Any) -> None:
         logger.info("AMD layers: the decode graphs replay as they run eagerly (checked in %.1f s).", seconds)
 
 
+def _wrong_prefill_graph(scheduler: Any, graphs: Any) -> str | None:
+    from .trial_prompts import most_tokens, run_prompts
+
+    sizes = [size for size in graphs.capture_num_tokens if size <= most_tokens(scheduler)]
+    # A user's own list may be far longer than ours.
+    for size in sizes[:: max(1, len(sizes) // len(PREFILL_GRAPH_TOKENS))]:
+        if not replays_rightly(partial(run_prompts, scheduler, size)):
+            return f"The prefill graph for {size} tokens replays other results than the same step run eagerly."
+    return None
+
+
+def _check_prefill(result: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    """Follows `Scheduler.__init__`, since a prompt's step needs the prefix cache."""
+    graphs, began = scheduler.tp_worker.model_runner.prefill_cuda_graph_runner, time.monotonic()
+    if graphs is None or graphs not in _runners or _failed or not has_plain_flags(scheduler.server_args):
+        return
+    try:
+        with torch.no_grad(), _uncounted():
+            fault = _wrong_prefill_graph(scheduler, graphs) if scheduler.is_generation else None
+    except Exception as error:
+        logger.warning("AMD layers: the prefill graphs could not be checked.", exc_info=True)
+        fault = f"The prefill graphs could not be checked ({error!r})."
+    if fault:
+        _turn_off(graphs)
+        logger.warning("AMD layers: serving prompts eagerly, which is slower for short ones. %s", fault)
+    elif scheduler.is_generation:
+        seconds = time.monotonic() - began
+        logger.info("AMD layers: the prefill graphs replay as they run eagerly (checked in %.1f s).", seconds)
+
+
 def hooks(machine: Machine) -> list[Hook]:
     if not machine.is_rocm:
         return []
@@ -143,4 +175,5 @@ def hooks(machine: Machine) -> list[Hook]:
         Hook(f"{backends}.resolve_decode_backend", AFTER, _remember),
         Hook(f"{backends}.resolve_prefill_backend", AFTER, _remember),
         Hook("sglang.srt.managers.scheduler.Scheduler.init_model_worker", AFTER, _check),
+        Hook("sglang.srt.managers.scheduler.Scheduler.__init__", AFTER, _check_prefill),
     ]

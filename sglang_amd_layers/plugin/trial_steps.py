@@ -38,7 +38,7 @@ class Requests:
             batch, proxy = self._batch(count, step, generator)
             with forward_context(ForwardContext(attn_backend=self.graphs.attn_backend), forward_batch=batch):
                 output = self.graphs.execute(batch, pp_proxy_tensors=proxy) if replay else self._eager(batch, proxy)
-            outputs += [part[: len(batch.input_ids)].float().reshape(count, -1).cpu() for part in _parts_of(output)]
+            outputs += [part[: len(batch.input_ids)].float().reshape(count, -1).cpu() for part in parts_of(output)]
         return torch.cat(outputs, 1)
 
     def clear_states(self) -> None:
@@ -95,7 +95,7 @@ def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(tensor.shape, generator=generator).to(tensor) if tensor.is_floating_point() else tensor.clone()
 
 
-def _parts_of(output: Any) -> list[Tensor]:
+def parts_of(output: Any) -> list[Tensor]:
     if isinstance(output, PPProxyTensors):
         return list(output.tensors.values())
     logits = output.next_token_logits

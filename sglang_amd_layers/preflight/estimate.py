@@ -14,7 +14,7 @@ from ..models.dense import dense_sites, kv_dtype_of
 from ..models.model import Model, ModelShapes
 from ..models.sites import Site
 from ..ops.quantization.linear import COPY_BYTES, INT_LINEAR
-from ..server.defaults import asked_backends, attention_backend
+from ..server.defaults import PREFILL_GRAPH_TOKENS, asked_backends, attention_backend, prefill_graphs
 from ..server.flags import read_flags
 from ..settings import settings
 from . import memory
@@ -35,8 +35,10 @@ _NO_PROJECTION = {"lm_head", "re:.*lm_head", "re:.*mlp.gate$"}
 _EXCEPTIONS = ("dynamic", "modules_to_not_convert", "lm_head", "sparsity_config", "transform_config", "kv_cache_scheme")
 
 
-def _quantized_site(plain: Site, format: WeightFormat) -> Site:
+def _quantized_site(plain: Site, format: WeightFormat, activation: str) -> Site:
     facts = {name: plain.facts[name] for name in ("dtype", "n", "k", "bias")}
+    if plain.layer == "gate_up_proj":
+        facts["activation"] = activation
     own = replace(format, group=format.group if format.group < facts["k"] else 0)
     return Site(plain.layer, INT_LINEAR.name, facts | {"format": own.name})
 
@@ -99,7 +101,7 @@ def _biased(config: dict[str, Any]) -> set[str]:
 
 
 def _needs(
-    config: dict[str, Any], shapes: ModelShapes, sites: list[Site], machine: Machine, tp_size: int
+    config: dict[str, Any], shapes: ModelShapes, sites: list[Site], machine: Machine, tp_size: int, has_graphs: bool
 ) -> memory.Needs:
     layers, itemsize = config["num_hidden_layers"], getattr(torch, shapes.dtype).itemsize
     elements = {
@@ -116,13 +118,16 @@ def _needs(
     angles = config["max_position_embeddings"] * shapes.head * 4
     weights = linear_bytes + tables * itemsize + angles
     quantized_at_load = shapes.quantization and "quantization_config" not in config
+    passing_bytes = min(copy_bytes, COPY_BYTES) if in_integers else copy_bytes
+    token_bytes = memory.token_bytes(shapes.hidden, 2 * shapes.intermediate, itemsize)
+    graph_sizes = PREFILL_GRAPH_TOKENS if has_graphs else ()
     return memory.Needs(
         weight_bytes=weights,
         loading_bytes=weights + (linear_elements if quantized_at_load else 0),
         linear_bytes=linear_bytes,
         linear_elements=linear_elements,
-        passing_bytes=min(copy_bytes, COPY_BYTES) if in_integers else copy_bytes,
-        token_bytes=memory.token_bytes(shapes.hidden, 2 * shapes.intermediate, itemsize),
+        passing_bytes=passing_bytes,
+        token_bytes=token_bytes,
         kv_bytes=2 * layers * shapes.kv_heads * shapes.head * kv_dtype_of(shapes, machine).itemsize,
         fp8_kv=shapes.kv_dtype != "auto",
         vocab=config["vocab_size"],
@@ -130,13 +135,16 @@ def _needs(
         q_heads=config["num_attention_heads"],
         kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
         tp_size=tp_size,
+        graph_bytes=memory.graph_bytes(graph_sizes, token_bytes, shapes.hidden * itemsize, passing_bytes),
+        may_drop_graphs=True,
     )
 
 
-def _default_fraction(gib: float, tp_size: int) -> float:
+def _default_fraction(gib: float, needs: memory.Needs) -> float:
     """SGLang 1.0's, with its own prefill chunk and graph batch for a GPU of this size."""
     chunk, batch = (2048, 8) if gib < 20 else (4096, 128) if gib < 60 else (8192, 256) if gib < 160 else (16384, 512)
-    reserved_gib = (512 + 1.5 * chunk + 128 * tp_size + 2 * batch) / 1024
+    graphs = len(PREFILL_GRAPH_TOKENS) if needs.graph_bytes else 0
+    reserved_gib = (512 + 1.5 * chunk + 128 * needs.tp_size + 2 * batch + 8 * graphs) / 1024
     return 1 - max(reserved_gib, 10 if gib > 60 else 0) / gib
 
 
@@ -147,7 +155,7 @@ def _fit(needs: memory.Needs, flags: Namespace, request: Request, gib: float, ba
     )  # fmt: skip
 
     def tokens_under(budget: dict[str, Any]) -> int:
-        fraction = budget.get("mem_fraction_static") or given.fraction or _default_fraction(gib, needs.tp_size)
+        fraction = budget.get("mem_fraction_static") or given.fraction or _default_fraction(gib, needs)
         # SGLang holds back room for AITER's workspace.
         fraction *= 0.85 if backend == "aiter" and needs.context > 8192 else 1
         tokens = max(0, int((fraction * gib * memory.GIB - needs.weight_bytes) / needs.kv_bytes))
@@ -172,10 +180,14 @@ def estimate(request: Request, no_sglang: str) -> Description:
         raise UserError(f"Only SGLang can describe {request.model}: {why}. {no_sglang}")
     # SGLang's models of these families ignore a sliding window.
     plain = replace(shapes, window=0, quantization=None if integers else shapes.quantization)
-    sites = list(dense_sites(plain, machine, _biased(config)))
-    sites = [_quantized_site(site, integers) if integers and site.op == "linear" else site for site in sites]
-    model, needs = Model(shapes, sites), _needs(config, shapes, sites, machine, flags.tp_size)
+    sites = list(dense_sites(plain, machine, _biased(config), config["vocab_size"]))
+    if integers:
+        sites = [site for site in sites if site.op != "act_and_mul"]
+        sites = [_quantized_site(site, integers, shapes.activation) if site.op == "linear" else site for site in sites]
+    model = Model(shapes, sites)
     backend = attention_backend(machine, model, flags.attention_backend).backend
+    has_graphs = flags.tp_size == 1 and prefill_graphs(machine, (config.get("architectures") or [""])[0], backend)
+    needs = _needs(config, shapes, sites, machine, flags.tp_size, bool(has_graphs))
     fit = _fit(needs, flags, request, request.memory_gib, backend) if request.memory_gib else memory.UNKNOWN
     why_estimated = f"This is estimated from the config's sizes. {no_sglang}"
     verdict = Verdict(True, fit.fits, memory.gib(needs.weight_bytes), fit.kv_tokens, [*fit.why, why_estimated])

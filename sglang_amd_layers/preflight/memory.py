@@ -1,6 +1,6 @@
 """Whether a model fits a GPU, the budget under which it does, and what would if it does not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +15,12 @@ _STEPS = ((2048, 64), (1024, 32), (512, 16))
 # Compiled kernels, graphs, library workspaces and the allocator's rounding.
 _RUNTIME_BYTES = GIB
 ENCODER_BYTES = GIB
+# A graph's pool cannot reuse a freed block for a tensor of another size as well as eager code does.
+_GRAPH_SLACK = 2
 # SGLang forms a prompt's log-probabilities this many rows at a time: in 16 bits, and then twice in float32.
 _LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
-# Top-p sampling sorts the vocabulary, with 64-bit indices. Each request also has tables of slots for a whole context.
+# SGLang's sampler, which may serve in place of ours, sorts the vocabulary with 64-bit indices.
+# Each request also has tables of slots for a whole context.
 _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
 # SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
 _FEWEST_STATES = 6
@@ -50,6 +53,10 @@ class Needs:
     tp_size: int
     state_bytes: float = 0
     """One request's recurrent state in every layer of a hybrid."""
+    graph_bytes: float = 0
+    """What the prefill graphs keep for themselves."""
+    may_drop_graphs: bool = False
+    """Whether they are there by default, and not because the user asked."""
 
 
 class Given(NamedTuple):
@@ -81,6 +88,11 @@ def token_bytes(hidden: int, widest: int, itemsize: int) -> int:
     return (2 * widest + 6 * hidden) * itemsize
 
 
+def graph_bytes(sizes: Sequence[int], token_bytes: float, hidden_bytes: int, copy_bytes: float) -> float:
+    """The graphs share the largest one's activations and a weight's 16-bit copy. Each keeps its own output."""
+    return _GRAPH_SLACK * max(sizes) * token_bytes + copy_bytes + sum(sizes) * hidden_bytes if sizes else 0
+
+
 def reserve_bytes(needs: Needs, chunk: int, requests: int) -> float:
     """What a server takes beside its weights and KV pool, at a full prefill chunk and a full batch."""
     prefill = max(chunk * needs.token_bytes, min(chunk, _LOGPROB_ROWS) * needs.vocab * _LOGPROB_BYTES)
@@ -99,7 +111,11 @@ def _steps(needs: Needs, given: Given) -> Iterator[tuple[dict[str, Any], float]]
         }
         # A negative size turns chunking off.
         tokens = needs.context if (given.chunk or 0) < 0 else given.chunk or chunk
-        yield {name: value for name, value in budget.items() if value}, reserve_bytes(needs, tokens, requests)
+        chosen = {name: value for name, value in budget.items() if value}
+        reserve = reserve_bytes(needs, tokens, requests)
+        yield chosen, reserve + needs.graph_bytes
+    if needs.graph_bytes and needs.may_drop_graphs:
+        yield chosen | {"disable_prefill_cuda_graph": True}, reserve
 
 
 def _best_budget(

@@ -15,7 +15,7 @@ from ..ops import all_ops
 from ..ops.attention import aiter_attention
 from ..ops.attention.attention import IN_BACKEND
 from ..ops.quantization.linear import LEFT_TO_AITER
-from ..routing.op import findings, library_of
+from ..routing.op import findings, is_ours, library_of
 from ..server.defaults import Attention, attention_backend, pool_of
 
 
@@ -44,8 +44,9 @@ def evidence(op: str, route: str, machine: Machine) -> str:
         return "measured on this GPU" if machine.hardware.is_gpu else "run on this CPU"
     if library in ("aiter", "stock") or (library == "flashinfer" and machine.target.is_amd):
         return "read from source"
-    if library == "triton" and machine.target.name in COMPILED_TARGETS:
-        return "compiled for this target, run on NVIDIA"
+    if is_ours(library) and machine.target.name in COMPILED_TARGETS:
+        # NVIDIA has only a portable form of the packed dot product.
+        return "compiled for this target" + ", run on NVIDIA" * (library == "triton")
     return "run on NVIDIA" if machine.target.is_gpu else "run on a CPU"
 
 

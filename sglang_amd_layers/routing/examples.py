@@ -106,6 +106,8 @@ class Examples:
     oracle: Callable[[Arguments], Tensor | list[Tensor]] = field(kw_only=True)
     """The float64 results, already sampled, from code that no route shares."""
     sample: Callable[[Tensor], Tensor] = lambda result: result
+    mismatch: Callable[[Tensor, Tensor], str | None] | None = None
+    """For an op whose result is random: what is wrong with it, given the oracle's chance of each outcome."""
     unbiased: bool = False
     """Whether a result that is rounded towards zero fails the check."""
     faults: Callable[[Machine, Mapping[str, Any]], Iterable[tuple[str, Build]]] = lambda machine, facts: ()

@@ -123,6 +123,11 @@ _ENTRY_POINTS: dict[Callable[..., Any], tuple["Op[Any]", Adapter]] = {}
 _findings = Findings()
 
 
+def is_ours(library: str) -> bool:
+    """Whether it is one of our own kernels."""
+    return library.startswith("triton")
+
+
 def library_of(route: str) -> str:
     return next((op.routes[route].library for op in OPS.values() if route in op.routes), route)
 
@@ -210,7 +215,7 @@ class Op(Generic[C]):
         if route is None:
             raise ValueError(f"No route can run this {self.name} call: {rejected}")
         config = route.config(call, machine) if route.config else None
-        if route.name == "triton" and config:
+        if config and hasattr(config, "candidates"):
             # A stored config counts only if `tune` could have chosen it for this call.
             tuned = found.configs.get(self.checked_as, {}).get(call.timing_key)
             winners = (one for one in config.candidates().values() if asdict(one) in tuned) if tuned else iter(())

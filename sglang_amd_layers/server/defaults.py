@@ -16,6 +16,16 @@ from ..utils.layout import Layout, dense_key
 _NVIDIA_BACKENDS = ("flashinfer", "fa3", "fa4", "flashmla", "trtllm_mha", "trtllm_mla", "cutlass_mla", "cutedsl_mla")
 # Without chunks, stock keeps 24 GiB free for a batch of 16,384 tokens. A longer prompt than this still runs, alone.
 ENCODER_BATCH_TOKENS = 4096
+# A prompt is padded to the next of these. Past the last, a Radeon takes longer over a pass than its launches do.
+PREFILL_GRAPH_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+# Those whose prefill graphs have been held to transformers. A "breakable" one leaves attention to eager code.
+PREFILL_GRAPHS = {
+    "full": ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
+    "breakable": (
+        "Gemma3ForCausalLM", "GptOssForCausalLM", "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM",
+        "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration",
+    ),
+}  # fmt: skip
 
 
 class Attention(NamedTuple):
@@ -43,6 +53,13 @@ def use_aiter(machine: Machine) -> bool:
     if asked and (why := _aiter_cannot_run(machine)):
         raise UserError(f"{USE_AITER} is on, but {why}. Unset it to serve without AITER.")
     return machine.target.suits_aiter and not machine.lacks("aiter") if asked is None else asked
+
+
+def prefill_graphs(machine: Machine, architecture: str, attention: str | None) -> str | None:
+    """The kind of prefill graph that a model gets by default, by SGLang's name for it."""
+    if not (machine.is_rocm and attention == "triton" and "attention" in settings().hooks):
+        return None
+    return next((kind for kind, architectures in PREFILL_GRAPHS.items() if architecture in architectures), None)
 
 
 def _has_mla(model: Model | None) -> bool:

@@ -153,7 +153,7 @@ def test_only_cdna_gets_options_that_nvidias_compiler_would_refuse():
 
 def test_tune_tries_on_amd_what_was_only_estimated():
     mi300x, radeon = AMD_TARGETS["gfx942"], AMD_TARGETS["gfx1100"]
-    assert {"one launch", "more programs", "FP8 by bytes"} <= gemm_config(
+    assert {"fewer programs", "more programs", "FP8 by bytes"} <= gemm_config(
         mi300x, 16, 4096, 4096, FP8_BLOCKS
     ).candidates().keys()
     assert {"fewer rows", "larger matrix instructions", "fewer registers"} <= extend_config(

@@ -24,6 +24,9 @@ class Gating(NamedTuple):
         return 1 if self.kind in ("", "relu2") else 2
 
 
+UNGATED = Gating()
+
+
 class _Constant(NamedTuple):
     kind: Any
     alpha: Any

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..quantization.loads import load_inputs, slice_starts, table_at
 from ..quantization.weight import Weight
 from .configs import GemmConfig
-from .epilogue import Gating, as_constant, finish, weight_rows
+from .epilogue import UNGATED, Gating, as_constant, finish, weight_rows
 from .gemv import launch_gemv
 
 _ADDED_AT_ONCE = 256
@@ -50,7 +50,7 @@ def matmul_arguments(weight: Weight, config: GemmConfig) -> dict[str, Any]:
     return weight.operands(config) | config.options() | {
         "LOAD_TILE": format.decoder.load_tile, "DOT_TILE": format.decoder.dot_tile if scales_sums else None,
         "BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": block_k, "SLICES": slices,
-        "STAGES": config.stages,
+        "STAGES": config.stages, "MASK_ROWS": config.mask_rows,
     }
 
 
@@ -80,32 +80,31 @@ def _gemm(
 def _add_splits(
     partials: tl.tensor,  # [SPLIT_K, M, N]
     bias: tl.tensor,  # [N]
-    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N]
-    N: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N], or N / 2 with a gate
+    N: tl.constexpr, GATING: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     """A second launch, because atomic adds would round differently from run to run."""
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = tl.arange(0, SPLIT_K)[:, None] * tl.num_programs(1) + tl.program_id(1)
-    result = tl.sum(tl.load(partials + rows * N + n, mask=n < N), axis=0)
-    if bias is not None:
-        result += tl.load(bias + n, mask=n < N).to(tl.float32)
-    tl.store(out + tl.program_id(1) * OUT_STRIDE + n, result, mask=n < N)
+    n = weight_rows(N, BLOCK_N, GATING)
+    rows = tl.arange(0, SPLIT_K)[None, :] * tl.num_programs(1) + tl.program_id(1)
+    sums = tl.sum(tl.load(partials + rows * N + n), axis=1, keep_dims=True)
+    finish(sums, bias, n, out + tl.program_id(1) * OUT_STRIDE, True, N, GATING)
 
 
 def launch_gemm(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig,
+    gating: Gating = UNGATED,
 ) -> None:
-    """`x` is [M, K], and dense for packed codes. `out` is [M, N], and may be some of the columns of a wider tensor."""
+    """`x` is [M, K], and dense for packed codes. `out` may be some of the columns of a wider tensor."""
     if not config.uses_matrix_unit:
-        return launch_gemv(x, weight, bias, out, config)
-    (m, n), is_split = out.shape, config.split_k > 1
+        return launch_gemv(x, weight, bias, out, config, gating)
+    m, n, is_split = len(out), weight.n, config.split_k > 1
     sums = out.new_empty((config.split_k * m, n), dtype=torch.float32) if is_split else out
     _gemm[(ceil(n / config.block_n), ceil(m / config.block_m), config.split_k)](
         x, None if weight.format.is_packed else x.stride(0), None if is_split else bias, sums, sums.stride(0), m,
-        **matmul_arguments(weight, config), GATING=as_constant(Gating()), SPLIT_K=config.split_k,
-        MASK_ROWS=config.mask_rows,
+        **matmul_arguments(weight, config), GATING=as_constant(UNGATED if is_split else gating), SPLIT_K=config.split_k,
     )
     if is_split:
         _add_splits[(ceil(n / _ADDED_AT_ONCE), m)](
-            sums, bias, out, out.stride(0), N=n, SPLIT_K=config.split_k, BLOCK_N=_ADDED_AT_ONCE, num_warps=1
+            sums, bias, out, out.stride(0), N=n, GATING=as_constant(gating), SPLIT_K=config.split_k,
+            BLOCK_N=_ADDED_AT_ONCE, num_warps=1,
         )

@@ -1,6 +1,6 @@
-"""x @ weight.T for a row or two, with plain multiply-adds. Each lane takes a run of 16 bytes of the weight.
+"""x @ weight.T for a few rows, on the vector unit. Each lane takes a run of 16 bytes of the weight.
 
-A matrix unit would work on 15 spare rows, and needs the weight to pass through LDS.
+A matrix unit would work on up to 15 spare rows, and needs the weight to pass through LDS.
 """
 
 from math import ceil
@@ -35,7 +35,7 @@ def _gemv(
     # Only there: an H100's compiler then puts a load late, and the kernel takes 9% longer.
     rows = tl.minimum(first_row + run // RUNS, M - 1) if BLOCK_M > 1 or W.k % BLOCK_K == 0 else first_row
     # Where all of this program's rows share their scales, each is loaded once.
-    scale_n = tl.program_id(0) * BLOCK_N if W.scale_rows % BLOCK_N == 0 else n
+    scale_n = tl.program_id(0) * BLOCK_N if W.scale_rows % BLOCK_N == 0 and not GATING.has_gate else n
     acc = tl.zeros((BLOCK_M, BLOCK_N, RUNS), tl.float32)
     for start in range(0, W.k, BLOCK_K):
         at = start // PER_ELEMENT + tl.arange(0, BLOCK_K // PER_ELEMENT)[None, :]
@@ -55,12 +55,12 @@ def _gemv(
 
 
 def launch_gemv(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, config: GemmConfig, gating: Gating
 ) -> None:
     """`x` is dense, or a single row."""
-    m, n = out.shape
-    _gemv[(ceil(n / config.block_n), ceil(m / config.block_m))](
+    m, decoder = len(out), weight.format.decoder
+    _gemv[(ceil(weight.n / config.block_n), ceil(m / config.block_m))](
         x, **weight.operands(config), bias=bias, out=out, OUT_STRIDE=out.stride(0), M=m,
-        DOT_VECTOR=weight.format.decoder.dot_vector, GATING=as_constant(Gating()),
+        DOT_VECTOR=decoder.dot_pairs if config.in_pairs else decoder.dot_vector, GATING=as_constant(gating),
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k, **config.options(),
     )

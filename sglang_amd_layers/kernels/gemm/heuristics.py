@@ -1,6 +1,7 @@
 """The rules that choose a GEMM's launch config. `kernels.configs` says how they were found."""
 
 from dataclasses import replace
+from math import log2
 
 from triton import cdiv, next_power_of_2
 
@@ -11,6 +12,8 @@ from .configs import GEMV_ROWS, GemmConfig
 
 # Each split writes and reads its part of the result again, in float32.
 _MOST_FLOAT_SPLITS, _MOST_PACKED_SPLITS = 4, 8
+# On an H100 this picks the best or the second best GEMV for each of seven published shapes.
+_WAVES_PER_CU = 12
 
 
 def _nvidia_16_bits(hardware: Target, m: int, n: int) -> GemmConfig:
@@ -37,9 +40,26 @@ def _nvidia_fp8(hardware: Target, m: int, n: int) -> GemmConfig:
     return GemmConfig(block_m=16, block_n=32, block_k=512, slices=4, warps=4, stages=stages)
 
 
-def _nvidia_packed(m: int, k: int, bits: int) -> GemmConfig:
+def _waves_to_fill(hardware: Target, programs: int, k: int, bits: int) -> int:
+    """For a GEMV: the waves that share a program's K, so that each CU has about twelve, with a run for each lane."""
+    wanted = 2 ** round(log2(max(1.0, _WAVES_PER_CU * hardware.compute_units / programs)))
+    return min(wanted, 4, max(1, next_power_of_2(k // _wave_block(hardware, bits) + 1) // 2))
+
+
+def _wave_block(hardware: Target, bits: int) -> int:
+    """How much of K a wave takes in one turn. With any other amount its inputs cross LDS, which halves its speed."""
+    return hardware.wave_size * 128 // bits
+
+
+def _packed_gemv(hardware: Target, block_m: int, block_n: int, n: int, k: int, bits: int) -> GemmConfig:
+    warps = _waves_to_fill(hardware, max(1, cdiv(n, block_n)), k, bits)
+    block_k = warps * _wave_block(hardware, bits)
+    return GemmConfig(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps, stages=1)
+
+
+def _nvidia_packed(hardware: Target, m: int, n: int, k: int, bits: int) -> GemmConfig:
     if m == 1:
-        return GemmConfig(block_m=1, block_n=8, block_k=(1024 if k % 2048 else 2048) * 4 // bits, warps=2, stages=1)
+        return _packed_gemv(hardware, 1, 8, n, k, bits)
     if m <= 32:
         return GemmConfig(block_m=max(16, next_power_of_2(m)), block_n=64, block_k=256, warps=4, stages=3)
     return GemmConfig(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
@@ -64,14 +84,13 @@ def _amd_floats(hardware: Target, m: int, k: int, bits: int, aligned: bool) -> G
     return GemmConfig(block_m=16, block_n=16, block_k=128 if k % 256 else 256, slices=2, warps=2, stages=2)
 
 
-def _amd_packed(hardware: Target, m: int, k: int, format: WeightFormat) -> GemmConfig:
+def _amd_packed(hardware: Target, m: int, n: int, k: int, format: WeightFormat) -> GemmConfig:
     if m <= GEMV_ROWS or hardware.matrix_unit is None:
-        block_k = hardware.wave_size * 128 // format.bits
-        # Two rows and the masks of a ragged last tile outgrow the registers.
-        block_m = 1 if k % block_k else min(m, GEMV_ROWS)
-        # On RDNA2, so do two rows and four columns of 4-bit codes.
-        block_n = 2 if hardware.family == "RDNA2" and block_m > 1 and format.bits == 4 else 4
-        return GemmConfig(block_m=block_m, block_n=block_n, block_k=block_k, warps=1, stages=1)
+        # On RDNA2, two rows and four columns of 4-bit codes outgrow the registers.
+        block_n = 2 if hardware.family == "RDNA2" and m > 1 and format.bits == 4 else 4
+        config = _packed_gemv(hardware, min(m, GEMV_ROWS), block_n, n, k, format.bits)
+        # Everywhere, so do two rows and the masks of a ragged last tile.
+        return _packed_gemv(hardware, 1, 4, n, k, format.bits) if k % config.block_k else config
     return amd_packed_matrix(hardware, m, k, format)
 
 
@@ -99,10 +118,21 @@ def _packed_config(hardware: Target, m: int, n: int, k: int, format: WeightForma
         return GemmConfig(block_m=m if m <= GEMV_ROWS else 64, block_n=256, block_k=256, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
         # With more rows, adding up the splits costs more than idle units do.
-        config, programs = _nvidia_packed(m, k, format.bits), hardware.compute_units * 7 // (5 if m <= 64 else 10)
+        config = replace(_nvidia_packed(hardware, m, n, k, format.bits), mask_rows=True)
+        programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
     else:
-        config, programs = replace(_amd_packed(hardware, m, k, format), is_estimated=True), 2 * hardware.compute_units
+        config = replace(_amd_packed(hardware, m, n, k, format), is_estimated=True)
+        programs = 2 * hardware.compute_units
     return _split_to_fill(config, programs, m, n, min(_MOST_PACKED_SPLITS, cdiv(k, 2 * config.block_k)))
+
+
+def pairs_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat) -> GemmConfig:
+    """Each column of a program shares the work on x. Eight of them, for eight rows, would outgrow the registers."""
+    block_m = next_power_of_2(m)
+    if not hardware.is_gpu:
+        return GemmConfig(block_m=block_m, block_n=256, block_k=512, warps=1, stages=1, in_pairs=True, is_packed=True)
+    config = _packed_gemv(hardware, block_m, 8 if block_m <= 4 else 4, n, k, format.bits)
+    return replace(config, in_pairs=True, is_packed=True, is_estimated=True)
 
 
 def gemm_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat, aligned: bool = True) -> GemmConfig:

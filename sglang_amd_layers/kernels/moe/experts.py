@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..gemm.configs import GemmConfig
-from ..gemm.epilogue import Gating, as_constant, finish, weight_rows
+from ..gemm.epilogue import UNGATED, Gating, as_constant, finish, weight_rows
 from ..gemm.gemm import matmul, matmul_arguments
 from ..quantization.weight import Weight
 from .heuristics import ExpertsConfig
@@ -86,6 +86,7 @@ def _experts_gemm(
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor,  # as in a `Weight` of experts
     W: tl.constexpr, LOAD_TILE: tl.constexpr, DOT_TILE: tl.constexpr, GATING: tl.constexpr, REPEATS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
 ) -> None:
     TABLE_SIZE: tl.constexpr = (W.k + W.group - 1) // W.group * (W.n // W.scale_rows)
     block = blocks + 3 * tl.program_id(1)
@@ -101,7 +102,7 @@ def _experts_gemm(
     if offset is not None:
         offset += expert * TABLE_SIZE
     sums = matmul(
-        x + (pairs // REPEATS).to(tl.int64) * W.k, None, codes, scale, offset, n, 0,
+        x + (pairs // REPEATS).to(tl.int64) * W.k, rows < count if MASK_ROWS else None, codes, scale, offset, n, 0,
         W, LOAD_TILE, DOT_TILE, BLOCK_K, SLICES, 1, STAGES,
     )
     out += pairs.to(tl.int64) * (W.n // (1 + GATING.has_gate))
@@ -137,9 +138,9 @@ def launch_experts(
     between, experts = x.new_empty((topk_ids.numel(), down.k)), len(down.codes)
     if not config.down.uses_matrix_unit:
         _launch_gemv(x, topk_ids, None, gate_up, gate_up_bias, gating, between, config.gate_up)
-        _launch_gemv(between, topk_ids, topk_weights, down, down_bias, Gating(), out, config.down)
+        _launch_gemv(between, topk_ids, topk_weights, down, down_bias, UNGATED, out, config.down)
         return
     pairs, results = launch_sort(topk_ids, experts, config.down.block_m), x.new_empty((topk_ids.numel(), down.n))
     _launch_gemm(x, pairs, gate_up, gate_up_bias, gating, between, config.gate_up)
-    _launch_gemm(between, pairs, down, down_bias, Gating(), results, config.down)
+    _launch_gemm(between, pairs, down, down_bias, UNGATED, results, config.down)
     launch_add_pairs(results, topk_weights, topk_ids, experts, out)

@@ -76,6 +76,6 @@ def expert_config(hardware: Target, block_m: int, k: int, format: WeightFormat, 
         slices = 2 if block_m == 16 and format.is_packed else 1
         return GemmConfig(block_m=min(block_m, 16), block_n=256, block_k=256, slices=slices, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        return replace(_nvidia(block_m, k, format, slots), native_fp8=native_fp8(hardware))
+        return replace(_nvidia(block_m, k, format, slots), native_fp8=native_fp8(hardware), mask_rows=block_m > 1)
     config = _amd(hardware, block_m, k, format, slots)
     return replace(config, is_estimated=True, fp8_words=True, fp8_fused=hardware.is_rdna)

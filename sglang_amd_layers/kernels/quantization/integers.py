@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from . import packing
+from .dot2 import dot2, each_word, plane_pairs
 from .fp8 import exactly
 from .loads import slice_starts, table_at
 from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread, start_sums
@@ -60,6 +61,37 @@ def dot_vector(
 @triton.jit
 def _moved(words: tl.tensor, BIT: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
     return words >> (BIT - TO) if BIT >= TO else words << (TO - BIT)
+
+
+@triton.jit
+def _raised_pairs(words: tl.tensor, PLANE: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The bits of two floats in each word: 2^BITS + one code of each half."""
+    TOP: tl.constexpr = dtype.fp_mantissa_width - BITS
+    EXPONENT: tl.constexpr = (dtype.exponent_bias + BITS) << dtype.fp_mantissa_width
+    return _moved(words, PLANE * BITS, TOP) & ((2**BITS - 1) << TOP) * 0x10001 | EXPONENT * 0x10001
+
+
+@triton.jit
+def dot_pairs(
+    x: tl.tensor, k: tl.tensor, runs: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
+    W: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """A `dot_vector` with one instruction for two weights and a row. A code must fit the mantissa of x."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    ONES: tl.constexpr = (dtype.exponent_bias << dtype.fp_mantissa_width) * 0x10001
+    factors = tl.load(scales).to(tl.float32) * _SHRINK
+    if W.k % BLOCK_K:
+        factors = tl.where(tl.min(k.reshape(k.shape[0] // runs.shape[1], runs.shape[1]), axis=0) < W.k, factors, 0.0)
+    zeros = 2 ** (W.bits - 1) if offsets is None else tl.load(offsets).to(tl.float32)
+    words = each_word(runs[None, :, :, :])
+    sums = tl.zeros((k.shape[0] // runs.shape[1], runs.shape[0], runs.shape[1]), tl.float32)
+    input_sums = tl.zeros((sums.shape[0], 1, runs.shape[1]), tl.float32)
+    for plane in tl.static_range(16 // W.bits):
+        inputs = each_word(plane_pairs(x, k, plane, runs.shape[1], W, BLOCK_K))
+        for word in tl.static_range(4):
+            sums = dot2(_raised_pairs(words[word], plane, W.bits, dtype), inputs[word], sums, dtype)
+            input_sums = dot2(tl.full(input_sums.shape, ONES, tl.int32), inputs[word], input_sums, dtype)
+    return (sums - input_sums * (zeros + 2**W.bits)) * factors
 
 
 @triton.jit

@@ -16,7 +16,7 @@ def table_at(table: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOC
 def load_inputs(x: tl.tensor, k: tl.tensor, is_real: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
     """`x` points at the start of each row. `is_real` masks rows, or is None where spare ones repeat a real one."""
     if W.k % BLOCK_K:
-        return tl.load(x + k, mask=k < W.k, other=0.0)
+        return tl.load(x + k, mask=k < W.k if is_real is None else is_real & (k < W.k), other=0.0)
     elif is_real is None:
         return tl.load(x + k)
     else:

@@ -1,6 +1,6 @@
 """SGLang's Triton attention backend with our kernels. It keeps the name "triton", on which SGLang branches often."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from sglang.srt.layers.attention import triton_backend
 from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_full_prefill_graph
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from ...models.sites import DECODE_PHASE, PREFILL_PHASE, Site
 from ...ops.attention.attention import DECODE, EXTEND, IN_BACKEND, kernel_window
 from ...routing.op import Op, hand_over
 from ...utils.layout import FP8_DTYPES, dtype_name, layout_key
-from ..base import AFTER, LAYERS, REPLACE, BuiltModel, Hook, Override
+from ..base import AFTER, AROUND, LAYERS, REPLACE, BuiltModel, Hook, Override
 from ..binder import Binder
 from . import aiter_backend, vision
 from .decode_windows import short_windows
@@ -96,6 +97,10 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         given, read = self._extend_binder.bind(args, kwargs)
         q, k, v, out, keys, values, qo_indptr, kv_indptr, indices, mask, causal, *scoring = read
         scale, k_scale, v_scale, earlier_keys, cap, sinks = scoring
+        if is_in_full_prefill_graph():
+            # No kernel writes the rows that pad a graph, and stock's must not size its grid by the captured lengths.
+            out.zero_()
+            given["extend_seq_lens_cpu"] = None
         if self.use_mla and k.shape[1:] != keys.shape[1:] and not len(indices):
             # Prompts with no prefix come with MLA's heads expanded, and read nothing of the latent cache.
             keys, values = k, v
@@ -219,10 +224,19 @@ def sites(built: BuiltModel) -> Iterator[Site]:
         yield Site("masked attention", EXTEND.name, stock=f"{use} needs a custom mask", phases=(PREFILL_PHASE,))
 
 
+def _allow_full_prefill_graphs(
+    stock: Callable[..., None], backend: Any, rel_bias: Any, sinks: Any, layer: Any, gate_sink: Any
+) -> None:
+    """SGLang refuses them, since its kernel sizes its grid by live lengths. Ours goes by the tensors' shapes."""
+    if gate_sink is not None or not isinstance(backend, TritonAttnBackend):
+        stock(backend, rel_bias, sinks, layer, gate_sink)
+
+
 _BACKEND_SETUP = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
 _HOOKS = [
     Hook(f"{LAYERS}.attention.triton_backend.TritonAttnBackend", REPLACE, TritonAttnBackend),
     Hook(f"{_BACKEND_SETUP}.resolve_attention_backend_strs", AFTER, aiter_backend.gate),
+    Hook(f"{LAYERS}.attention.triton_backend_hip.check_extend", AROUND, _allow_full_prefill_graphs),
     vision.HOOK,
 ]
 OVERRIDE = Override("attention", sites, lambda machine: _HOOKS, vision.heed_padding)

@@ -85,6 +85,8 @@ class IntScheme:
     group_size: int = -1
     has_zeros: bool = False
     act_order: bool = False
+    activation: str = ""
+    """Set on an MLP's gate_up_proj, whose GEMM then applies it."""
     is_also_weight: bool = False
     """Whether the layer's `weight` is a second name of its codes."""
 
@@ -277,7 +279,7 @@ class IntScheme:
         if self.padding:
             x = F.pad(x, (0, self.padding))
         weight = Weight(self.packing.format, getattr(layer, self.codes_name), layer.int_scale, layer.int_zero)
-        return multiply(x, [weight], bias)
+        return multiply(x, [weight], bias, self.activation)
 
 
 def input_order(index: Tensor, scheme: IntScheme) -> Tensor:

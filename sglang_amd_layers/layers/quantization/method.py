@@ -12,11 +12,11 @@ from ...models.sites import Site
 from ...ops.quantization.linear import op_for, sharded_linear
 
 
-def multiply(x: Tensor, shards: Sequence[Weight], bias: Tensor | None) -> Tensor:
-    return sharded_linear(x, shards, bias, is_batch_invariant_mode_enabled())
+def multiply(x: Tensor, shards: Sequence[Weight], bias: Tensor | None, activation: str = "") -> Tensor:
+    return sharded_linear(x, shards, bias, is_batch_invariant_mode_enabled(), activation)
 
 
 def shard_site(name: str, format: WeightFormat, facts: dict[str, Any], **more: Any) -> Site:
-    """`facts` are `dtype`, `n`, `k` and `bias`."""
+    """`facts` are `dtype`, `n`, `k`, `bias` and perhaps `activation`."""
     conditions = {"batch_invariant": is_batch_invariant_mode_enabled()}
     return Site(name, op_for(format).name, facts | {"format": format.name}, conditions=conditions, **more)

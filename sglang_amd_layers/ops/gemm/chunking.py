@@ -31,14 +31,17 @@ def max_rows(x: Layout, columns: int) -> int:
     return _most_under_limit(max(x.row_bytes, columns * x.dtype.itemsize))
 
 
-def over_limit(x: Layout, weight: Layout, machine: Machine) -> str | None:
-    if not machine.target.is_amd:
-        return None
-    if weight.span_bytes >= LIMIT_BYTES:
-        return f"the weight spans {weight.span_bytes:,} bytes, and one call must stay under 2^31"
-    if x.rows > (most := max_rows(x, weight.rows)):
+def too_many_rows(x: Layout, columns: int, machine: Machine) -> str | None:
+    """The only limit on our own kernels, which find a weight's rows with 64-bit offsets."""
+    if machine.target.is_amd and x.rows > (most := max_rows(x, columns)):
         return f"{x.rows:,} rows reach 2^31 bytes in one call; the most is {most:,}"
     return None
+
+
+def over_limit(x: Layout, weight: Layout, machine: Machine) -> str | None:
+    if machine.target.is_amd and weight.span_bytes >= LIMIT_BYTES:
+        return f"the weight spans {weight.span_bytes:,} bytes, and one call must stay under 2^31"
+    return too_many_rows(x, weight.rows, machine)
 
 
 def chunks_for(x: Layout, columns: int, weight_row_bytes: int) -> Chunks:

@@ -28,7 +28,7 @@ from .call import (
     sampled_rows,
     validate_gemm,
 )
-from .chunking import Chunks, chunks_for, in_chunks, over_limit
+from .chunking import Chunks, chunks_for, in_chunks, over_limit, too_many_rows
 
 MAX_TRITON_ROWS = 32
 
@@ -52,7 +52,7 @@ class LinearCall(Call):
 
     @property
     def timing_key(self) -> str:
-        return f"{self.weight.rows} x {self.weight.width}, {rows_bucket(self.x.rows, (4, 16, MAX_TRITON_ROWS, 256))}"
+        return f"{self.weight.rows} x {self.weight.width}, {rows_bucket(self.x.rows, (1, 4, 16, MAX_TRITON_ROWS, 256))}"
 
     def limit_tokens(self, machine: Machine) -> int | None:
         return rows_past_the_limit(self.x, self.weight.rows, machine)
@@ -91,7 +91,7 @@ def _triton_refusal(call: LinearCall, machine: Machine) -> str | None:
         return f"our kernel takes 1 to {MAX_TRITON_ROWS} rows of a non-empty GEMM"
     if not (call.x.has_unit_stride and call.weight.has_unit_stride) or call.x.row_stride is None:
         return "our kernel needs evenly spaced rows that are packed along K"
-    return over_limit(call.x, call.weight, machine)
+    return too_many_rows(call.x, call.weight.rows, machine)
 
 
 def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, config: GemmConfig) -> Tensor:
@@ -114,10 +114,11 @@ def _chunks(call: LinearCall, machine: Machine) -> Chunks:
 def _order(call: LinearCall, machine: Machine) -> tuple[str, ...]:
     if machine.target.suits_aiter:
         return "aiter", "aiter_copy", "aiter_chunked", "torch", "torch_chunked"
-    # On a GPU our kernel leads only where it has been timed ahead. The interpreter is there to test it.
+    # On a GPU our kernel leads only where it has been timed ahead, or where torch would have to split a huge head.
+    # The interpreter is there to test it.
     if machine.interpreted and not machine.target.is_gpu:
         return "triton", "torch"
-    return "torch", "torch_chunked"
+    return "torch", "triton", "torch_chunked"
 
 
 def example(make: Tensors, rows: int, n: int, k: int, bias: bool = False, padding: int = 0) -> Arguments:

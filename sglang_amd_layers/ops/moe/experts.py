@@ -50,7 +50,8 @@ class ExpertsCall(Call):
     def timing_key(self) -> str:
         formats = " and ".join(dict.fromkeys(weight.format.name for weight in (self.gate_up, self.down)))
         weights = f"{self.experts} x {self.x.width} x {self.down.k} in {formats}"
-        return f"{weights}, {self.topk_ids.width} a token, blocks of {self.block_m} rows"
+        rows = "one token" if self.x.rows == 1 else f"blocks of {self.block_m} rows"
+        return f"{weights}, {self.topk_ids.width} a token, {rows}"
 
     def validate(self) -> None:
         x, weights, ids = self.x, self.topk_weights, self.topk_ids

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
 from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments, Examples, Tensors
+from ..activation import activation_oracle
 from ..gemm.call import gemm_inputs, gemm_oracle, sampled_rows
 
 _MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -88,10 +89,15 @@ def random_weight(make: Tensors, format: WeightFormat, shape: tuple[int, ...], s
 
 
 def example(
-    make: Tensors, rows: int, n: int, k: int, format: str, bias: bool = False, for_aiter: bool = False
-) -> Arguments:
+    make: Tensors, rows: int, n: int, k: int, format: str, bias: bool = False, for_aiter: bool = False,
+    activation: str = "",
+) -> Arguments:  # fmt: skip
     weight = random_weight(make, WeightFormat.named(format), (n, k))
     arguments = gemm_inputs(make, rows, n, k, bias)
+    if activation:
+        # Gates of about 1, where an activation is curved.
+        arguments = {name: None if value is None else value / k**0.5 for name, value in arguments.items()}
+        arguments["activation"] = activation
     if weight.format.is_packed:
         return arguments | {"weight": weight}
     if weight.format.group or for_aiter:
@@ -105,7 +111,11 @@ def example(
 
 def _oracle(arguments: Arguments) -> Tensor:
     weight = arguments["weight"]
-    return gemm_oracle(arguments, len(weight.codes), lambda rows: weight_oracle(weight, rows))
+    product = gemm_oracle(arguments, len(weight.codes), lambda rows: weight_oracle(weight, rows))
+    if kind := arguments.get("activation"):
+        gate, up = product.chunk(2, 1)
+        return activation_oracle(gate, kind) * up
+    return product
 
 
 def _examples(decode_rows: tuple[int, ...], *options: dict[str, Any]) -> Examples:
@@ -122,10 +132,10 @@ FP8_EXAMPLES = _examples(
 )
 PACKED_EXAMPLES = _examples(
     # The split of K halves as the blocks of rows double, so from 24 on each has twice the blocks of the last.
-    (1, 2, 13, 24, 40, 100, 250),
+    (1, 2, 3, 7, 13, 24, 40, 100, 250),
     {"n": 256, "k": 1024, "format": "int4 1x128 float16 zero_point", "bias": True},
-    {"n": 200, "k": 352, "format": "int4 1x32 float16 zero_point", "bias": True},
+    {"n": 200, "k": 352, "format": "int4 1x32 float16 zero_point", "bias": True, "activation": "silu"},
     {"n": 200, "k": 352, "format": "int8 1x0 float32"},
     {"n": 134, "k": 2112, "format": "int4 1x64 float16 zero_point", "bias": True, "rows": 2},
-    {"n": 200, "k": 352, "format": "int8 1x0 float32", "rows": 1},
+    {"n": 200, "k": 352, "format": "int8 1x0 float32", "activation": "gelu_tanh", "rows": 1},
 )

@@ -141,7 +141,7 @@ def _cache_notice(given: Any, built: BuiltModel) -> list[str]:
 
 def _judge(request: Request, given: Any, built: BuiltModel, model: Model) -> Description:
     machine = request.machine
-    needs = needs_of(built, model, given.tp_size)
+    needs = needs_of(built, model, given)
     weights_gib = memory.gib(needs.weight_bytes)
     if cause := next(arguments.refusals(given, machine, model), None):
         return refused(cause, weights_gib=weights_gib)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.runtime_context import get_exec
 
 from ...layers.attention.mla import absorbing
 from ...layers.base import BuiltModel
@@ -84,7 +85,8 @@ def has_huge_pool(model: Model, tokens: int) -> bool:
     return tokens * max(map(_kv_row_bytes, _attention_sites(model)), default=0) > 0.9 * HUGE_BYTES
 
 
-def needs_of(built: BuiltModel, model: Model, tp_size: int) -> memory.Needs:
+def needs_of(built: BuiltModel, model: Model, given: Any) -> memory.Needs:
+    """`given` holds SGLang's arguments as typed."""
     layers = [named.module for named in built.modules(LinearBase | FusedMoE) if not named.in_tower]
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
@@ -94,20 +96,24 @@ def needs_of(built: BuiltModel, model: Model, tp_size: int) -> memory.Needs:
     # Counted as the checkpoint has them, in half a byte.
     unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))
     copies = [_copy_bytes(named.module, itemsize) for named in built.modules() if not named.in_tower]
-    config = built.config
+    config, graphs = built.config, get_exec().graph.cuda_graph_config.prefill
+    token_bytes = memory.token_bytes(config.hidden_size, max(map(_outputs, layers), default=0), itemsize)
+    graph_sizes = graphs.bs if built.machine.is_rocm and graphs.backend != "disabled" else ()
     return memory.Needs(
         weight_bytes=loading - unfilled - saved,
         loading_bytes=loading - unfilled,
         linear_bytes=_bytes(layers) + _repacking_adds(dense) - unfilled - saved,
         linear_elements=sum(elements.values()),
         passing_bytes=max(copies, default=0) + (memory.ENCODER_BYTES if config.is_multimodal else 0),
-        token_bytes=memory.token_bytes(config.hidden_size, max(map(_outputs, layers), default=0), itemsize),
+        token_bytes=token_bytes,
         kv_bytes=sum(map(_kv_bytes, _attention_sites(model))),
         fp8_kv=built.kv_dtype.itemsize == 1,
         vocab=config.vocab_size,
         context=config.context_len,
         q_heads=config.num_attention_heads or 0,
         kv_heads=config.get_total_num_kv_heads() or 1,
-        tp_size=tp_size,
+        tp_size=given.tp_size,
         state_bytes=_state_bytes(built),
+        graph_bytes=memory.graph_bytes(graph_sizes, token_bytes, config.hidden_size * itemsize, max(copies, default=0)),
+        may_drop_graphs=not (given.cuda_graph_backend_prefill or given.cuda_graph_config),
     )

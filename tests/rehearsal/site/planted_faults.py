@@ -74,6 +74,17 @@ def one_graph_reads_stale_tokens(module):
     module.FullCudaGraphBackend.replay = wrongly
 
 
+def one_prefill_graph_reads_stale_tokens(module):
+    replay = module.FullCudaGraphBackend.replay
+
+    def wrongly(backend, key, *args, **kwargs):
+        if key.size == 64:
+            backend._cuda_graph_runner.buffers.input_ids[32:].zero_()
+        return replay(backend, key, *args, **kwargs)
+
+    module.FullCudaGraphBackend.replay = wrongly
+
+
 def hooks_never_installed(module):
     module._scheduler_hooks = lambda machine: []
 
@@ -110,6 +121,9 @@ FAULTS = {
     "qk_rope": {"sglang_amd_layers.ops.attention.rope": rope_one_position_late},
     "delta rule": {"sglang.kernels.ops.attention.linear.fused_gdn_gating": delta_rule_forgets_too_fast},
     "stale replay": {"sglang.srt.model_executor.runner_backend.full_cuda_graph_backend": one_graph_reads_stale_tokens},
+    "stale prefill": {
+        "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend": one_prefill_graph_reads_stale_tokens
+    },
     "unplanned head": {"sglang_amd_layers.ops.gemm.linear": head_left_out_of_the_table},
     "a talkative error": {"sglang_amd_layers.ops.norm": norm_quotes_private_things},
     "not loaded": {"sglang_amd_layers.plugin.hooks": hooks_never_installed},

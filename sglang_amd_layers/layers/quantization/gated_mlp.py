@@ -1,0 +1,30 @@
+"""Has an MLP's first GEMM apply the activation, which saves a launch and a pass over its output."""
+
+from typing import Any
+
+from sglang.srt.runtime_context import get_lora
+
+from ...hardware.machine import Machine
+from .int_weights import int_scheme
+
+# Each hands the output of gate_up_proj to act_fn, and to nothing else. Read a class before adding it here.
+MLPS = ("Qwen2MLP", "Qwen2MoeMLP", "LlamaMLP", "Gemma3MLP")
+
+
+def kind_of(activation: Any) -> str:
+    """Of SGLang's SiluAndMul or GeluAndMul."""
+    return {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[getattr(activation, "approximate", None)]
+
+
+def fused_activation(mlp: Any) -> str | None:
+    # An adapter adds to the gate before the activation, and SGLang fuses it into some other kinds of down_proj.
+    if type(mlp).__name__ not in MLPS or get_lora().enable_lora:
+        return None
+    return kind_of(mlp.act_fn) if int_scheme(mlp.gate_up_proj) and int_scheme(mlp.down_proj) else None
+
+
+def fuse_activations(model: Any, machine: Machine) -> None:
+    for mlp in model.modules():
+        if (kind := fused_activation(mlp)) and (scheme := int_scheme(mlp.gate_up_proj)):
+            scheme.activation = kind
+            mlp.act_fn.forward = lambda activated: activated

@@ -1,0 +1,60 @@
+"""Prefill steps of made-up requests, on a server's pools before it has any real ones, replayed or run eagerly."""
+
+from array import array
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from torch import Tensor
+
+from .trial_steps import parts_of
+
+
+def most_tokens(scheduler: Any) -> int:
+    """In each of the two steps of `run_prompts`."""
+    allocator = scheduler.token_to_kv_pool_allocator
+    return min(scheduler.max_req_input_len, allocator.available_size() - 4 * allocator.page_size) // 2
+
+
+def _step(scheduler: Any, requests: list[Req], replay: bool) -> Tensor:
+    runner = scheduler.tp_worker.model_runner
+    batch = ScheduleBatch.init_new(
+        reqs=requests, req_to_token_pool=scheduler.req_to_token_pool, tree_cache=scheduler.tree_cache,
+        token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator, model_config=runner.model_config,
+        spec_algorithm=SpeculativeAlgorithm.NONE,
+    )  # fmt: skip
+    batch.prepare_for_extend()
+    if batch.input_ids is None:
+        batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
+    forward_batch = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
+    with patch.object(runner, "prefill_cuda_graph_runner", runner.prefill_cuda_graph_runner if replay else None):
+        return parts_of(runner.forward(forward_batch).logits_output)[0].float().cpu()
+
+
+def run_prompts(scheduler: Any, tokens: int, seed: int, replay: bool) -> Tensor:
+    """-> [requests, outputs], from two steps of about that many tokens. The pools must be empty, and are left so.
+
+    The first step leaves its graph a row of padding. The second reads the keys and the state that the first one wrote.
+    """
+    generator, vocab = torch.Generator().manual_seed(seed), scheduler.model_config.vocab_size
+    count = min(2, scheduler.max_running_requests, tokens // 4 + 1)
+    requests = [Req(f"trial-{index}", "", array("q"), SamplingParams()) for index in range(count)]
+    outputs = []
+    try:
+        for total in (tokens - 1, tokens):
+            lengths = [total - total // 4, total // 4] if count == 2 else [total]
+            for request, length in zip(requests, lengths, strict=True):
+                request.prefix_len, request.logprob_start_len = len(request.origin_input_ids), -1
+                request.origin_input_ids.extend(torch.randint(vocab, (length,), generator=generator).tolist())
+                request.full_untruncated_fill_ids = request.origin_input_ids
+                request.extend_end = len(request.origin_input_ids)
+            outputs.append(_step(scheduler, requests, replay))
+    finally:
+        scheduler.req_to_token_pool.clear()
+        scheduler.token_to_kv_pool_allocator.clear()
+    return torch.cat(outputs, 1)
