@@ -12,7 +12,11 @@ QWEN3_8B = Path(__file__).parent / "qwen3-8b"
 QWEN3_MOE, GPT_OSS = QWEN3_8B.with_name("qwen3-30b-a3b"), QWEN3_8B.with_name("gpt-oss-20b")
 # Their language models alone. The last is quantized as Qwen publishes it: the routed experts, and nothing else.
 OTHER_FAMILIES = {name: QWEN3_8B.with_name(name.lower()) for name in ("Gemma-3-4B", "Qwen3.5-9B", "Qwen3.5-35B-A3B")}
+QWEN3_5_27B = QWEN3_8B.with_name("qwen3.5-27b")
 FORMAT = 1
+# (requests, tokens in each prompt), and the tokens that each then generates.
+SESSION_BATCHES = ((1, 32), (1, 512), (2, 512), (4, 512), (8, 512), (32, 512), (1, 16384))
+NEW_TOKENS = 128
 # The facts of Qwen3-30B-A3B's sites in each format, and of gpt-oss-20b's experts.
 ROUTER = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "scoring": "softmax", "renormalize": True}
 _EXPERTS = {"dtype": "bfloat16", "experts": 128, "top_k": 8, "hidden": 2048, "width": 768}

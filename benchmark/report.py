@@ -18,6 +18,7 @@ TITLES = {
     "gemm": "Linear",
     "gemm_fp8": "Linear, FP8 weights in 128 x 128 blocks",
     "gemm_int4": "Linear, 4-bit weights in groups of 128, float16",
+    "gemm_int4_shapes": "Linear, 4-bit weights in groups of 128, float16, at shapes drawn from published models",
     "gemm_int4_small_groups": "Linear, 4-bit weights in groups of 32, float16",
     "gemm_int4_bfloat16": "Linear, 4-bit weights in groups of 128, bfloat16",
     "gemm_int8": "Linear, 8-bit integer weights in groups of 128, float16",
@@ -60,25 +61,32 @@ def kernel_section(title: str, rows: Rows, bytes_per_second: float) -> str:
 
 
 def _batch_table(arms: dict[str, Any], shapes: list[str]) -> str:
-    batches = [
-        [
-            arm,
-            *(f"{b['prefill_s']:.3f} / {b['decode_step_ms']:.2f}" for b in got["batches"]),
-            f"{got['weights_gib']:.2f}",
-            f"{got['kv_tokens']:,}",
-        ]
-        for arm, got in sorted(arms.items())
-        if [batch["shape"] for batch in got["batches"]] == shapes
-    ]
-    return table(["Arm", *shapes, "Weights, GiB", "KV tokens"], batches)
+    def cells(got: dict[str, Any]) -> list[str]:
+        timed = {one["shape"]: f"{one['prefill_s']:.3f} / {one['decode_step_ms']:.2f}" for one in got["batches"]}
+        kv_tokens = f"{got['kv_tokens']:,}" if "kv_tokens" in got else ""
+        return [*(timed.get(shape, "") for shape in shapes), f"{got['weights_gib']:.2f}", kv_tokens]
+
+    rows = [[arm, *cells(got)] for arm, got in sorted(arms.items()) if _greedy(_shapes(got)) == _greedy(shapes)]
+    return table(["Arm", *shapes, "Weights, GiB", "KV tokens"], rows)
+
+
+def _greedy(shapes: list[str]) -> tuple[str, ...]:
+    """Arms that have the same of these share a table. llama.cpp has no others."""
+    return tuple(shape for shape in shapes if not shape.endswith("sampled"))
+
+
+def _shapes(arm: dict[str, Any]) -> list[str]:
+    return [batch["shape"] for batch in arm["batches"]]
 
 
 def serving_sections(arms: dict[str, Any]) -> str:
-    shapes = dict.fromkeys(tuple(batch["shape"] for batch in got["batches"]) for got in arms.values())
+    shapes: dict[tuple[str, ...], list[str]] = {}
+    for timed in map(_shapes, arms.values()):
+        shapes[_greedy(timed)] = max(shapes.get(_greedy(timed), []), timed, key=len)
     client = [
         (arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()
     ]
-    tables = (_batch_table(arms, list(timed)) for timed in shapes)
+    tables = (_batch_table(arms, timed) for timed in shapes.values())
     text = "\n\n".join(["## Server: prefill in s / decode step in ms", *tables])
     if client:
         rows = [[arm, lengths, *metrics.values()] for arm, lengths, metrics in client]

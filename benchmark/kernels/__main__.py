@@ -14,7 +14,9 @@ from benchmark.kernels.grids import GRIDS, Row
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.candidates import eligible, prepare
 from sglang_amd_layers.checks.compare import expected_of, mismatch, outputs_of
+from sglang_amd_layers.checks.first_timings import rivals_of
 from sglang_amd_layers.checks.timing import memory_bandwidth, rotating_arguments, time_replays
+from sglang_amd_layers.checks.tune import rank
 from sglang_amd_layers.ops.attention.attention import DECODE
 from sglang_amd_layers.ops.gemm.linear import LINEAR
 from sglang_amd_layers.ops.norm import RMS_NORM
@@ -48,6 +50,10 @@ def measure(row: Row) -> dict[str, Any]:
         else:
             timing = time_replays(runs)
             result["microseconds"][name], result["noise"][name] = round(timing.microseconds, 2), round(timing.noise, 4)
+    if row.is_tuned:
+        routes = [route for route in reversed(row.routes) if route in can_run]
+        ranking = rank([case], [routes[0], *rivals_of(case, routes, Machine.detect())], routes[0])
+        result["microseconds"]["triton, tuned"] = round(ranking.microseconds(ranking.winner), 2)
     print(case.layer, result["microseconds"], result["skipped"] or "", flush=True)
     return result
 
@@ -75,10 +81,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.kernels", description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS))
+    parser.add_argument("--seed", type=int, default=0, help="of the inputs, and of the shapes of gemm_int4_shapes")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU to time kernels on")
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     # On a Radeon, SGLang's kernels for experts need the plugin's stand-ins.
     os.environ[ENABLE] = "1"
     save(

@@ -9,6 +9,7 @@ import torch
 
 from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
 from benchmark.kernels import expert_peers, int_peers, peers, sized
+from benchmark.kernels.published import drawn_shapes
 from sglang_amd_layers.checks.cases import Case, site_cases
 from sglang_amd_layers.kernels.quantization.format import FP8_BLOCKS, WeightFormat
 from sglang_amd_layers.models.model import ModelShapes
@@ -39,6 +40,8 @@ class Row:
     """Ours first."""
     bytes_moved: int | None = None
     others: dict[str, peers.Peer] = field(default_factory=dict)
+    is_tuned: bool = False
+    """Whether what a first start would choose is timed too."""
 
 
 def _case(name: str, op: Op[Any], build: Callable[..., Any], tensors: Tensors = BF16, **sizes: Any) -> Case:
@@ -166,6 +169,16 @@ def gemm_int4() -> Iterator[Row]:
     return _int_gemm((1, 2, 16, 32, 64, 256, 2048), FP16, 4, 128, stock | {"torch INT4": int_peers.torch_int4})
 
 
+def gemm_int4_shapes() -> Iterator[Row]:
+    """The shapes follow from the seed that torch was given."""
+    format = WeightFormat("int", 4, 128, scale="float16", offset="zero_point")
+    for name, (n, k) in drawn_shapes(8, torch.initial_seed()).items():
+        for m in (1, 2, 4, 8):
+            label = f"{name}, {n} x {k}, M = {m}"
+            case = _case(label, INT_LINEAR, quantized_arguments, FP16, rows=m, n=n, k=k, format=format.name)
+            yield Row(replace(case, rows=m), ("triton", "triton_dot2"), format.nbytes(n, k), is_tuned=True)
+
+
 def gemm_int4_small_groups() -> Iterator[Row]:
     return _int_gemm((1, 16, 64, 2048), FP16, 4, 32, {})
 
@@ -220,7 +233,7 @@ def router() -> Iterator[Row]:
         yield Row(case, ("triton", "torch"), None, {"SGLang's Triton router": expert_peers.stock_router})
 
 
-_INT_GRIDS = gemm_int4, gemm_int4_small_groups, gemm_int4_bfloat16, gemm_int8
+_INT_GRIDS = gemm_int4, gemm_int4_shapes, gemm_int4_small_groups, gemm_int4_bfloat16, gemm_int8
 _DENSE_GRIDS = (
     decode,
     decode_other_heads,

@@ -1,4 +1,4 @@
-"""Serves published models' shapes with dummy weights, and times fixed batches and SGLang's own benchmark client."""
+"""Serves published models' shapes with random weights, and times fixed batches and SGLang's own benchmark client."""
 
 import argparse
 import json
@@ -9,11 +9,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmark.common import GPT_OSS, OTHER_FAMILIES, QWEN3_8B, QWEN3_MOE, save
+from benchmark.common import (
+    GPT_OSS,
+    NEW_TOKENS,
+    OTHER_FAMILIES,
+    QWEN3_5_27B,
+    QWEN3_8B,
+    QWEN3_MOE,
+    SESSION_BATCHES,
+    save,
+)
 from benchmark.serving.workload import write_conversations, write_dummy_model
 from sglang_amd_layers.server.client import Client, rank_reports
 from sglang_amd_layers.server.keys import from_variable
@@ -21,37 +31,42 @@ from sglang_amd_layers.server.launch import launch_command, running
 from sglang_amd_layers.settings import API_KEY, CACHE, PREFER, STOCK
 from sglang_amd_layers.utils.processes import supervised, unwind_on_sigterm
 
-WITH_EXPERTS = {"Qwen3-30B-A3B": QWEN3_MOE, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS}
+# What an owner of a Radeon runs. These are timed with no flag but ours, at the sizes of one user's session.
+FOUR_BITS = {"awq": QWEN3_8B, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS, "Qwen3.5-27B awq": QWEN3_5_27B}
 ARMS = {
     "stock": {STOCK: "all"},
     "default": {},
     "our linear": {PREFER: "linear=triton"},
     "tuned": {},
     "fp8": {},
-    "awq": {},
-    **{arm: {} for arm in WITH_EXPERTS | OTHER_FAMILIES},
+    "Qwen3-30B-A3B": {},
+    **{arm: {} for arm in FOUR_BITS | OTHER_FAMILIES},
 }
-FLAGS = ["--load-format", "dummy", "--disable-radix-cache", "--cuda-graph-bs-decode"]
 GRAPH_SIZES = (1, 8, 16, 32, 64, 128)
 BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
-# For the cards that these models are meant for.
+# Qwen3-30B-A3B in 16 bits leaves little room for a KV cache.
 SMALL_BATCHES = ((1, 1024), (16, 512))
 _LAUNCHER = "benchmark.serving.launch"
-NEW_TOKENS = 128
 METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
+GREEDY = {"temperature": 0}
+# What Qwen's model cards ask for.
+SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}
 
 
-def time_batch(url: str, batch: int, prompt: int, repeats: int) -> dict[str, Any]:
+def time_batch(url: str, batch: int, prompt: int, repeats: int, sampling: dict[str, Any] = GREEDY) -> dict[str, Any]:
     """Prefill is the time to one token. A decode step is what each further token adds, HTTP and scheduling included."""
-    prompts = [[random.randrange(100_000) for _ in range(prompt)] for _ in range(batch)]
 
     def seconds(new_tokens: int) -> float:
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        # New ones each time, or the prefix cache would answer.
+        prompts = [[random.randrange(100_000) for _ in range(prompt)] for _ in range(batch)]
+        options = sampling | {"max_new_tokens": new_tokens, "ignore_eos": True}
         started = time.perf_counter()
-        replies = Client(url).post("/generate", {"input_ids": prompts, "sampling_params": sampling}, 600)
+        replies = Client(url).post("/generate", {"input_ids": prompts, "sampling_params": options}, 600)
         elapsed = time.perf_counter() - started
         if [reply["meta_info"]["completion_tokens"] for reply in replies] != [new_tokens] * batch:
             raise SystemExit("The server did not generate every token that was asked for.")
+        # SGLang has launched one more step by then, which the next request should not wait for.
+        time.sleep(0.05)
         return elapsed
 
     seconds(2)
@@ -59,8 +74,8 @@ def time_batch(url: str, batch: int, prompt: int, repeats: int) -> dict[str, Any
     prefill = statistics.median(prefills)
     steps = [1000 * (seconds(1 + NEW_TOKENS) - prefill) / NEW_TOKENS for _ in range(repeats)]
     return {
-        "shape": f"{batch} x {prompt}",
-        "prefill_s": round(prefill, 3),
+        "shape": f"{batch} x {prompt}" + ", sampled" * (sampling != GREEDY),
+        "prefill_s": round(prefill, 4),
         "decode_step_ms": round(statistics.median(steps), 2),
         "decode_steps_ms": [round(step, 2) for step in steps],
     }
@@ -127,17 +142,31 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
     return {"client": medians, "client_passes": passes}
 
 
-def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
-    shapes, batches = WITH_EXPERTS.get(arm, QWEN3_8B), SMALL_BATCHES if arm in WITH_EXPERTS else BATCHES
+def _setting(arm: str) -> tuple[Path, Sequence[tuple[int, int]], list[str]]:
+    """An arm's shapes, its batches and its flags."""
+    if arm in FOUR_BITS:
+        return FOUR_BITS[arm], SESSION_BATCHES, []
+    shapes, batches = (QWEN3_MOE, SMALL_BATCHES) if arm == "Qwen3-30B-A3B" else (QWEN3_8B, BATCHES)
     if arm in OTHER_FAMILIES:
         shapes, batches = OTHER_FAMILIES[arm], BATCHES[:2]
+    sizes = (str(size) for size in GRAPH_SIZES if size <= batches[-1][0])
+    return shapes, batches, ["--disable-radix-cache", "--cuda-graph-bs-decode", *sizes]
+
+
+def time_batches(url: str, arm: str, repeats: int) -> list[dict[str, Any]]:
+    timed = [time_batch(url, batch, prompt, repeats) for batch, prompt in _setting(arm)[1]]
+    return timed + ([time_batch(url, 1, 512, repeats, SAMPLED)] if arm in FOUR_BITS else [])
+
+
+def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
+    shapes, _, flags = _setting(arm)
     model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
-    flags = [*FLAGS, *(str(size) for size in GRAPH_SIZES if size <= batches[-1][0])]
-    command = [_LAUNCHER if word == "sglang.launch_server" else word for word in launch_command(str(model), flags)]
+    stock_command = launch_command(str(model), ["--load-format", "dummy", *flags])
+    command = [_LAUNCHER if word == "sglang.launch_server" else word for word in stock_command]
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
     with running(command, folder / f"{arm}.log", env) as url:
-        result: dict[str, Any] = {"batches": [time_batch(url, batch, prompt, repeats) for batch, prompt in batches]}
+        result: dict[str, Any] = {"batches": time_batches(url, arm, repeats)}
         info = Client(url).get("/server_info")
         memory = info["internal_states"][0]["memory_usage"]
         routes = sorted({f"{used['op']}: {used['route']}" for used in rank_reports(info)[0]["routes"]})

@@ -22,7 +22,7 @@ from . import plan
 from .candidates import CALLS_TO_AITER
 from .cases import Case, all_cases, as_checked, option_sites, routed_sites
 from .first_timings import due_timings, record_timings
-from .runner import Timeouts, each_outcome, tasks_for, verdicts
+from .runner import Timeouts, compiling_ahead, each_outcome, tasks_for, verdicts
 from .tasks import NOT_JUDGED, PASSED, Outcome, Task
 
 logger = logging.getLogger(__name__)
@@ -148,7 +148,10 @@ def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, ear
         logger.info(
             "Checking our kernels on %s, once for this model. %s=1 skips this.", machine.device_name, SKIP_CHECK
         )
-        stored, outcomes = _check(machine, model, needed, optional, _TIMEOUTS, gpu)
+        # The checks from the last back, so that the helper meets them half way, and then what is to be timed.
+        ahead = [*reversed(needed + optional), *due_timings(model, machine, stored)]
+        with compiling_ahead(model, ahead, gpu):
+            stored, outcomes = _check(machine, model, needed, optional, _TIMEOUTS, gpu)
         # The plan was read again, and lacks these if it could not be saved.
         stored.record(earlier, model)
     for_this_run = stored.findings

@@ -39,7 +39,7 @@ def _allowed_routes(case: Case, machine: Machine, findings: Findings) -> list[st
     return [name for name in dict.fromkeys([*op.order(call, machine), *op.routes]) if name not in rejected]
 
 
-def _rivals(case: Case, routes: list[str], machine: Machine) -> list[str]:
+def rivals_of(case: Case, routes: list[str], machine: Machine) -> list[str]:
     """Our other routes, and a few changes to the launch config of the first of ours."""
     ours = [route for route in routes if is_ours(route)]
     is_tuned = ours and (case.rows or 0) <= _MOST_TUNED_ROWS
@@ -55,7 +55,7 @@ def due_timings(model: Model, machine: Machine, stored: Plan) -> Iterator[Task]:
         routes = _allowed_routes(case, machine, stored.findings)
         # AITER's first build takes minutes, so it is timed only once its check has built and passed it.
         is_unbuilt = library_of(routes[0]) == "aiter" and "aiter" not in stored.findings.passed.get(op, ())
-        if not is_unbuilt and (rivals := _rivals(case, routes, machine)):
+        if not is_unbuilt and (rivals := rivals_of(case, routes, machine)):
             yield Task(index, op, key, routes[0], kind=RANKING, rivals=tuple(rivals))
 
 

@@ -1,6 +1,7 @@
 """Runs checks in child processes and turns what happens to them into findings."""
 
 import math
+import os
 import select
 import signal
 import subprocess
@@ -8,12 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import IO
 
 import msgspec
 import psutil
+import torch
 
 from ..errors import UserError
 from ..hardware.machine import Machine
@@ -104,6 +106,13 @@ def _child(job: Job, timeouts: Timeouts, deadline: float) -> Iterator[_Child]:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(msgspec.json.encode(job))
         yield _Child(process, log, timeouts, deadline)
+
+
+def compiling_ahead(model: Model, tasks: list[Task], gpu: int) -> AbstractContextManager[object]:
+    """Compiling takes most of a check's time, and one core. A helper that uses the others can die at no cost."""
+    if not (tasks and torch.cuda.is_available() and (os.cpu_count() or 1) > 2):
+        return nullcontext()
+    return _child(Job(model, gpu, tasks, only_compiles=True), Timeouts(), math.inf)
 
 
 def each_outcome(model: Model, tasks: list[Task], timeouts: Timeouts, gpu: int = 0) -> Generator[Outcome, None, None]:

@@ -61,3 +61,5 @@ class Job:
     model: Model
     gpu: int
     tasks: list[Task]
+    only_compiles: bool = False
+    """For a helper that fills Triton's cache ahead of the worker, and answers nothing."""

@@ -133,12 +133,11 @@ def _rank_all(cases: list[Case], machine: Machine, findings: Findings) -> Rankin
     return rank(cases, candidates, default)
 
 
-def _compile_all(case: Case, candidates: list[str], arguments: Arguments) -> None:
-    """Side by side, since compiling takes far longer than timing. One that fails is found when it is run."""
-    with compiling_only():
-        for candidate in filter(is_ours, candidates):
-            with case.op.trying(_changed_config(case, candidate)), suppress(Exception):
-                prepare(case, route_of(candidate), arguments)()
+def compile_candidates(case: Case, candidates: list[str], arguments: Arguments) -> None:
+    """Call it within `compiling_only`. One that does not build is found when it is run."""
+    for candidate in filter(is_ours, candidates):
+        with case.op.trying(_changed_config(case, candidate)), suppress(Exception):
+            prepare(case, route_of(candidate), arguments)()
 
 
 def rank(cases: list[Case], candidates: list[str], default: str) -> Ranking:
@@ -146,7 +145,8 @@ def rank(cases: list[Case], candidates: list[str], default: str) -> Ranking:
     measured = defaultdict(list)
     for case in cases:
         copies = rotating_arguments(case)
-        _compile_all(case, candidates, copies[0])
+        with compiling_only():
+            compile_candidates(case, candidates, copies[0])
         expected = expected_of(case.op, copies[0])
         results = {candidate: time_candidate(case, candidate, copies, expected) for candidate in candidates}
         # SGLang picks between its two decode kernels by itself; it is credited with the better one.

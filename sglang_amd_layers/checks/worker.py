@@ -19,10 +19,11 @@ from ..utils.processes import private_stdout
 from .candidates import every_form, least_unit
 from .cases import Case, all_cases
 from .compare import expected_of, input_checksums, mismatch, outputs_of
+from .compiling import compiling_only
 from .first_timings import first_groups
 from .speeds import measure, speed_cases
 from .tasks import CHECK, FAILED, NOT_JUDGED, PASSED, RANKING, SPEED, Job, Outcome, Task
-from .tune import rank
+from .tune import compile_candidates, rank
 
 _CASES: dict[str, Callable[..., list[Any]]] = {CHECK: all_cases, RANKING: first_groups, SPEED: speed_cases}
 
@@ -73,6 +74,16 @@ def judge(task: Task, case: Case | list[Case]) -> Outcome:
         return Outcome(task, FAILED, f"{type(error).__name__}: {' '.join(str(error).split())}"[:300])
 
 
+def _compile_ahead(tasks: list[Task], cases: dict[str, list[Any]]) -> None:
+    with compiling_only():
+        for task in tasks:
+            case = cases[task.kind][task.index]
+            if task.kind == RANKING:
+                compile_candidates(case[0], [task.route, *task.rivals], case[0].arguments("meta"))
+            else:
+                compile_candidates(case, [task.route], case.arguments("meta"))
+
+
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     replies = private_stdout()
@@ -81,6 +92,8 @@ def main() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(job.gpu)
     cases = {kind: _CASES[kind](job.model, Machine.detect()) for kind in {task.kind for task in job.tasks}}
+    if job.only_compiles:
+        return _compile_ahead(job.tasks, cases)
     print("ready", file=replies)
     for task in job.tasks:
         print(msgspec.json.encode(judge(task, cases[task.kind][task.index])).decode(), file=replies)

@@ -48,6 +48,19 @@ def _apply_penalties(stock: Callable[..., None], step: Any, logits: Tensor) -> N
         stock(step, logits)
 
 
+def _count_tokens(stock: Callable[..., None], step: Any, token_ids: Tensor, accept_mask: Tensor | None = None) -> None:
+    """For one token of each request. SGLang's form is for a draft's too, and its dozen launches hold up the host."""
+    tables = step.pool.live_tables()
+    if tables is None or accept_mask is not None or token_ids.numel() != step.batch_size:
+        return stock(step, token_ids, accept_mask)
+    vocab, histories, tokens = step.pool.vocab_size, step.penalty_indices, token_ids.flatten()
+    own = tokens if len(histories) == len(tokens) else tokens[step.rows]
+    ones = torch.ones_like(histories, dtype=torch.int32)
+    # Only a row of NaN can give a token past the vocabulary.
+    tables.counts.view(-1).index_add_(0, own.clamp(0, vocab - 1).add(histories, alpha=vocab), ones)
+    tables.lens.index_add_(0, histories, ones)
+
+
 def sites(built: BuiltModel) -> Iterator[Site]:
     if built.config.is_generation:
         yield from sampler_sites(built.config.vocab_size, built.machine, _stock_reason())
@@ -57,6 +70,7 @@ def hooks(machine: Machine) -> Iterator[Hook]:
     if machine.target.family != "NVIDIA":
         yield Hook(f"{LAYERS}.sampler.Sampler._sample_from_probs", AROUND, _sample_from_probs)
         yield Hook("sglang.srt.sampling.penalties.PenaltyRows.apply", AROUND, _apply_penalties)
+        yield Hook("sglang.srt.sampling.penalties.PenaltyRows.commit", AROUND, _count_tokens)
 
 
 OVERRIDE = Override("sampler", sites, hooks)

@@ -23,7 +23,7 @@ from ..layers.base import AFTER, AROUND, REPLACE, Hook
 from ..routing.op import adopt
 from ..settings import DESCRIBING, settings
 from ..stand_ins import cpu, toolchain
-from . import arguments, gpus, metrics, prefill_graphs
+from . import arguments, gpus, metrics, prefill_graphs, warm_up
 from .guard import guard
 
 
@@ -80,7 +80,7 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
 
     yield from model_hooks(machine)
     yield from models.HOOKS
-    yield from models.ROCM_HOOKS if machine.is_rocm else ()
+    yield from (*models.ROCM_HOOKS, warm_up.NO_SMALL_COPY) if machine.is_rocm else ()
     yield from speculation.hooks(machine)
     yield from prefill_graphs.hooks(machine)
     yield from replay.hooks(machine)

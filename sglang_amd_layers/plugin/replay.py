@@ -140,10 +140,11 @@ def _check(result: None, scheduler: Any) -> None:
 def _wrong_prefill_graph(scheduler: Any, graphs: Any) -> str | None:
     from .trial_prompts import most_tokens, run_prompts
 
-    sizes = [size for size in graphs.capture_num_tokens if size <= most_tokens(scheduler)]
+    short = graphs.capture_num_tokens[0]
+    sizes = [size for size in graphs.capture_num_tokens if size + 2 * short <= most_tokens(scheduler)]
     # A user's own list may be far longer than ours.
     for size in sizes[:: max(1, len(sizes) // len(PREFILL_GRAPH_TOKENS))]:
-        if not replays_rightly(partial(run_prompts, scheduler, size)):
+        if not replays_rightly(partial(run_prompts, scheduler, size, short)):
             return f"The prefill graph for {size} tokens replays other results than the same step run eagerly."
     return None
 

@@ -16,9 +16,9 @@ from .trial_steps import parts_of
 
 
 def most_tokens(scheduler: Any) -> int:
-    """In each of the two steps of `run_prompts`."""
+    """In the three steps of `run_prompts` together."""
     allocator = scheduler.token_to_kv_pool_allocator
-    return min(scheduler.max_req_input_len, allocator.available_size() - 4 * allocator.page_size) // 2
+    return min(scheduler.max_req_input_len, allocator.available_size() - 4 * allocator.page_size)
 
 
 def _step(scheduler: Any, requests: list[Req], replay: bool) -> Tensor:
@@ -36,25 +36,27 @@ def _step(scheduler: Any, requests: list[Req], replay: bool) -> Tensor:
         return parts_of(runner.forward(forward_batch).logits_output)[0].float().cpu()
 
 
-def run_prompts(scheduler: Any, tokens: int, seed: int, replay: bool) -> Tensor:
-    """-> [requests, outputs], from two steps of about that many tokens. The pools must be empty, and are left so.
+def run_prompts(scheduler: Any, tokens: int, short: int, seed: int, replay: bool) -> Tensor:
+    """-> [requests, outputs], from a step that leaves its graph of `tokens` one row of padding.
 
-    The first step leaves its graph a row of padding. The second reads the keys and the state that the first one wrote.
+    A step of `short` tokens before it gives it a prefix, and one after it reads the keys and the state that it wrote.
+    Unless `short` is the size on trial, those are always replayed, which saves most of a second on a large model.
+    The pools must be empty, and are left so.
     """
     generator, vocab = torch.Generator().manual_seed(seed), scheduler.model_config.vocab_size
-    count = min(2, scheduler.max_running_requests, tokens // 4 + 1)
+    count = min(2, scheduler.max_running_requests, short // 4 + 1)
     requests = [Req(f"trial-{index}", "", array("q"), SamplingParams()) for index in range(count)]
     outputs = []
     try:
-        for total in (tokens - 1, tokens):
+        for total, size in ((short, short), (max(1, tokens - 1), tokens), (short, short)):
             lengths = [total - total // 4, total // 4] if count == 2 else [total]
             for request, length in zip(requests, lengths, strict=True):
                 request.prefix_len, request.logprob_start_len = len(request.origin_input_ids), -1
                 request.origin_input_ids.extend(torch.randint(vocab, (length,), generator=generator).tolist())
                 request.full_untruncated_fill_ids = request.origin_input_ids
                 request.extend_end = len(request.origin_input_ids)
-            outputs.append(_step(scheduler, requests, replay))
+            outputs.append(_step(scheduler, requests, replay or size != tokens))
     finally:
         scheduler.req_to_token_pool.clear()
         scheduler.token_to_kv_pool_allocator.clear()
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs[1:], 1)

@@ -10,14 +10,19 @@ from typing import Any
 from sglang.srt.environ import envs
 
 from ..hardware.machine import Machine
+from ..layers.base import REPLACE, Hook
 
 logger = logging.getLogger(__name__)
 
 _NAME = "amd_layers"
 # (requests, tokens in each). Triton tells apart 1, multiples of 16 and other numbers, and SGLang powers of two.
-_BATCHES = ((1, 1), (1, 16), (1, 23), (1, 40), (2, 50), (3, 30), (5, 20), (16, 9), (1, 530), (1, 544), (3, 200))
+# The last two are past the prefill graphs: in whole chunks of a hybrid's 64, and in over 1,024 tokens.
+_BATCHES = ((1, 1), (1, 16), (1, 23), (1, 40), (2, 50), (3, 30), (5, 20), (16, 9), (1, 576), (2, 515))
 _GREEDY = {"temperature": 0}
 _SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.0}
+
+# That kernel takes another form for almost every mix of sizes, so no warm-up covers it. Its callers then use torch.
+NO_SMALL_COPY = Hook("sglang.kernels.ops.memory.small_copy.try_small_copy", REPLACE, lambda targets, sources: False)
 
 
 async def _generate(manager: Any, prompts: list[list[int]], sampling: dict[str, Any]) -> None:
@@ -39,7 +44,7 @@ async def _warm_up(disaggregation_mode: str, manager: Any) -> None:
         prompts = [draw.choices(tokens, k=length) for _ in range(count)]
         await _generate(manager, prompts, _GREEDY)
         # These begin with a cached prefix.
-        await _generate(manager, [prompt + draw.choices(tokens, k=length) for prompt in prompts], _SAMPLED)
+        await _generate(manager, [prompt + draw.choices(tokens, k=min(length, 50)) for prompt in prompts], _SAMPLED)
     await manager.flush_cache(timeout_s=10)
 
 

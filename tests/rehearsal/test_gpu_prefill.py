@@ -72,7 +72,7 @@ def test_a_wrong_graph_leaves_prompts_to_eager_code_and_the_decode_graphs_on(tmp
     model = checkpoints.seeded(tmp_path / "model")
     with radeon(model, "--decode-log-interval", "1", folder=tmp_path, PLANTED_FAULT="stale prefill") as server:
         assert server.error(load_reference(model), token_prompts(60)).within(BOUND)
-        assert replayed(server) == [False]
+        assert replayed(server) and not any(replayed(server))
     log = server.log.read_text()
     assert EAGER in log and "graph for 64 tokens replays other results" in log
     assert re.search("Decode batch.* graph: True", log)

@@ -26,7 +26,10 @@ def matmul(
     """[BLOCK_N, BLOCK_M]: transposed, so that the weight is the matrix unit's tall operand."""
     # Slices are split-K among the program's own waves: no counter or scratch that a graph replay could find stale.
     acc = tl.zeros((n.shape[0], x.shape[1]) if SLICES == 1 else (SLICES, n.shape[0], x.shape[1]), tl.float32)
-    for start in tl.range(split * BLOCK_K, W.k, SPLIT_K * BLOCK_K, num_stages=STAGES):
+    # Each split has one stretch of a row. Taking turns along it cost an H100 up to 12%.
+    STRETCH: tl.constexpr = (W.k + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
+    end = (split + 1) * STRETCH if W.k == SPLIT_K * STRETCH else tl.minimum((split + 1) * STRETCH, W.k)
+    for start in tl.range(split * STRETCH, W.k if SPLIT_K == 1 else end, BLOCK_K, num_stages=STAGES):
         if DOT_TILE is not None:
             acc += DOT_TILE(x, is_real, codes, scale, offset, n, start, W, BLOCK_K, SLICES)
         else:
@@ -85,9 +88,9 @@ def _add_splits(
 ) -> None:
     """A second launch, because atomic adds would round differently from run to run."""
     n = weight_rows(N, BLOCK_N, GATING)
-    rows = tl.arange(0, SPLIT_K)[None, :] * tl.num_programs(1) + tl.program_id(1)
-    sums = tl.sum(tl.load(partials + rows * N + n), axis=1, keep_dims=True)
-    finish(sums, bias, n, out + tl.program_id(1) * OUT_STRIDE, True, N, GATING)
+    rows = tl.arange(0, SPLIT_K)[:, None] * tl.num_programs(1) + tl.program_id(1)
+    sums = tl.sum(tl.load(partials + rows * N + n.T), axis=0)
+    finish(sums[:, None], bias, n, out + tl.program_id(1) * OUT_STRIDE, True, N, GATING)
 
 
 def launch_gemm(
@@ -106,5 +109,5 @@ def launch_gemm(
     if is_split:
         _add_splits[(ceil(n / _ADDED_AT_ONCE), m)](
             sums, bias, out, out.stride(0), N=n, GATING=as_constant(gating), SPLIT_K=config.split_k,
-            BLOCK_N=_ADDED_AT_ONCE, num_warps=1,
+            BLOCK_N=_ADDED_AT_ONCE, num_warps=2,
         )

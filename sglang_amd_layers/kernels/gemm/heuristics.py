@@ -58,8 +58,8 @@ def _packed_gemv(hardware: Target, block_m: int, block_n: int, n: int, k: int, b
 
 
 def _nvidia_packed(hardware: Target, m: int, n: int, k: int, bits: int) -> GemmConfig:
-    if m == 1:
-        return _packed_gemv(hardware, 1, 8, n, k, bits)
+    if m <= GEMV_ROWS:
+        return _packed_gemv(hardware, m, 8 // m, n, k, bits)
     if m <= 32:
         return GemmConfig(block_m=max(16, next_power_of_2(m)), block_n=64, block_k=256, warps=4, stages=3)
     return GemmConfig(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
@@ -117,9 +117,12 @@ def _packed_config(hardware: Target, m: int, n: int, k: int, format: WeightForma
     if not hardware.is_gpu:
         return GemmConfig(block_m=m if m <= GEMV_ROWS else 64, block_n=256, block_k=256, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        # With more rows, adding up the splits costs more than idle units do.
         config = replace(_nvidia_packed(hardware, m, n, k, format.bits), mask_rows=True)
+        # With more rows, adding up the splits costs more than idle units do.
         programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
+        if m <= 16 and cdiv(n, config.block_n) < programs:
+            # Once there is a second launch anyway, three programs for each CU are 6 to 16% faster than two.
+            programs = 3 * hardware.compute_units
     else:
         config = replace(_amd_packed(hardware, m, n, k, format), is_estimated=True)
         programs = 2 * hardware.compute_units

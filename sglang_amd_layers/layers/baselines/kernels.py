@@ -114,11 +114,18 @@ def prepare_experts(
 
 
 def settle_delta_rule_config() -> None:
-    """One of its kernels would otherwise compile and time six configs on the first prompt, and might pick any."""
+    """One of its kernels would otherwise compile and time six configs on the first prompt, and might pick any.
+
+    Another would compile the same code again for a long prompt, since its unused NT_BUCKET is a constant.
+    """
     import triton
+    from sglang.kernels.ops.attention.fla import chunk_delta_h
     from sglang.kernels.ops.attention.fla.chunk_fwd import chunk_gated_delta_rule_fwd_kkt_solve_kernel as kernel
 
     kernel.fn.configs = [triton.Config({"BK": 32}, num_warps=4)]
+    tuner = chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64
+    if not isinstance(tuner.fn, triton.runtime.Heuristics):
+        tuner.fn = triton.heuristics({"NT_BUCKET": lambda arguments: 0})(tuner.fn)
 
 
 def prepare_delta_rule(

@@ -157,7 +157,7 @@ def _through_copy(
 
 def _int_order(call: QuantizedLinearCall, machine: Machine) -> tuple[str, ...]:
     others = "triton", "triton_dequantized", "torch"
-    return others if _pairs_refusal(call, machine) else ("triton_dot2", *others)
+    return ("triton_dot2", *others) if machine.hardware.is_rdna and not _pairs_refusal(call, machine) else others
 
 
 _ROUTES = [

@@ -1,12 +1,13 @@
-"""The draw of a token, held to the distribution that SGLang's sort gives."""
+"""The draw of a token, held to the distribution that a sort gives."""
 
 from collections import Counter
 
 import pytest
 import torch
 
-from sglang_amd_layers.ops.sampling.draw import NO_TOP_K, draw_tokens
+from sglang_amd_layers.ops.sampling.draw import NO_TOP_K, draw_tokens, truncated
 from tests.rehearsal.chances import chance_of
+from tests.servers import ON_THE_CPU
 from tests.support import DEVICE, slow
 
 DRAWS = 200 if DEVICE == "cpu" else 4000
@@ -22,12 +23,9 @@ def drawn(probs, rows, top_k=NO_TOP_K, top_p=1.0, min_p=0.0, seeds=None, positio
     return draw_tokens(probs.to(DEVICE).expand(rows, -1), top_ks, *limits, seeds, positions, route="triton").tolist()
 
 
-def by_sglang(probs, top_k=NO_TOP_K, top_p=1.0, min_p=0.0):
-    from sglang.srt.layers.sampler import top_k_top_p_min_p_filter_sorted_probs_torch as truncate
-
-    ranked, tokens = probs.double()[None].sort(descending=True, stable=True)
-    truncate(ranked, *(torch.tensor([limit]) for limit in (top_k, top_p, min_p)), True)
-    return torch.zeros(len(probs), dtype=torch.float64).scatter(0, tokens[0], ranked[0] / ranked.sum())
+def by_a_sort(probs, top_k=NO_TOP_K, top_p=1.0, min_p=0.0):
+    limits = {"top_ks": top_k, "top_ps": top_p, "min_ps": min_p}
+    return truncated({"probs": probs[None]} | {name: torch.tensor([limit]) for name, limit in limits.items()})[0]
 
 
 def probabilities(spread):
@@ -51,15 +49,26 @@ def probabilities(spread):
     ],
     ids=str,
 )
-def test_tokens_come_with_sglangs_probabilities(spread, limits):
+def test_tokens_come_with_their_probabilities(spread, limits):
     probs = probabilities(spread)
-    chances, tokens = by_sglang(probs, **limits), drawn(probs, DRAWS, **limits)
+    chances, tokens = by_a_sort(probs, **limits), drawn(probs, DRAWS, **limits)
     assert chances[tokens].all()
     # Pooled by rank, by place in the vocabulary and by lane, since most tokens are each too rare to count.
     ids, ranks = torch.arange(VOCAB), probs.argsort(descending=True, stable=True).argsort()
     for pools in ((ranks + 1).log2().mul(2).long(), ids * 8 // VOCAB, ids // 256 % 8):
         expected = dict(enumerate(pools.bincount(chances).tolist()))
         assert chance_of(Counter(pools[tokens].tolist()), expected) > 1e-4
+
+
+@ON_THE_CPU
+@pytest.mark.full
+@pytest.mark.parametrize("limits", [(20, 0.8, 0.0), (NO_TOP_K, 0.3, 0.0), (50, 0.99, 0.05)], ids=str)
+def test_the_oracle_combines_the_limits_as_sglang_does(limits):
+    from sglang.srt.layers.sampler import top_k_top_p_min_p_filter_sorted_probs_torch as truncate
+
+    ranked, tokens = probabilities(4).double()[None].sort(descending=True, stable=True)
+    truncate(ranked, *(torch.tensor([limit]) for limit in limits), True)
+    assert torch.allclose(by_a_sort(probabilities(4), *limits)[tokens], ranked / ranked.sum())
 
 
 @pytest.mark.parametrize("limits", [{"top_k": 1}, {"top_p": 1e-6}, {"top_k": 0}, {"top_p": -1}], ids=str)
