@@ -66,8 +66,11 @@ def compiling_for(machine: Machine) -> Iterator[list[Launch]]:
         yield launches
 
 
-def our_route(case: Case, machine: Machine) -> str | None:
-    """The first route through our kernels that takes the case."""
+def our_routes(case: Case, machine: Machine) -> list[str]:
+    """For each of our libraries, the first of its routes that takes the case."""
     op, call = case.op, case.call()
-    ours = (route for route in op.routes.values() if is_ours(route.library))
-    return next((route.name for route in ours if not route.refusal(call, machine)), None)
+    first: dict[str, str] = {}
+    for route in op.routes.values():
+        if is_ours(route.library) and not route.refusal(call, machine):
+            first.setdefault(route.library, route.name)
+    return list(first.values())

@@ -14,7 +14,7 @@ from sglang_amd_layers.routing.examples import PREFILL_TOKENS
 
 from .assembly import Counts
 from .cards import Card
-from .compiler import Launch, compiling_for, our_route
+from .compiler import Launch, compiling_for, our_routes
 from .work import turns_of
 
 HEADROOM, SHARE_OF_PEAK = "headroom", "share of the matrix peak"
@@ -31,7 +31,8 @@ _PACKED_FORMATS = (
 @dataclass(frozen=True)
 class Floor:
     rdna: float
-    cdna: float
+    cdna: float | None
+    """None for a loop that only RDNA has."""
     programs_per_cu: float = 0
 
 
@@ -41,6 +42,9 @@ FLOORS = {
     "FP8 GEMM, one row": Floor(1.5, 1.5),
     "FP8 GEMM, up to 16 rows": Floor(1.0, 1.0),
     "4-bit integer GEMM, one row": Floor(2.0, 1.1, programs_per_cu=2),
+    "4-bit integer GEMM in pairs, two rows": Floor(1.8, None),
+    "4-bit integer GEMM in pairs, up to 4 rows": Floor(1.8, None),
+    "4-bit integer GEMM in pairs, up to 8 rows": Floor(1.1, None),
     "4-bit integer GEMM, up to 16 rows": Floor(0.8, 0.45),
     "8-bit integer GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
     "8-bit integer GEMM, up to 16 rows": Floor(0.8, 0.8),
@@ -84,7 +88,8 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
     fp8 = replace(plain, quantization="fp8", fp8_blocks=True, kv_dtype="fp8_e4m3")
     # Triton compiles other code for a KV pool of 2 GiB or more. Only FP8's loops differ much in float16.
     for shapes, pools in ((plain, (False, True)), (fp8, (False, True)), (replace(fp8, dtype="float16"), (True,))):
-        for site in dense_sites(shapes, machine):
+        # The sampler waits for its reductions, which a count of instructions does not rate.
+        for site in (site for site in dense_sites(shapes, machine) if site.op not in ("draw_tokens", "penalize")):
             for huge_pool in pools if "kv_dtype" in site.facts else (False,):
                 label = f"{site.layer}, {shapes.dtype}" + ", pool over 2 GiB" * huge_pool
                 yield from ((label, case) for case in site_cases(site, _ROWS, huge_pool=huge_pool))
@@ -92,7 +97,7 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
         for layer, (n, k) in plain.projections.items():
             site = Site(layer, "int_linear", {"dtype": dtype, "n": n, "k": k, "format": format})
             label = f"{layer}, {dtype}, groups of {WeightFormat.named(format).group or k}"
-            yield from ((label, case) for case in site_cases(site, (2, *_ROWS)))
+            yield from ((label, case) for case in site_cases(site, (2, 4, 8, *_ROWS)))
     for label, heads in _WIDE_HEADS.items():
         for op in ("decode_attention", "extend_attention"):
             site = Site(label, op, {"dtype": "bfloat16", **heads})
@@ -117,7 +122,7 @@ def rate(call: str, launch: Launch, card: Card) -> Iterator[Rating]:
 def survey(card: Card) -> list[Rating]:
     machine, ratings = Machine.for_arch(card.target.name), []
     for label, case in _cases(machine):
-        if route := our_route(case, machine):
+        for route in our_routes(case, machine):
             with compiling_for(machine) as launches:
                 case.op.function(**case.arguments("meta"), route=route)
             ratings += [rating for launch in launches for rating in rate(label, launch, card)]
@@ -125,11 +130,12 @@ def survey(card: Card) -> list[Rating]:
 
 
 def shortfalls(card: Card, ratings: list[Rating]) -> Iterator[str]:
-    for loop in sorted(FLOORS.keys() - {rating.loop for rating in ratings}):
+    expected = {loop for loop, floor in FLOORS.items() if card.target.is_rdna or floor.cdna is not None}
+    for loop in sorted(expected - {rating.loop for rating in ratings}):
         yield f"{card.name}: no kernel has the loop {loop!r}"
     for rating in ratings:
         where, floor = f"{card.name}: {rating.loop} ({rating.call})", FLOORS.get(rating.loop, Floor(0, 0))
-        least = floor.rdna if card.target.is_rdna else floor.cdna
+        least = floor.rdna if card.target.is_rdna else floor.cdna or 0
         if rating.low < least:
             yield f"{where} has a {rating.measure} of {rating.low:.3f}, under its floor of {least}"
         if rating.programs_per_cu < floor.programs_per_cu:

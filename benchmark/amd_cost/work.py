@@ -39,11 +39,15 @@ def _format(loadable: Tensor) -> str:
 def _gemm(launch: SimpleNamespace, rows: int, kind: str = "") -> list[Work]:
     """Only the codes count as streamed. The scales would raise a headroom by 5 to 19%."""
     bits, weights, inputs = launch.W.bits.value, launch.BLOCK_N * launch.BLOCK_K, rows * launch.BLOCK_K
-    decoder = (getattr(launch, "DOT_VECTOR", None) or launch.LOAD_TILE).__module__.rpartition(".")[2]
+    decode = getattr(launch, "DOT_VECTOR", None) or launch.LOAD_TILE
+    decoder = decode.__module__.rpartition(".")[2]
     code = {"floats": _format(launch.codes), "integers": f"{bits}-bit integer"}.get(decoder, decoder.upper())
     size = {1: "one row", 2: "two rows"}.get(rows, "up to 16 rows" if rows <= 16 else "over 16 rows")
+    name = f"{code}{kind} GEMM, {size}"
+    if decode.__name__ == "dot_pairs":
+        name = f"{code} GEMM in pairs, {size if rows == 2 else f'up to {rows} rows'}"
     multiply_adds = weights * rows if rows > 16 else 0
-    return [Work(f"{code}{kind} GEMM, {size}", weights * bits / 8, inputs * launch.x.itemsize, multiply_adds)]
+    return [Work(name, weights * bits / 8, inputs * launch.x.itemsize, multiply_adds)]
 
 
 def _head(launch: SimpleNamespace) -> Head:

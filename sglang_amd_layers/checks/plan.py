@@ -23,6 +23,7 @@ from ..utils.files import write_atomically
 from .cases import sites_of_op
 from .runner import Timeouts, each_outcome, record
 from .tasks import FAILED, NOT_JUDGED, PASSED, Outcome, Task
+from .upgrade import with_one_row_timings
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +173,9 @@ def with_all_disabled(machine: Machine, own: Plan) -> Plan:
             if libraries or stored is own:
                 disabled[op] = disabled.get(op, {}) | libraries
     passed = {op: sorted({*libraries} - {*disabled.get(op, ())}) for op, libraries in own.findings.passed.items()}
-    return replace(own, findings=msgspec.structs.replace(own.findings, passed=passed, disabled=disabled))
+    fastest = with_one_row_timings(own.findings.fastest, own.timed)
+    followed = msgspec.structs.replace(own.findings, passed=passed, disabled=disabled, fastest=fastest)
+    return replace(own, findings=followed)
 
 
 def load(machine: Machine, model: Model) -> Plan:

@@ -33,3 +33,11 @@ def upgraded(site: Site) -> Site:
     facts = dict(site.facts)
     formats = _format_facts(facts)
     return replace(site, facts=facts | formats)
+
+
+def with_one_row_timings(fastest: dict[str, dict[str, str]], timed: dict[str, list[str]]) -> dict[str, dict[str, str]]:
+    """The first plans timed one row of a 16-bit GEMM together with four. That timing holds until it has its own."""
+    winners = fastest.get("linear", {})
+    narrowed = {key.replace("up to 4 rows", "up to 1 rows"): route for key, route in winners.items()}
+    untimed = {key: route for key, route in narrowed.items() if key not in timed.get("linear", ())}
+    return fastest | {"linear": untimed | winners} if winners else fastest

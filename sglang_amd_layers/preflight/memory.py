@@ -16,7 +16,8 @@ _STEPS = ((2048, 64), (1024, 32), (512, 16))
 _RUNTIME_BYTES = GIB
 ENCODER_BYTES = GIB
 # A graph's pool cannot reuse a freed block for a tensor of another size as well as eager code does.
-_GRAPH_SLACK = 2
+# With this factor, four models' graphs on an H100 came within 0.1 GiB of the estimate.
+_GRAPH_SLACK = 4
 # SGLang forms a prompt's log-probabilities this many rows at a time: in 16 bits, and then twice in float32.
 _LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
 # SGLang's sampler, which may serve in place of ours, sorts the vocabulary with 64-bit indices.

@@ -23,6 +23,13 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False
 
+    def get_torch_profiler_activity_str(self) -> str:
+        """Without these two, /start_profile would stop the server."""
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> Any:
+        return torch.profiler.ProfilerActivity.CPU
+
     def support_mamba_cache_extra_buffer(self) -> bool:
         """So that a hybrid model gets as far as being built, and is then refused by name."""
         return True

@@ -8,7 +8,7 @@ from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import site_cases
 from sglang_amd_layers.hardware.targets import COMPILED_TARGETS, H100
 from sglang_amd_layers.routing.examples import PREFILL_TOKENS
-from tests.kernels.amd_compiler import our_route, sites_on
+from tests.kernels.amd_compiler import our_routes, sites_on
 
 ROWS = (*range(1, 11), *(size + more for size in (12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for more in (0, 1)))
 
@@ -18,8 +18,8 @@ def configs_reached(cases, machine):
     reached = {}
     for case in cases:
         op, call = case.op, case.call()
-        if our_route(case, machine) == "triton":
-            reached.setdefault((op.name, op.choose(call, machine, "triton").config), case.rows)
+        for route in {"triton", "triton_dot2"}.intersection(our_routes(case, machine)):
+            reached.setdefault((op.name, op.choose(call, machine, route).config), case.rows)
     return reached
 
 

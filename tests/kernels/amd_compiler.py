@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch.utils._pytree import tree_map
 
-from benchmark.amd_cost.compiler import compiling_for, our_route
+from benchmark.amd_cost.compiler import compiling_for, our_routes
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import site_cases
 from sglang_amd_layers.models.sites import Site
@@ -43,6 +43,7 @@ MODELS = {
     "MLA, FP8 KV": ("GLM-4.7-Flash", None, {}, ["--kv-cache-dtype", "fp8_e4m3"]),
     "Gemma 3 with its tower": ("Gemma-3-4B", None, {}, []),
     "hybrid": ("Qwen3.5-9B", None, {}, []),
+    "a head over 2 GiB": ("Qwen3-8B", None, {"vocab_size": 248320, "hidden_size": 5120}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
 _NO_GEMMS = ("MLA", "MLA, FP8 KV", "Gemma 3 with its tower", "hybrid")
@@ -84,6 +85,8 @@ def sites_on(arch, labels=MODELS):
             ]
         if label.endswith("experts"):
             found[label] = [site for site in found[label] if site.op.endswith("experts")]
+        if "head over" in label:
+            found[label] = [site for site in found[label] if site.layer in ("lm_head", "sampler")]
         if label in _NO_GEMMS:
             found[label] = [site for site in found[label] if not site.op.endswith(("linear", "lm_head", "experts"))]
         if any(site.op == "int_linear" for site in found[label]):
@@ -116,11 +119,11 @@ def distinct_calls(described, sites):
     for model, site in ((label, one) for label in sites for one in sites[label]):
         for case in site_cases(site):
             op, call = case.op, case.call()
-            if route := our_route(case, described):
+            for route in our_routes(case, described):
                 config = op.choose(call, described, route).config
                 # A GEMM's sizes only set how often its loop runs, unless they leave a ragged tile.
                 facts = {name: fact % 512 > 0 if name in ("n", "k") else fact for name, fact in site.facts.items()}
-                key = op.name, route, str(facts), config if route == "triton" else None
+                key = op.name, route, str(facts), None if route == "triton_dequantized" else config
                 if key not in seen:
                     seen.add(key)
                     yield f"{model}: {case.layer} ({case.phase})", case, route
@@ -151,6 +154,7 @@ def facts_of(launch, target):
         "lds": launch.lds_bytes,
         "threads": launch.waves * target.wave_size,
         "matrix": sorted(set(re.findall(r"v_(mfma|wmma)", assembly))),
+        "packed_dot": "v_dot2_f32" in assembly and decode is not None and decode.__name__ == "dot_pairs",
         "truncates": "v_dot2_bf16_bf16" in assembly,
         "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,
         "wide_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:dwordx4|b128)", assembly)),

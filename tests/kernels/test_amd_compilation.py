@@ -39,6 +39,7 @@ def test_code_objects(arch, models, forked_describer):
     target = AMD_TARGETS[arch]
     objects = code_objects(arch, sites_on(arch, models))
     assert {found["kernel"] for found in objects} == launched_kernels()
+    assert any(found["packed_dot"] for found in objects) == target.is_rdna
     for found in objects:
         assert found["spills"] == 0 and not found["truncates"], found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found

@@ -106,14 +106,16 @@ def test_integer_gemms_of_any_shape(arch, dtype, configs_of):
 
     @settings(max_examples=12)
     @given(
-        st.sampled_from([1, 2, 3, 17]), st.sampled_from([3, 48, 70]), st.sampled_from([4, 8]), st.booleans(),
+        st.sampled_from([1, 2, 3, 7, 17]), st.sampled_from([3, 48, 70]), st.sampled_from([4, 8]), st.booleans(),
         st.sampled_from([(32, 32), (96, 96), (352, 32), (576, 64), (1024, 128), (2304, 256), (2112, 2112)]),
     )  # fmt: skip
     def run(m, n, bits, zeros, k_and_group):
         k, group = k_and_group
         *weight, exact = quantized_integers(n, k, bits, group, zeros)
         x, bias = randn(m, k, dtype=dtype), randn(n, dtype=dtype)
-        assert_close(int_linear(x, *weight, bias, route="triton"), linear_oracle(x, exact, bias), 1)
+        # On RDNA the default for a few rows is the packed dot product.
+        for route in {"triton", explain(int_linear, x, *weight, bias).route}:
+            assert_close(int_linear(x, *weight, bias, route=route), linear_oracle(x, exact, bias), 1)
 
     run()
 

@@ -25,6 +25,10 @@ SITES = {
 }
 
 
+def spoil(output):
+    return output.flip(-1) if output.shape[-1] > 1 else output - 1
+
+
 def first_case(op, **options):
     return site_cases(SITES[op], shrink=64, **options)[0]
 
@@ -46,7 +50,7 @@ def test_an_example_passes_its_check_and_a_spoilt_result_does_not(op, huge_pool)
     outputs = outputs_of(case.op, case.op.function(**arguments, route="torch"), arguments)
     assert mismatch(case.op, outputs, expected) is None
     for index in range(len(outputs)):
-        spoilt = [output.flip(-1) if at == index else output for at, output in enumerate(outputs)]
+        spoilt = [spoil(output) if at == index else output for at, output in enumerate(outputs)]
         assert mismatch(case.op, spoilt, expected)
 
 

@@ -21,12 +21,14 @@ from sglang_amd_layers import (
 from sglang_amd_layers.ops.activation import act_and_mul
 from sglang_amd_layers.ops.attention import delta_rule
 from sglang_amd_layers.ops.attention.rope import qk_rope, store_kv
+from sglang_amd_layers.ops.sampling import draw, penalties
 from sglang_amd_layers.routing.examples import Tensors
 from sglang_amd_layers.routing.op import Findings, adopt, call_of
 from tests.support import ROOT, meta
 
 INSTINCT = Machine.for_arch("gfx950", {"aiter": "0.1.20", "flashinfer": "0.6"})
 RADEON, CPU = Machine.for_arch("gfx1100", {"aiter", "flashinfer"}), Machine.for_arch("cpu")
+RDNA2 = Machine.for_arch("gfx1030")
 INTERPRETER = replace(CPU, interpreted=True)
 F8, F8_FNUZ, F16, F32 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float16, torch.float32
 
@@ -91,6 +93,11 @@ def delta():
     return delta_rule.delta_rule, delta_rule.example(Tensors(F16, F16), 1, **sizes)
 
 
+def sampled(module, **given):
+    function = draw.draw_tokens if module is draw else penalties.penalize
+    return function, module.example(Tensors(F32, F32), 1, 64) | given
+
+
 def router(count):
     return choose_experts, {"logits": meta(4, count), "top_k": 2}
 
@@ -134,7 +141,8 @@ BOUNDARIES = [
     ("aiter", gemm(), gemm(x=padded(4, 64)), "the strides of x"),
     *((route, gemm(), (gemm(), {"torch_only": "why"}), "why") for route in ("aiter", "triton")),
     *((route, gemm(m=2**24 - 1), gemm(m=2**24), "rows reach 2^31 bytes") for route in ("aiter", "aiter_copy", "torch")),
-    *((route, gemm(n=2**24 - 1), gemm(n=2**24), "the weight spans") for route in ("aiter", "triton", "torch")),
+    *((route, gemm(n=2**24 - 1), gemm(n=2**24), "the weight spans") for route in ("aiter", "torch")),
+    ("triton", gemm(m=32, n=2**25 - 1), gemm(m=32, n=2**25), "rows reach 2^31 bytes"),
     ("triton", gemm(m=32), gemm(m=33), "1 to 32 rows"),
     ("triton", gemm(m=1), gemm(m=0), "1 to 32 rows"),
     ("triton", gemm(dtype=F16), gemm(dtype=F32), "not float32"),
@@ -149,7 +157,16 @@ BOUNDARIES = [
     ("triton_dequantized", fp8(), fp8(scale=every_other(2, 2, dtype=F32)), "a weight and scales that are packed"),
     ("triton", int4(m=256), int4(m=257), "1 to 256 rows"),
     ("triton", int4(), (int4(), {"batch_invariant": True}), "deterministic"),
-    ("triton", int4(n=2**24 - 1), int4(n=2**24), "the weight spans"),
+    ("triton", int4(m=32, n=2**25 - 1), int4(m=32, n=2**25), "rows reach 2^31 bytes"),
+    ("triton_dot2", (int4(), {"machine": RADEON}), int4(), "only RDNA's"),
+    *(
+        ("triton_dot2", (int4(inside), {"machine": RADEON}), (int4(outside), {"machine": RADEON}), "2 to 8 rows")
+        for inside, outside in ((2, 1), (8, 9))
+    ),
+    ("triton_dot2", (int4(x=meta(4, 256, dtype=F16)), {"machine": RDNA2}), (int4(), {"machine": RDNA2}), "float16, or"),
+    ("triton", sampled(draw), sampled(draw, probs=every_other(1, 64, dtype=F32)), "packed rows of float32"),
+    ("triton", sampled(penalties), sampled(penalties, counts=meta(2, 65, dtype=torch.int32)), "a count for each"),
+    ("stock", (sampled(draw), {"in_server": True}), sampled(draw), "only inside a server"),
     ("triton_dequantized", int4(), int4(weight=padded(64, 32, dtype=torch.int32)), "that are contiguous"),
     ("triton_dequantized", int4(), int4(scale=padded(2, 64)), "that are contiguous"),
     ("triton_dequantized", int4(), int4(zero=padded(2, 64, dtype=torch.uint8)), "that are contiguous"),
@@ -196,9 +213,8 @@ def reasons_in_the_source():
     for path in (ROOT / "sglang_amd_layers" / "ops").rglob("*.py"):
         for gate in ast.walk(ast.parse(path.read_text())):
             # Those left out are asked about a model, and by no route.
-            if isinstance(gate, ast.FunctionDef) and re.fullmatch(
-                r"(?!only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit)", gate.name
-            ):
+            names = r"(?!only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit|too_many_rows|outside_\w+)"
+            if isinstance(gate, ast.FunctionDef) and re.fullmatch(names, gate.name):
                 statements = gate.body[bool(ast.get_docstring(gate)) :]
                 texts = (node.value for part in statements for node in ast.walk(part) if isinstance(node, ast.Constant))
                 yield from (text for text in texts if isinstance(text, str) and len(text.split()) > 2)

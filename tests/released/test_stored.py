@@ -84,7 +84,9 @@ def test_explain_gives_the_released_answer_for_qwen3_8b():
         cli("explain", "--model", then["model"], "--arch", "gfx1201", "--json", cwd=FORMAT1.parents[2]).stdout
     )
     assert all(now[key] == value for key, value in then.items() if key != "layers")
-    assert all(new.items() >= old.items() for new, old in zip(now["layers"], then["layers"], strict=True))
+    *earlier, penalties, sampler = now["layers"]
+    assert all(new.items() >= old.items() for new, old in zip(earlier, then["layers"], strict=True))
+    assert (penalties["name"], sampler["name"]) == ("penalties", "sampler")
 
 
 def test_old_records_open_whole(tmp_path):

@@ -41,9 +41,13 @@ def _nvidia_fp8(hardware: Target, m: int, n: int) -> GemmConfig:
 
 
 def _waves_to_fill(hardware: Target, programs: int, k: int, bits: int) -> int:
-    """For a GEMV: the waves that share a program's K, so that each CU has about twelve, with a run for each lane."""
-    wanted = 2 ** round(log2(max(1.0, _WAVES_PER_CU * hardware.compute_units / programs)))
-    return min(wanted, 4, max(1, next_power_of_2(k // _wave_block(hardware, bits) + 1) // 2))
+    """For a GEMV: the waves that share a program's K, so that each CU has about twelve."""
+    waves = min(4, 2 ** round(log2(max(1.0, _WAVES_PER_CU * hardware.compute_units / programs))))
+    turns = k / _wave_block(hardware, bits)
+    # With a single turn, adding up the waves is most of the work. On AMD a ragged last turn costs registers too.
+    while waves > 1 and (turns < 2 * waves or (hardware.is_amd and turns % waves)):
+        waves //= 2
+    return waves
 
 
 def _wave_block(hardware: Target, bits: int) -> int:

@@ -17,6 +17,10 @@ CHUNK = tl.constexpr(256)
 # The chunks that a program reads side by side.
 LANES = tl.constexpr(32)
 _BISECTIONS = tl.constexpr(12)
+# Odd, and with no pattern in its bits, so that one request's positions do not run into another's seed.
+_POSITION_STRIDE = tl.constexpr(0x61C8864680B583EB)
+# The fewest with which Philox passes the BigCrush tests. Each round takes two of CDNA's scalar registers.
+_ROUNDS = tl.constexpr(7)
 
 
 @triton.jit
@@ -44,12 +48,22 @@ def _summarise(
 
 
 @triton.jit
-def _pick(masses: tl.tensor, uniform: tl.tensor) -> tl.tensor:
-    """A mask of one entry, chosen in proportion to its mass. It is empty if none has any."""
-    at = tl.arange(0, masses.shape[0])
-    # A parallel sum may round differently after an entry that has no mass, which must still never be picked.
-    running = tl.where(masses > 0, tl.cumsum(masses, 0), -1.0)
-    return at == tl.min(tl.where((masses > 0) & (running >= uniform * tl.max(running)), at, masses.shape[0]))
+def _race(masses: tl.tensor, seed: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each mass over an exponential random number, and the next counter.
+
+    In any set of these, each has the chance of its share of their mass to be the largest.
+    """
+    bits = tl.randint(seed, counter + tl.arange(0, masses.shape[0]), _ROUNDS).to(tl.uint32, bitcast=True)
+    uniform = (bits.to(tl.float32) + 0.5) * 2.0**-32
+    # -log(1 - u). The small ones decide a race, and 1 - u would round them away.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    exponential = tl.where(uniform < 2.0**-5, series, -tl.log(1 - uniform))
+    return tl.where(masses > 0, masses / exponential, -1.0), counter + masses.shape[0]
+
+
+@triton.jit
+def _of_winner(values: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, scores.shape[0]) == tl.argmax(scores, 0), values, 0))
 
 
 @triton.jit
@@ -60,26 +74,24 @@ def _ranked_above(tokens: tl.tensor, values: tl.tensor, pivot: tl.tensor, pivot_
 @triton.jit
 def _pick_token(
     probs: tl.tensor,
-    chunks: tl.tensor,
-    masses: tl.tensor,
+    chunk: tl.tensor,
     pivot: tl.tensor,
     pivot_token: tl.tensor,
     seed: tl.tensor,
     counter: tl.tensor,
     VOCAB: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One of `chunks`, and then one of its tokens above the pivot. Gives the token and its probability."""
-    for_chunk, for_token, _, _ = tl.rand4x(seed, counter)
-    tokens, values = _load_chunks(probs, tl.sum(tl.where(_pick(masses, for_chunk), chunks, 0)), VOCAB)
-    picked = _pick(_ranked_above(tokens, values, pivot, pivot_token), for_token)
-    return tl.sum(tl.where(picked, tokens, 0)), tl.sum(tl.where(picked, values, 0.0))
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One of the chunk's tokens above the pivot, its probability, and the next counter."""
+    tokens, values = _load_chunks(probs, chunk, VOCAB)
+    scores, counter = _race(_ranked_above(tokens, values, pivot, pivot_token), seed, counter)
+    return _of_winner(tokens, scores), _of_winner(values, scores), counter
 
 
 @triton.jit
 def _top_k_floor(peaks: tl.tensor, top_k: tl.tensor) -> tl.tensor:
     """A probability that top_k of the chunks' peaks reach, or 0. No token under it can be allowed."""
-    floor, low, high = 0.0, tl.max(peaks) * 2.0**-48, tl.max(peaks)
-    for _ in tl.static_range(_BISECTIONS):
+    floor, low, high = tl.zeros((), tl.float32), tl.max(peaks) * 2.0**-48, tl.max(peaks)
+    for _ in range(_BISECTIONS):
         middle = low * tl.sqrt(high / low)
         is_reached = tl.sum((peaks >= middle).to(tl.int32)) >= top_k
         floor, low = tl.where(is_reached, middle, floor), tl.where(is_reached, middle, low)
@@ -97,14 +109,11 @@ def _survey(
     counter: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the tokens above the pivot: their number; for each lane their mass, and one chunk; and the next counter.
-
-    A lane takes its chunks in turn, and keeps each with the chance of that chunk's share of the lane's mass so far.
-    """
+    """Of the tokens above the pivot: their number, their mass, and a chunk drawn by that mass; and the counter."""
     CHUNKS: tl.constexpr = peaks.shape[0]
     unread = tl.where(peaks >= pivot, tl.arange(0, CHUNKS), CHUNKS).reshape(CHUNKS // LANES, LANES)
     counts, masses = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.float32)
-    kept = tl.zeros((LANES,), tl.int32)
+    leaders, best = tl.zeros((LANES,), tl.int32), tl.full((LANES,), -1.0, tl.float32)
     for _ in tl.range(tl.max(tl.sum((unread < CHUNKS).to(tl.int32), axis=0)), num_stages=1):
         chunks = tl.min(unread, axis=0)
         unread = tl.where(unread == chunks[None, :], CHUNKS, unread)
@@ -113,9 +122,9 @@ def _survey(
         added = tl.sum(above, axis=1)
         counts += tl.sum((above > 0).to(tl.int32), axis=1)
         masses += added
-        kept = tl.where((added > 0) & (tl.rand(seed, counter + tl.arange(0, LANES)) * masses <= added), chunks, kept)
-        counter += LANES
-    return tl.sum(counts), masses, kept, counter
+        scores, counter = _race(added, seed, counter)
+        leaders, best = tl.where(scores > best, chunks, leaders), tl.maximum(scores, best)
+    return tl.sum(counts), tl.sum(masses), _of_winner(leaders, best), counter
 
 
 @triton.jit(do_not_specialize_on_alignment=["top_ks", "top_ps", "min_ps", "seeds", "positions"])
@@ -137,23 +146,23 @@ def _draw(
     probs += row * STRIDE
     chunks = tl.arange(0, CHUNKS)
     peaks, masses = tl.load(chunk_peaks + row * CHUNKS + chunks), tl.load(chunk_masses + row * CHUNKS + chunks)
-    top_k, top_p, seed = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(seeds + row)
-    # Each position of a request has 2^32 random numbers to itself.
-    counter = tl.load(positions + row) << 32
+    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+    seed, counter = tl.load(seeds + row) + tl.load(positions + row) * _POSITION_STRIDE, tl.zeros((), tl.int32)
     floor = tl.max(peaks) * tl.load(min_ps + row)
     if top_k <= CHUNKS:
         floor = tl.maximum(floor, _top_k_floor(peaks, top_k))
 
-    token, prob = _pick_token(probs, chunks, masses, 0.0, 0, seed, counter, VOCAB)
+    scores, counter = _race(masses, seed, counter)
+    token, prob, counter = _pick_token(probs, _of_winner(chunks, scores), 0.0, 0, seed, counter, VOCAB)
     is_in_doubt = (prob < floor) | (top_k < VOCAB) | (top_p < 1)
     while is_in_doubt:
         pivot, pivot_token = tl.maximum(prob, floor), tl.where(prob < floor, VOCAB, token)
-        count, above, kept, counter = _survey(probs, peaks, pivot, pivot_token, seed, counter + 1, VOCAB)
-        is_cut = (prob < floor) | (count >= top_k) | ((top_p < 1) & (tl.sum(above) > top_p))
+        count, mass, chunk, counter = _survey(probs, peaks, pivot, pivot_token, seed, counter, VOCAB)
+        is_cut = (prob < floor) | (count >= top_k) | ((top_p < 1) & (mass > top_p))
         # The first token stays, so the loop ends whatever the limits are.
         is_in_doubt = is_cut & (count > 0)
         if is_in_doubt:
-            token, prob = _pick_token(probs, kept, above, pivot, pivot_token, seed, counter, VOCAB)
+            token, prob, counter = _pick_token(probs, chunk, pivot, pivot_token, seed, counter, VOCAB)
     tl.store(out + row, token)
 
 

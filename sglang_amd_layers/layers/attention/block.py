@@ -20,6 +20,7 @@ from ..norm_forms import eps_of, form_of, stock_option
 # A class of SGLang's -> its method that does what `attend` does, and no more. Read it before adding one here.
 BLOCKS = {
     "Qwen3Attention": "forward",
+    "Qwen3MoeAttention": "forward",
     "Gemma3Attention": "forward",
     "Gemma4Attention": "forward",
     "Qwen3_5AttentionDecoderLayer": "self_attention",
@@ -86,7 +87,7 @@ def attend(
     # Inductor fuses the unfused form well, while it would copy q and k to write them in place.
     # Gemma 4's drafter is told only after it is built that it reads the target's keys, and writes none.
     shares_keys = getattr(layer, "is_kv_shared_layer", False)
-    if torch.compiler.is_compiling() or shares_keys or more.get("output_tensor") is not None:
+    if torch.compiler.is_compiling() or shares_keys or more.get("output_tensor") is not None or not len(hidden_states):
         return stock(layer, positions=positions, hidden_states=hidden_states, forward_batch=forward_batch, **more)
     rope, has_gate, norm_v = layer.rotary_emb, getattr(layer, "attn_output_gate", False), hasattr(layer, "v_norm")
     heads = layer.qkv_proj(hidden_states)[0].unflatten(-1, (-1, layer.head_dim))

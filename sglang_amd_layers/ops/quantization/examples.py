@@ -94,19 +94,19 @@ def example(
 ) -> Arguments:  # fmt: skip
     weight = random_weight(make, WeightFormat.named(format), (n, k))
     arguments = gemm_inputs(make, rows, n, k, bias)
+    if not weight.format.is_packed:
+        if weight.format.group or for_aiter:
+            # One size for all that share a scale. AITER's 8-bit copy is then exact, so no tolerance is wider.
+            sizes = make.random(rows if weight.format.scale_rows else 1, len(weight.scale)).abs() + 0.25
+            sizes = sizes.repeat_interleave(weight.format.group or k, 1)[:, :k]
+            arguments["x"] = sizes.copysign(arguments["x"]).contiguous()
+        # A layer keeps its FP8 scales as the checkpoint has them, with K last.
+        weight = weight._replace(scale=weight.scale.T.clone(memory_format=torch.contiguous_format).T)
     if activation:
         # Gates of about 1, where an activation is curved.
         arguments = {name: None if value is None else value / k**0.5 for name, value in arguments.items()}
         arguments["activation"] = activation
-    if weight.format.is_packed:
-        return arguments | {"weight": weight}
-    if weight.format.group or for_aiter:
-        # One size for all that share a scale. AITER's 8-bit copy is then exact, so no tolerance is wider.
-        sizes = make.random(rows if weight.format.scale_rows else 1, len(weight.scale)).abs() + 0.25
-        sizes = sizes.repeat_interleave(weight.format.group or k, 1)[:, :k]
-        arguments["x"] = sizes.copysign(arguments["x"]).contiguous()
-    # A layer keeps its FP8 scales as the checkpoint has them, with K last.
-    return arguments | {"weight": weight._replace(scale=weight.scale.T.clone(memory_format=torch.contiguous_format).T)}
+    return arguments | {"weight": weight}
 
 
 def _oracle(arguments: Arguments) -> Tensor:
@@ -128,6 +128,7 @@ FP8_EXAMPLES = _examples(
     {"n": 200, "k": 328, "format": FP8_CHANNELS.name, "bias": True},
     {"n": 200, "k": 328, "format": FP8_TENSOR.name},
     {"n": 134, "k": 2112, "format": FP8_BLOCKS.name, "bias": True, "rows": 1},
+    {"n": 264, "k": 256, "format": FP8_BLOCKS.name, "activation": "silu", "rows": 1},
     {"n": 70, "k": 330, "format": FP8_CHANNELS.name, "rows": 1},
 )
 PACKED_EXAMPLES = _examples(

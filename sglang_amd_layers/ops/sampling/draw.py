@@ -16,8 +16,8 @@ from ..gates import never, no_triton, outside_a_server
 NO_TOP_K = 2**30
 # (top-k, top-p, min-p). Each limit binds in one of them, and each lies clear of a token's edge in `example`.
 _LIMITS = (
-    (NO_TOP_K, 1, 0), (1, 1, 0), (NO_TOP_K, 0.2, 0), (NO_TOP_K, 1, 0.6), (4, 0.9, 0.1), (NO_TOP_K, 0.55, 0),
-    (20, 0.28, 0.3),
+    (1, 1, 0), (NO_TOP_K, 1, 0), (4, 0.9, 0.1), (NO_TOP_K, 0.55, 0), (20, 0.28, 0.3), (NO_TOP_K, 1, 0.6),
+    (NO_TOP_K, 0.2, 0),
 )  # fmt: skip
 # Most of the mass, with ties that the limits cut through. The rest is spread over all the other tokens.
 _LIKELY = (0.25, 0.125, 0.125, 0.0625, 0.0625, 0.0625, 0.03125)
@@ -47,11 +47,13 @@ def _triton(probs: Tensor, *per_row: Tensor) -> Tensor:
 def example(make: Tensors, rows: int, vocab: int, padding: int = 0) -> Arguments:
     probs = make.random(rows, vocab + padding, dtype=torch.float32)[:, :vocab]
     if make.has_values:
-        # The likeliest token is the last, two share a chunk, and the others lie wherever they fall.
+        # The likeliest token is at the end, two share a chunk, and the others lie wherever they fall.
         likely = [vocab - 1, 1, 2, *(torch.randperm(vocab - 4)[: len(_LIKELY) - 3] + 3).tolist()]
         probs.abs_()[:, likely] = 0
         probs *= (1 - sum(_LIKELY)) / probs.sum(1, keepdim=True)
         probs[:, likely] = probs.new_tensor(_LIKELY)
+        # So that one row cannot stand for the next.
+        probs[1::2] = probs[1::2].flip(1)
     each = torch.arange(rows)
     top_ks, top_ps, min_ps = torch.tensor(_LIMITS)[each % len(_LIMITS)].T.contiguous().to(make.device)
     # In half of the rows only the seed differs, and in the others only the position.

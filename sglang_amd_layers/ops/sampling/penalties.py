@@ -34,7 +34,7 @@ def example(make: Tensors, rows: int, vocab: int, padding: int = 0) -> Arguments
     frequency, presence, repetition = make.random(3, rows + 1, dtype=torch.float32)
     return {
         "logits": make.random(rows + 1, vocab + padding, dtype=torch.float32)[:, :vocab],
-        "rows": make.slots(rows), "histories": make.slots(rows).flip(0) - 1,
+        "rows": make.slots(rows), "histories": make.slots(rows).flip(0),
         "counts": make.random_bytes(rows + 1, vocab, below=4).int(),
         "frequency": frequency, "presence": presence, "repetition": repetition.abs() + 0.5,
     }  # fmt: skip
