@@ -17,8 +17,27 @@ NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this 
 NOT_STORED = "it reads past the weight, for columns that are not stored"
 ONE_ROUNDING = "one rounding more or less is within the limits; the tests of the layers compare these bit for bit"
 FOR_ROUTING = "only a layer passes it, to choose a route or a tile; the tests of served experts cover both"
+ANOTHER_DRAW = "any random numbers give the right distribution; `test_draw.py` holds a token to its seed and position"
+ONE_DRAW = "it changes the odds of a single draw, which may come out right; the other rows' limits are checked"
+ALLOWS_STOCK = "only a layer passes it, to allow SGLang's route"
+SAMPLER_SURVIVORS = {
+    **{f"{op}: in_server never passed": ALLOWS_STOCK for op in ("draw_tokens", "penalize")},
+    **{
+        f"draw_tokens: {name} {entry} entry off by one": ANOTHER_DRAW
+        for name in ("seeds", "positions")
+        for entry in ("first", "last")
+    },
+    "draw_tokens: top_ks last entry off by one": ONE_DRAW,
+    "draw_tokens: top_ps last column lost": ONE_DRAW,
+    "draw_tokens: min_ps last column lost": ONE_DRAW,
+}
 SURVIVORS = {
     "arguments": {
+        **{
+            f"{fault} ({checker})": why
+            for fault, why in SAMPLER_SURVIVORS.items()
+            for checker in ("before serving", "doctor")
+        },
         **{
             f"rms_norm: {option} flipped ({checker})": ONE_ROUNDING
             for option in ("rounds_sum", "rounds_before_gain")

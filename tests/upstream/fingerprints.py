@@ -30,8 +30,21 @@ UNHOOKED = {
         "kernels.ops.attention.extend_attention.extend_attention_fwd",
         "kernels.ops.attention.extend_attention._fwd_kernel",
     ],
+    "layers/quantization/gated_mlp.py": [
+        "srt.models.qwen2.Qwen2MLP",
+        "srt.models.qwen2_moe.Qwen2MoeMLP",
+        "srt.models.llama.LlamaMLP",
+        "srt.models.gemma3_causal.Gemma3MLP",
+    ],
+    "plugin/prefill_graphs.py": [
+        "srt.arg_groups.cuda_graph_hook.handle_cuda_graph_config",
+        "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.supports_prefill_graph_extend",
+        "srt.layers.attention.linear.gdn_backend.GDNAttnBackend._prefill_graph_extend_supported",
+        "srt.layers.attention.triton_backend_hip.init_full_cg_extend_metadata",
+    ],
     "layers/attention/block.py": [
         "srt.models.qwen3.Qwen3Attention",
+        "srt.models.qwen3_moe.Qwen3MoeAttention",
         "srt.models.gemma3_causal.Gemma3Attention",
         "srt.models.gemma4_causal.Gemma4Attention",
         "srt.models.qwen3_5.Qwen3_5AttentionDecoderLayer",
