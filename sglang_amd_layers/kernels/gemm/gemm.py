@@ -28,8 +28,9 @@ def matmul(
     acc = tl.zeros((n.shape[0], x.shape[1]) if SLICES == 1 else (SLICES, n.shape[0], x.shape[1]), tl.float32)
     # Each split has one stretch of a row. Taking turns along it cost an H100 up to 12%.
     STRETCH: tl.constexpr = (W.k + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
-    end = (split + 1) * STRETCH if W.k == SPLIT_K * STRETCH else tl.minimum((split + 1) * STRETCH, W.k)
-    for start in tl.range(split * STRETCH, W.k if SPLIT_K == 1 else end, BLOCK_K, num_stages=STAGES):
+    length = STRETCH if W.k == SPLIT_K * STRETCH else tl.minimum(STRETCH, W.k - split * STRETCH)
+    for along in tl.range(0, W.k if SPLIT_K == 1 else length, BLOCK_K, num_stages=STAGES):
+        start = split * STRETCH + along
         if DOT_TILE is not None:
             acc += DOT_TILE(x, is_real, codes, scale, offset, n, start, W, BLOCK_K, SLICES)
         else:
@@ -109,5 +110,5 @@ def launch_gemm(
     if is_split:
         _add_splits[(ceil(n / _ADDED_AT_ONCE), m)](
             sums, bias, out, out.stride(0), N=n, GATING=as_constant(gating), SPLIT_K=config.split_k,
-            BLOCK_N=_ADDED_AT_ONCE, num_warps=2,
+            BLOCK_N=_ADDED_AT_ONCE, num_warps=1,
         )

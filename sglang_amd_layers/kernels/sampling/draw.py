@@ -33,12 +33,9 @@ def _load_chunks(probs: tl.tensor, chunks: tl.tensor, VOCAB: tl.constexpr) -> tu
 
 @triton.jit
 def _summarise(
-    probs: tl.tensor,
-    STRIDE: tl.constexpr,  # [rows, VOCAB]
-    peaks: tl.tensor,
-    masses: tl.tensor,  # [rows, CHUNKS]
-    VOCAB: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    probs: tl.tensor, STRIDE: tl.constexpr,  # [rows, VOCAB]
+    peaks: tl.tensor, masses: tl.tensor,  # [rows, CHUNKS]
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     chunks = tl.program_id(1) * LANES + tl.arange(0, LANES)
@@ -73,12 +70,7 @@ def _ranked_above(tokens: tl.tensor, values: tl.tensor, pivot: tl.tensor, pivot_
 
 @triton.jit
 def _pick_token(
-    probs: tl.tensor,
-    chunk: tl.tensor,
-    pivot: tl.tensor,
-    pivot_token: tl.tensor,
-    seed: tl.tensor,
-    counter: tl.tensor,
+    probs: tl.tensor, chunk: tl.tensor, pivot: tl.tensor, pivot_token: tl.tensor, seed: tl.tensor, counter: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One of the chunk's tokens above the pivot, its probability, and the next counter."""
@@ -101,12 +93,7 @@ def _top_k_floor(peaks: tl.tensor, top_k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _survey(
-    probs: tl.tensor,
-    peaks: tl.tensor,
-    pivot: tl.tensor,
-    pivot_token: tl.tensor,
-    seed: tl.tensor,
-    counter: tl.tensor,
+    probs: tl.tensor, peaks: tl.tensor, pivot: tl.tensor, pivot_token: tl.tensor, seed: tl.tensor, counter: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Of the tokens above the pivot: their number, their mass, and a chunk drawn by that mass; and the counter."""
@@ -129,18 +116,11 @@ def _survey(
 
 @triton.jit(do_not_specialize_on_alignment=["top_ks", "top_ps", "min_ps", "seeds", "positions"])
 def _draw(
-    probs: tl.tensor,
-    STRIDE: tl.constexpr,  # [rows, VOCAB]
-    chunk_peaks: tl.tensor,
-    chunk_masses: tl.tensor,  # [rows, CHUNKS]
-    top_ks: tl.tensor,
-    top_ps: tl.tensor,
-    min_ps: tl.tensor,
-    seeds: tl.tensor,
-    positions: tl.tensor,  # [rows]
+    probs: tl.tensor, STRIDE: tl.constexpr,  # [rows, VOCAB]
+    chunk_peaks: tl.tensor, chunk_masses: tl.tensor,  # [rows, CHUNKS]
+    top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, positions: tl.tensor,  # [rows]
     out: tl.tensor,  # [rows]
-    VOCAB: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     probs += row * STRIDE
@@ -167,13 +147,8 @@ def _draw(
 
 
 def launch_draw(
-    probs: torch.Tensor,
-    top_ks: torch.Tensor,
-    top_ps: torch.Tensor,
-    min_ps: torch.Tensor,
-    seeds: torch.Tensor,
-    positions: torch.Tensor,
-    out: torch.Tensor,
+    probs: torch.Tensor, top_ks: torch.Tensor, top_ps: torch.Tensor, min_ps: torch.Tensor, seeds: torch.Tensor,
+    positions: torch.Tensor, out: torch.Tensor,
 ) -> None:
     """The tensors that have one value for a row are contiguous."""
     (rows, vocab), stride = probs.shape, probs.stride(0)

@@ -9,16 +9,11 @@ _BLOCK_N = 2048
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "histories", "frequency", "presence", "repetition"])
 def _penalize(
-    logits: tl.tensor,
-    STRIDE: tl.constexpr,  # [batch, VOCAB]
-    rows: tl.tensor,
-    histories: tl.tensor,  # [penalized]: a row of the logits, and its row of the tables
+    logits: tl.tensor, STRIDE: tl.constexpr,  # [batch, VOCAB]
+    rows: tl.tensor, histories: tl.tensor,  # [penalized]: a row of the logits, and its row of the tables
     counts: tl.tensor,  # [tables, VOCAB]
-    frequency: tl.tensor,
-    presence: tl.tensor,
-    repetition: tl.tensor,  # [tables]
-    VOCAB: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    frequency: tl.tensor, presence: tl.tensor, repetition: tl.tensor,  # [tables]
+    VOCAB: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     row, history = tl.load(rows + tl.program_id(0)), tl.load(histories + tl.program_id(0))
     tokens = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -30,13 +25,8 @@ def _penalize(
 
 
 def launch_penalize(
-    logits: torch.Tensor,
-    rows: torch.Tensor,
-    histories: torch.Tensor,
-    counts: torch.Tensor,
-    frequency: torch.Tensor,
-    presence: torch.Tensor,
-    repetition: torch.Tensor,
+    logits: torch.Tensor, rows: torch.Tensor, histories: torch.Tensor, counts: torch.Tensor, frequency: torch.Tensor,
+    presence: torch.Tensor, repetition: torch.Tensor,
 ) -> None:
     """Every tensor but the logits is contiguous."""
     vocab = logits.shape[1]
