@@ -7,6 +7,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..hardware.machine import Machine
 from ..models.model import Model
 from ..routing.examples import PREFILL_TOKENS, Arguments
@@ -25,6 +28,8 @@ _FEWER_ROWS = (1, 3, 13, 30, 120, PREFILL_TOKENS)
 _UNTIMED_FACTS = ("window", "logit_cap", "sinks")
 # Two runs of one kernel differ by about this much even when each one's replays agree.
 _NOISE_FLOOR = 0.02
+# On an H100, Triton 3.6 made a launch config that was wrong in one run of nine, and right in the others.
+_REPEATS = 40
 GEMM_OPS = ("linear", "fp8_linear", "int_linear", "experts")
 
 
@@ -112,15 +117,22 @@ def _changed_config(case: Case, candidate: str) -> Any:
     return changes_of(case, route_of(candidate), Machine.detect()).get(candidate)
 
 
+def repeats_exactly(run: Callable[[], Tensor]) -> bool:
+    """Our GEMMs add in a fixed order, so any difference is a race in the compiled code."""
+    first = run()
+    return not torch.stack([(run() != first).any() for _ in range(_REPEATS)]).any()
+
+
 def time_candidate(case: Case, candidate: str, copies: list[Arguments], expected: list) -> Timing | None:
     """None for one that does not build or is not right here, such as a config that outgrows the LDS."""
     with case.op.trying(_changed_config(case, candidate)):
         try:
             runs = [prepare(case, route_of(candidate), arguments) for arguments in copies]
             wrong = mismatch(case.op, outputs_of(case.op, runs[0](), copies[0]), expected)
+            is_unsteady = is_ours(candidate) and case.op.name in GEMM_OPS and not repeats_exactly(runs[0])
         except Exception:
             return None
-        return None if wrong else time_replays(runs)
+        return None if wrong or is_unsteady else time_replays(runs)
 
 
 def _rank_all(cases: list[Case], machine: Machine, findings: Findings) -> Ranking:

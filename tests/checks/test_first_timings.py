@@ -4,12 +4,14 @@ import json
 from dataclasses import asdict, replace
 
 import pytest
+import torch
 
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks import before_serving, plan
 from sglang_amd_layers.checks.first_timings import due_timings
 from sglang_amd_layers.checks.runner import OUT_OF_TIME
 from sglang_amd_layers.checks.tasks import Outcome
+from sglang_amd_layers.checks.tune import repeats_exactly
 from sglang_amd_layers.models.dense import dense_model
 from sglang_amd_layers.models.model import FALLBACK_SHAPES, Model
 from sglang_amd_layers.models.sites import Site
@@ -125,3 +127,8 @@ def test_skipping_the_check_skips_the_timing(start, monkeypatch):
     monkeypatch.setenv(SKIP_CHECK, "1")
     settings.cache_clear()
     assert start({}) == (Findings(), [])
+
+
+def test_a_candidate_that_is_wrong_now_and_then_is_found():
+    results = iter([torch.ones(4)] * 30 + [torch.tensor([1, 1, torch.nan, 1])] + [torch.ones(4)] * 99)
+    assert not repeats_exactly(lambda: next(results)) and repeats_exactly(lambda: next(results))
