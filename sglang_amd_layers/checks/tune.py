@@ -105,8 +105,8 @@ def candidates_for(case: Case, machine: Machine, passed: list[str], with_configs
     for name in routes:
         route = op.routes.get(name)
         needless = route and (route.copies or (route.splits and route.library in routes))
-        # Where SGLang has a kernel of its own, the torch reference is no candidate.
-        if not needless and not (name == "torch" and peers):
+        # Where SGLang has code of its own, the torch reference is no candidate.
+        if not needless and not (name == "torch" and "stock" in op.routes):
             yield name
             yield from changes_of(case, name, machine) if with_configs else ()
     yield from (name for name in peers if name != "aiter")

@@ -13,6 +13,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import with_phase
+from sglang.srt.runtime_context import get_exec
 
 from ..hardware.machine import Machine
 from ..layers.base import AROUND, Hook
@@ -40,10 +41,11 @@ def choose(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
     args, chosen = resolving_view(server_args), server_args._cuda_graph_config_locked
     has_graphs = args.cuda_graph_config.decode.backend != "disabled"
-    if ("prefill", "backend") in chosen or not (has_graphs and has_plain_flags(args)):
+    if ("prefill", "backend") in chosen or not (Machine.detect().is_rocm and has_graphs and has_plain_flags(args)):
         return
     config = model_config_of(server_args)
-    kind = prefill_graphs(Machine.detect(), config.hf_config.architectures[0], args.attention_backend)
+    architecture = (config.hf_config.architectures or [""])[0]
+    kind = prefill_graphs(Machine.detect(), architecture, args.attention_backend)
     if not kind or not config.is_generation:
         return
     changes: dict[str, Any] = {"backend": kind}
@@ -79,7 +81,8 @@ def capture_the_delta_net(model: Any) -> None:
 
     def is_supported(backend: Any) -> bool:
         switch = envs.SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND
-        if backend.is_draft_worker or (switch.is_set() and not switch.get()):
+        has_graphs = get_exec().graph.cuda_graph_config.prefill.backend == "breakable"
+        if not has_graphs or backend.is_draft_worker or (switch.is_set() and not switch.get()):
             return False
         with patch.object(gdn_backend, "is_cuda", lambda: True):
             return has_plain_flags(backend._model_runner.server_args) and backend._prefill_graph_extend_supported()

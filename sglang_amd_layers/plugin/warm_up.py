@@ -32,7 +32,7 @@ async def _generate(manager: Any, prompts: list[list[int]], sampling: dict[str, 
     request = GenerateReqInput(input_ids=prompts, sampling_params=sampling, log_metrics=False)
     try:
         await anext(manager.generate_request(request, None))
-    except ValueError as refusal:
+    except Exception as refusal:  # Too long a prompt is a ValueError, and a full queue an HTTPException.
         logger.debug("A warm-up request was refused, as a user's would be: %s", refusal)
 
 

@@ -18,7 +18,7 @@ def kind_of(activation: Any) -> str:
 
 def fused_activation(mlp: Any) -> str | None:
     # An adapter adds to the gate before the activation, and SGLang fuses it into some other kinds of down_proj.
-    if type(mlp).__name__ not in MLPS or get_lora().enable_lora:
+    if type(mlp).__name__ not in MLPS or get_lora().enable_lora or get_lora().lora_paths:
         return None
     return kind_of(mlp.act_fn) if int_scheme(mlp.gate_up_proj) and int_scheme(mlp.down_proj) else None
 
