@@ -28,9 +28,10 @@ def matmul(
     acc = tl.zeros((n.shape[0], x.shape[1]) if SLICES == 1 else (SLICES, n.shape[0], x.shape[1]), tl.float32)
     # Each split has one stretch of a row. Taking turns along it cost an H100 up to 12%.
     STRETCH: tl.constexpr = (W.k + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
-    length = STRETCH if W.k == SPLIT_K * STRETCH else tl.minimum(STRETCH, W.k - split * STRETCH)
+    first = split * STRETCH
+    length = STRETCH if W.k == SPLIT_K * STRETCH else tl.minimum(first + STRETCH, W.k) - first
     for along in tl.range(0, W.k if SPLIT_K == 1 else length, BLOCK_K, num_stages=STAGES):
-        start = split * STRETCH + along
+        start = first + along
         if DOT_TILE is not None:
             acc += DOT_TILE(x, is_real, codes, scale, offset, n, start, W, BLOCK_K, SLICES)
         else:
