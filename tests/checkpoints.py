@@ -89,7 +89,7 @@ CONFIGS = {
     "starcoder2": lambda **sizes: transformers.Starcoder2Config(
         **sizes | {"head_dim": 32, "tie_word_embeddings": True}
     ),
-    "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**sizes | HYBRID),
+    "qwen3_5": lambda **sizes: transformers.Qwen3_5TextConfig(**HYBRID | sizes),
     "qwen3_moe": lambda **sizes: transformers.Qwen3MoeConfig(**QWEN3_MOE | sizes),
     "mixtral": lambda **sizes: transformers.MixtralConfig(num_local_experts=6, **sizes | {"head_dim": 32}),
     "gpt_oss": lambda **sizes: transformers.GptOssConfig(**sizes | GPT_OSS),

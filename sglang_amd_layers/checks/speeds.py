@@ -9,7 +9,7 @@ from ..hardware.machine import Machine
 from ..kernels.quantization.format import FP8_BLOCKS
 from ..models.dense import dense_sites
 from ..models.model import Model, ModelShapes
-from ..models.sites import Site
+from ..models.sites import DECODE_PHASE, Site
 from ..routing.examples import PREFILL_TOKENS, Arguments, tensors_in
 from .candidates import prepare
 from .cases import Case, model_cases
@@ -26,6 +26,11 @@ _INT4 = {"dtype": "float16", "format": "int4 1x128 float16 zero_point"}
 # Those of Qwen3-30B-A3B.
 _CHOICE = {"dtype": "bfloat16", "experts": 128, "top_k": 8}
 _EXPERTS = _CHOICE | {"hidden": 2048, "width": 768}
+# That of Qwen3.5-9B.
+_DELTA_NET = {
+    "dtype": "bfloat16", "k_heads": 16, "v_heads": 32, "head": 128, "value_head": 128, "state_dtype": "float32",
+    "hidden": 4096,
+}  # fmt: skip
 
 
 def sampler(machine: Machine) -> Model:
@@ -36,6 +41,7 @@ def sampler(machine: Machine) -> Model:
         Site("MoE router", "choose_experts", _CHOICE | {"scoring": "softmax", "renormalize": True}),
         Site("MoE experts", "experts", _EXPERTS),
         Site("MoE experts in 4 bits", "experts", _EXPERTS | _INT4 | {"interleaved": True}),
+        Site("delta net step", "delta_step", _DELTA_NET, phases=(DECODE_PHASE,)),
     ]
     return Model(_QWEN3_8B, [*dense_sites(_QWEN3_8B, machine), *others])
 

@@ -128,6 +128,9 @@ def time_candidate(case: Case, candidate: str, copies: list[Arguments], expected
     with case.op.trying(_changed_config(case, candidate)):
         try:
             runs = [prepare(case, route_of(candidate), arguments) for arguments in copies]
+            if case.op.examples.mutates:
+                # An earlier candidate has changed the inputs.
+                expected = expected_of(case.op, copies[0])
             wrong = mismatch(case.op, outputs_of(case.op, runs[0](), copies[0]), expected)
             is_unsteady = is_ours(candidate) and case.op.name in GEMM_OPS and not repeats_exactly(runs[0])
         except Exception:

@@ -128,6 +128,11 @@ def is_unquantized(layer: Any) -> bool:
     return isinstance(layer.quant_method, UnquantizedLinearMethod.__bases__)
 
 
+def plain_weight(layer: Any) -> Tensor | None:
+    """For a kernel that multiplies by it itself. None if only the layer's own method can read it."""
+    return layer.weight if is_unquantized(layer) and not _stock_reason(layer) else None
+
+
 def sites(built: BuiltModel) -> Iterator[Site]:
     for named in built.modules(LinearBase):
         layer = named.module

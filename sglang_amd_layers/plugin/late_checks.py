@@ -40,7 +40,8 @@ def check_the_delta_net(built: BuiltModel) -> None:
     sites = merged(under_hook("linear_attention", linear_attention.sites(built)))
     if any(not site.stock for site in sites):
         model, gpu = Model(FALLBACK_SHAPES, sites), default_device().index or 0
-        found.disabled[op] = before_serving.findings_for_serving(machine, model, gpu).disabled.get(op, {})
+        disabled = before_serving.findings_for_serving(machine, model, gpu).disabled
+        found.disabled |= {site.op: disabled.get(site.op, {}) for site in sites if not site.stock}
         adopt(found)
 
 

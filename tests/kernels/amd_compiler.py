@@ -43,12 +43,14 @@ MODELS = {
     "MLA, FP8 KV": ("GLM-4.7-Flash", None, {}, ["--kv-cache-dtype", "fp8_e4m3"]),
     "Gemma 3 with its tower": ("Gemma-3-4B", None, {}, []),
     "hybrid": ("Qwen3.5-9B", None, {}, []),
+    "delta net": ("Qwen3.5-text", None, {"hidden_size": 5120, "linear_num_value_heads": 48}, []),
+    "delta net in 16 bits": ("Qwen3.5-text", "compressed int8", {}, ["--mamba-ssm-dtype", "bfloat16"]),
     "a head over 2 GiB": ("Qwen3-8B", None, {"vocab_size": 248320, "hidden_size": 5120}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
 _NO_GEMMS = ("MLA", "MLA, FP8 KV", "Gemma 3 with its tower", "hybrid")
 # Few enough for CI, and they reach every kernel.
-QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ", "experts"]
+QUICK_MODELS = ["Qwen3-8B", "FP8", "AWQ", "experts", "delta net"]
 # The ops also take what these models do not ask for: the facts to change in a model's sites, where they have them.
 OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
@@ -85,6 +87,8 @@ def sites_on(arch, labels=MODELS):
             ]
         if label.endswith("experts"):
             found[label] = [site for site in found[label] if site.op.endswith("experts")]
+        if label.startswith("delta net"):
+            found[label] = [site for site in found[label] if site.op == "delta_step"]
         if "head over" in label:
             found[label] = [site for site in found[label] if site.layer in ("lm_head", "sampler")]
         if label in _NO_GEMMS:

@@ -19,7 +19,7 @@ from sglang_amd_layers import (
     rms_norm,
 )
 from sglang_amd_layers.ops.activation import act_and_mul
-from sglang_amd_layers.ops.attention import delta_rule
+from sglang_amd_layers.ops.attention import delta_rule, delta_step
 from sglang_amd_layers.ops.attention.rope import qk_rope, store_kv
 from sglang_amd_layers.ops.sampling import draw, penalties
 from sglang_amd_layers.routing.examples import Tensors
@@ -91,6 +91,10 @@ def moe(width=64, **given):
 def delta():
     sizes = {"k_heads": 1, "v_heads": 1, "head": 16, "value_head": 16, "taps": 4}
     return delta_rule.delta_rule, delta_rule.example(Tensors(F16, F16), 1, **sizes)
+
+
+def step(head=128, value_head=128, **given):
+    return delta_step.delta_step, delta_step.example(Tensors(F16, F16), 1, 1, 2, head, value_head, "float32") | given
 
 
 def sampled(module, **given):
@@ -184,6 +188,9 @@ BOUNDARIES = [
     ("triton", decode(head=512), decode(head=513), "values of 513 are over our kernels' 512"),
     ("triton", *(decode(head=head, v_cache=meta(1000, 2, 512)) for head in (576, 577)), "over our kernels' 576"),
     ("stock", (delta(), {"in_backend": True}), delta(), "only inside its backend"),
+    ("triton", step(), step(value_head=256), "up to 16384 values"),
+    ("triton", step(head=64), step(head=96), "a power of two"),
+    ("triton", step(states=meta(4, 3, 128, 128)[:, :2]), step(states=padded(4, 2, 128, 128)), "packed and aligned"),
     ("aiter", norm(), norm(shift=1.0), "gain or rounding is not this norm's"),
     ("triton", decode(slots=2**31), decode(slots=2**31 + 1), "slots in 32 bits"),
     ("triton", decode(q=padded(4, 8, 128)), decode(q=every_other(4, 8, 128)), "each head's values packed"),

@@ -81,6 +81,26 @@ def test_qwen3_5_in_gptq_with_its_gates_and_decays_in_16_bits(tmp_path):
     flags = "--dtype", "float16", "--skip-server-warmup", "--max-running-requests", "2", "--disable-radix-cache"
     with serve(model, *flags, log=tmp_path / "server.log", env=doubled(INTERPRET_HYBRIDS="1")) as server:
         assert server.error(load_reference(model), token_prompts(20), 4).within(DRIFT_BOUNDS["float16"])
+        assert server.routes()["delta_step"] == {"triton"}
+
+
+@ON_THE_CPU
+@pytest.mark.full
+def test_a_state_saved_in_decode_serves_the_next_turn(tmp_path):
+    """The gates and decays are in GPTQ here, so their projection runs as a layer."""
+    source = checkpoints.seeded(tmp_path / "source", "qwen3_5", linear_num_value_heads=8)
+    checkpoint = Checkpoint(source, tmp_path / "model").configure(FORMATS["gptq"])
+    model = checkpoint.quantize(r"_proj(_\w+)?", checkpoints.as_gptq).save()
+    flags = "--dtype", "float16", "--skip-server-warmup", "--max-running-requests", "2"
+    saving = "--mamba-radix-cache-strategy", "extra_buffer", "--mamba-track-interval", "64"
+    with serve(model, *flags, *saving, log=tmp_path / "server.log", env=doubled(INTERPRET_HYBRIDS="1")) as server:
+        (first,) = parity.collect(server.client, token_prompts(60), 8)
+        (second,) = parity.collect_together(server.client, [first.tokens], [64], 4, 600)
+        (step,) = (site for site in server.ranks()[0]["sites"] if site["op"] == "delta_step")
+        assert "hidden" not in step["facts"] and server.routes()["delta_step"] == {"triton"}
+    assert second.cached_tokens == 64
+    for trace in first, second:
+        assert parity.drift([trace], reference_traces(load_reference(model), [trace])).within(DRIFT_BOUNDS["float16"])
 
 
 @pytest.mark.gpu

@@ -82,6 +82,10 @@ UNHOOKED = {
         f"{_DEEPSEEK}.utils.fuse_qkv_a_proj_tensors",
         f"{_DEEPSEEK}.deepseek_weight_loader.DeepseekV2WeightLoaderMixin.do_load_weights",
     ],
+    "layers/attention/delta_net.py": [
+        "srt.models.qwen3_5.Qwen3_5GatedDeltaNet.forward",
+        "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_decode",
+    ],
     "layers/baselines/kernels.py": [
         "kernels.ops.attention.fla.chunk_fwd.chunk_gated_delta_rule_fwd_kkt_solve_kernel",
         "srt.layers.attention.linear.gdn_backend.GDNAttnBackend.forward_decode",

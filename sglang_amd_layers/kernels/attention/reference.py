@@ -125,3 +125,36 @@ def extend(
             stop = min(start + _QUERIES_AT_ONCE, end)
             seen = len(keys) - (end - stop) * scoring.causal
             out[start:stop] = _attend(q[start:stop], keys[:seen], values[:seen], scoring)
+
+
+def delta_step(
+    qkv: torch.Tensor,
+    z: torch.Tensor,
+    x: torch.Tensor,
+    ba_weight: torch.Tensor | None,
+    a_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    gain: torch.Tensor,
+    eps: float,
+    states: torch.Tensor,
+    slots: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    _, v_heads, value_head, head = states.shape
+    k_width, is_live = (qkv.shape[1] - v_heads * value_head) // 2, slots >= 0
+    b, a = (wide(x) if ba_weight is None else wide(x) @ wide(ba_weight).T).chunk(2, dim=1)
+    decay = (-wide(a_log).exp() * F.softplus(a + dt_bias)).exp()
+
+    q_and_k, v = wide(qkv).split([2 * k_width, v_heads * value_head], dim=1)
+    q_and_k = q_and_k.unflatten(1, (-1, head))
+    q_and_k = q_and_k * (q_and_k.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    q, k = q_and_k.repeat_interleave(v_heads * head // k_width, dim=1).chunk(2, dim=1)
+
+    state = wide(states[slots]) * decay[..., None, None]
+    surprise = v.unflatten(1, (v_heads, -1)) - (state * k[:, :, None]).sum(-1)
+    state += (b.sigmoid()[..., None] * surprise)[..., None] * k[:, :, None]
+    states[slots[is_live]] = state[is_live].to(states.dtype)
+
+    read = (state * q[:, :, None]).sum(-1) * head**-0.5
+    normed = F.rms_norm(read, (value_head,), wide(gain), eps).flatten(1)
+    out.copy_((normed * F.silu(wide(z))).where(is_live[:, None], 0))

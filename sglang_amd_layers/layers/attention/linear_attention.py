@@ -1,4 +1,4 @@
-"""The sites of linear attention. SGLang's kernels run it, and those of the gated delta net can be checked."""
+"""The sites of linear attention. SGLang's kernels run most of it, and those of the gated delta net can be checked."""
 
 import re
 from collections.abc import Iterator
@@ -11,8 +11,9 @@ from ...hardware.machine import Machine
 from ...models.sites import Site
 from ...ops.attention.delta_rule import DELTA_RULE
 from ...routing.op import NOT_CHECKED, findings
-from ..base import BuiltModel, NamedModule, Override
+from ..base import BuiltModel, Override
 from ..baselines.kernels import settle_delta_rule_config
+from . import delta_net
 
 _NAME = "linear attention"
 # These keep a recurrent state too, without SGLang's layer for it.
@@ -37,8 +38,8 @@ def _failed_check(machine: Machine) -> str | None:
     )
 
 
-def _unchecked(named: NamedModule) -> str | None:
-    if not type(named.parent).__name__.endswith("GatedDeltaNet") or named.module.bias is not None:
+def _unchecked(net: Any, layer: Any) -> str | None:
+    if not type(net).__name__.endswith("GatedDeltaNet") or layer.bias is not None:
         return f"this plugin leaves {_NAME} to SGLang"
     mamba = get_exec().mamba
     asked = {mamba.linear_attn_backend, mamba.linear_attn_decode_backend, mamba.linear_attn_prefill_backend}
@@ -51,20 +52,26 @@ def sites(built: BuiltModel) -> Iterator[Site]:
         yield Site(_NAME, "linear_attention", stock=left, refusal=_cpu_refusal(built))
     for named in built.modules(RadixLinearAttention):
         layer = named.module
-        if why := _unchecked(named):
+        if why := _unchecked(named.parent, layer):
             yield Site(_NAME, "linear_attention", stock=why, refusal=_cpu_refusal(built))
             continue
-        facts = {
-            "dtype": built.dtype, "k_heads": layer.num_k_heads, "v_heads": layer.num_v_heads, "head": layer.head_k_dim,
-            "value_head": layer.head_v_dim, "taps": layer.conv_weights.shape[-1],
+        heads = {
+            "k_heads": layer.num_k_heads, "v_heads": layer.num_v_heads, "head": layer.head_k_dim,
+            "value_head": layer.head_v_dim,
         }  # fmt: skip
+        facts = {"dtype": built.dtype, **heads, "taps": layer.conv_weights.shape[-1]}
         refusal = _cpu_refusal(built) or _failed_check(built.machine)
         yield Site(_NAME, DELTA_RULE.name, facts, conditions={"in_backend": True}, refusal=refusal)
+        if delta_net.is_taken(named.parent, built.machine):
+            yield delta_net.step_site(named.parent, heads, built)
 
 
 def _adapt(model: Any, machine: Machine) -> None:
     if any(isinstance(layer, RadixLinearAttention) for layer in model.modules()):
         settle_delta_rule_config()
+    for net in model.modules():
+        if delta_net.is_taken(net, machine) and not _unchecked(net, net.attn):
+            delta_net.take(net)
 
 
 OVERRIDE = Override("linear_attention", sites, adapt=_adapt)

@@ -27,27 +27,32 @@ def _unit(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
+def follow_delta_rule(qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor) -> Tensor:
+    """One request's convolved tokens, one by one and in the dtype of its `state`, which is changed in place."""
+    (v_heads, value_head, head), wide = state.shape, state.dtype
+    k_width = (qkv.shape[1] - v_heads * value_head) // 2
+    decays, rates = (-a_log.to(wide).exp() * F.softplus(a.to(wide) + dt_bias)).exp(), b.to(wide).sigmoid()
+    q, k, v = qkv.split([k_width, k_width, v_heads * value_head], 1)
+    q, k = (_unit(x.unflatten(1, (-1, head))).repeat_interleave(v_heads * head // k_width, 1) for x in (q, k))
+    reads = []
+    for query, key, value, decay, rate in zip(q, k, v.unflatten(1, (v_heads, -1)), decays, rates, strict=True):
+        state *= decay[:, None, None]
+        surprise = value[..., None] - state @ key[..., None]
+        state += rate[:, None, None] * surprise * key[:, None]
+        reads.append((state @ query[..., None])[..., 0] * head**-0.5)
+    return torch.stack(reads)
+
+
 def _by_definition(
     qkv: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, a_log: Tensor, dt_bias: Tensor, history: Tensor,
     state: Tensor, indptr: Tensor,
 ) -> Results:  # fmt: skip
-    """Token by token, in the state's dtype."""
-    (_, v_heads, value_head, head), wide = state.shape, state.dtype
-    k_width = (qkv.shape[1] - v_heads * value_head) // 2
-    decay, rate = (-a_log.to(wide).exp() * F.softplus(a.to(wide) + dt_bias)).exp(), b.to(wide).sigmoid()
-    out, history, state = qkv.new_zeros(len(qkv), v_heads, value_head), history.clone(), state.clone()
+    out, history, state = qkv.new_zeros(len(qkv), *state.shape[1:3]), history.clone(), state.clone()
     for request, (begin, end) in enumerate(pairwise(indptr.tolist())):
         line = torch.cat([history[request], qkv[begin:end].T], 1)
         history[request] = line[:, end - begin :]
-        mixed = F.silu((line.to(wide).unfold(1, conv_weight.shape[1], 1) * conv_weight[:, None]).sum(-1)).T
-        q, k, v = mixed.split([k_width, k_width, v_heads * value_head], 1)
-        q, k = (_unit(x.unflatten(1, (-1, head))).repeat_interleave(v_heads * head // k_width, 1) for x in (q, k))
-        memory = state[request]
-        for token, query, key, value in zip(range(begin, end), q, k, v.unflatten(1, (v_heads, -1)), strict=True):
-            memory *= decay[token, :, None, None]
-            surprise = value[..., None] - memory @ key[..., None]
-            memory += rate[token, :, None, None] * surprise * key[:, None]
-            out[token] = (memory @ query[..., None])[..., 0] * head**-0.5
+        mixed = F.silu((line.to(state.dtype).unfold(1, conv_weight.shape[1], 1) * conv_weight[:, None]).sum(-1)).T
+        out[begin:end] = follow_delta_rule(mixed, a[begin:end], b[begin:end], a_log, dt_bias, state[request])
     return out, history, state
 
 

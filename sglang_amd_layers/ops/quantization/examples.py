@@ -138,5 +138,6 @@ PACKED_EXAMPLES = _examples(
     {"n": 200, "k": 352, "format": "int4 1x32 float16 zero_point", "bias": True, "activation": "silu"},
     {"n": 200, "k": 352, "format": "int8 1x0 float32"},
     {"n": 134, "k": 2112, "format": "int4 1x64 float16 zero_point", "bias": True, "rows": 2},
+    {"n": 40, "k": 2048, "format": "int8 1x128 float16", "rows": 4},
     {"n": 200, "k": 352, "format": "int8 1x0 float32", "activation": "gelu_tanh", "rows": 1},
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 _written = set()
 # They steer a server's choice of route, or hold live lengths, and reach no kernel.
-_NOT_FACTS = ("in_backend", "torch_only", "batch_invariant", "has_stock", "kv_indices")
+_NOT_FACTS = ("in_backend", "in_server", "torch_only", "batch_invariant", "has_stock", "kv_indices")
 
 
 def _as_text(value):

@@ -31,6 +31,10 @@ def nothing_to_pin(torch):
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
+def states_are_saved_in_decode(mamba_hook):
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+
+
 def no_refusal(linear_attention):
     linear_attention._cpu_refusal = lambda built: None
 
@@ -38,6 +42,7 @@ def no_refusal(linear_attention):
 PATCHES = {
     "torch": nothing_to_pin,
     "sglang_amd_layers.layers.attention.linear_attention": no_refusal,
+    "sglang.srt.arg_groups.mamba_hook": states_are_saved_in_decode,
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,
