@@ -14,6 +14,8 @@ pytestmark = ON_THE_CPU
 GENERAL = "the general form is only slower where the special one applies"
 SAME_VALUES = "both ways give the same values, with other instructions"
 NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this way"
+AMD_ASSEMBLY = "the interpreter runs no assembly; on RDNA the examples take this way"
+SPARE_ROWS = "spare rows are zeros or repeat a real one, and are not stored"
 NOT_STORED = "it reads past the weight, for columns that are not stored"
 ONE_ROUNDING = "one rounding more or less is within the limits; the tests of the layers compare these bit for bit"
 FOR_ROUTING = "only a layer passes it, to choose a route or a tile; the tests of served experts cover both"
@@ -68,12 +70,22 @@ SURVIVORS = {
         "weight_rows: N % BLOCK_N taken for True": GENERAL,
         "_gemm: SPLIT_K > 1 taken for True": GENERAL,
         "_gemm: x_stride is None taken for True": "these cases have dense inputs; `doctor` also has sliced rows",
-        "_gemm: MASK_ROWS taken for False": "spare rows repeat the last one, and are not stored",
-        "_gemm: MASK_ROWS taken for True": "spare rows are zeros, and are not stored",
-        "load_inputs: is_real is None taken for True": "spare rows repeat the last one, and are not stored",
+        **{
+            f"{kernel}: MASK_ROWS taken for {way}": SPARE_ROWS
+            for kernel in ("_gemm", "_experts_gemm")
+            for way in (True, False)
+        },
+        "load_inputs: is_real is None taken for True": SPARE_ROWS,
+        "load_inputs: is_real is None (2) taken for True": SPARE_ROWS,
+        "matmul: SPLIT_K == 1 taken for False": GENERAL,
+        "matmul: W.k == SPLIT_K * STRETCH taken for False": GENERAL,
+        "dot_pairs: W.k % BLOCK_K taken for True": GENERAL,
+        "plane_pairs: W.k % BLOCK_K == 0 taken for False": GENERAL,
+        "dot2: tl.target_info.is_hip() and (not _INTERPRETED) never True": AMD_ASSEMBLY,
+        **{f"dot2: dtype == tl.float16 never {way}": AMD_ASSEMBLY for way in (True, False)},
         "_gemv: BLOCK_M > 1 or W.k % BLOCK_K == 0 taken for True": GENERAL,
-        "_gemv: W.scale_rows % BLOCK_N == 0 taken for False": GENERAL,
-        "_gemv: W.k % BLOCK_K == 0 never True": "these cases have a ragged K; a model's own sites take this way",
+        "_gemv: W.scale_rows % BLOCK_N == 0 and (not GATING.has_gate) taken for False": GENERAL,
+        "_gemv: W.k % BLOCK_K == 0 taken for False": GENERAL,
         "_dequantize: W.n % BLOCK_N == 0 taken for False": GENERAL,
         "_dequantize: W.n % BLOCK_N == 0 taken for True": NOT_STORED,
         **{f"_experts_gemv: SLOTS == 1 {which} taken for False": GENERAL for which in ("(2)", "(3)")},
