@@ -12,7 +12,7 @@ import torch
 
 from ..errors import UserError
 from ..hardware.machine import GPU_IN_USE, Machine, missing_gpu
-from ..server.flags import read_flags
+from ..server.flags import FlagParser
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -22,8 +22,10 @@ in_use: list[int] = []
 
 def _first() -> int:
     """Known before SGLang is imported: the launcher hands it down, and has it on its command line."""
+    parser = FlagParser()
+    parser.add_argument("--base-gpu-id", type=int, default=0)
     with suppress(UserError):
-        return int(os.environ.get(GPU_IN_USE) or read_flags(sys.argv[1:]).base_gpu_id)
+        return int(os.environ.get(GPU_IN_USE) or parser.parse_known_args(sys.argv[1:])[0].base_gpu_id)
     return 0
 
 

@@ -1,6 +1,8 @@
 """The few of SGLang's flags that can be read without it."""
 
 import argparse
+import re
+from decimal import Decimal
 from typing import NoReturn
 
 from ..errors import UserError
@@ -20,9 +22,9 @@ class FlagParser(argparse.ArgumentParser):
 
 
 def token_count(text: str) -> int:
-    """As SGLang takes it: 32000, 32k or 32Ki."""
-    unit = next(filter(text.endswith, _UNITS), None)
-    return round(float(text.removesuffix(unit)) * _UNITS[unit]) if unit else int(text)
+    """As SGLang takes it: 32000, 32k, 25.6k or 32Ki."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kMGT])", text) or re.fullmatch(r"(\d+)([KMGT]i)", text)
+    return int(Decimal(match[1]) * _UNITS[match[2]]) if match else int(text)
 
 
 def read_flags(flags: list[str]) -> argparse.Namespace:

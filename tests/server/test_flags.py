@@ -12,6 +12,7 @@ NUMBERS = (
     "tp_size", "dp_size", "base_gpu_id", "chunked_prefill_size", "cuda_graph_max_bs_decode", "max_running_requests",
     "max_total_tokens", "mem_fraction_static",
 )  # fmt: skip
+VALUES = ("4", "-1", "0.5", "32k", "25.6k", "1.2347k", "1e3k", "1M", "32Ki", "1.5Ki", "2Mi", "32K", "k", "infk", "many")
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def sglang():
     return parser
 
 
-@pytest.mark.parametrize("value", ["4", "-1", "0.5", "32k", "25.6k", "1M", "32Ki", "2Mi", "32K", "k", "many"])
+@pytest.mark.parametrize("value", VALUES)
 @pytest.mark.parametrize("name", NUMBERS)
 def test_a_number_is_read_or_refused_as_sglang_does_it(sglang, name, value):
     flag = f"--{name.replace('_', '-')}"
