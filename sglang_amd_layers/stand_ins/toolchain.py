@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from ..hardware.environment import GET_NINJA, find_hipcc, find_ninja
@@ -34,10 +35,11 @@ def _without_jit(candidates: tuple[Any, ...], op: Any) -> tuple[Any, ...]:
 def _tree_kernel_in_triton(name: str, triton_form: str) -> Hook:
     """SGLang has Triton forms of speculative decoding's tree kernels, but picks them on Intel GPUs only."""
 
+    # Imported late, since its module binds the function that is replaced here.
+    kernel = cache(partial(pkgutil.resolve_name, f"sglang.kernels.ops.speculative.{triton_form}"))
+
     def launch(*args: Any, **tensors: Any) -> None:
-        # Imported late, since its module binds the function that is replaced here.
-        kernel = pkgutil.resolve_name(f"sglang.kernels.ops.speculative.{triton_form}")
-        kernel(*args, **{key.replace("retrive", "retrieve"): tensor for key, tensor in tensors.items()})
+        kernel()(*args, **{key.replace("retrive", "retrieve"): tensor for key, tensor in tensors.items()})
 
     return Hook(f"sglang.kernels.ops.speculative.tree.{name}", REPLACE, launch)
 
