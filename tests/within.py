@@ -1,14 +1,19 @@
 """Holds every call that a real server makes to what `explain` said and `doctor` checked."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sglang_amd_layers.accuracy.validation.reference import load_reference
+from sglang_amd_layers.checks.tune import GEMM_OPS
+from sglang_amd_layers.routing.op import is_ours
 from tests import checkpoints
 from tests.rehearsal.site import call_log
 from tests.servers import cli, serve, token_prompts
-from tests.support import DEVICE, launched_kernels
+from tests.support import DEVICE, ROOT, launched_kernels
 
 FAMILIES = [
     "qwen3",
@@ -69,27 +74,31 @@ def assert_serves_within(folder, model, reference, flags, env, batches, *also_ex
     logs = {name: folder / name for name in ("doctor", "server")}
     for log in logs.values():
         log.mkdir()
+    examined = answer("doctor", model, *flags, env=env | {"CALL_LOG": str(logs["doctor"])})
+    assert {row["status"] for row in examined["routes"]} == {"passed"}
+
+    # They try other launch configs than `doctor`, and check each.
+    timing = [sys.executable, "-m", "tests.first_timings", model, *flags]
+    subprocess.run(timing, cwd=ROOT, env=os.environ | env | {"CALL_LOG": str(logs["doctor"])}, check=True)
+    checked = compiled_kernels(env)
+
+    strict = {"CALL_LOG": str(logs["server"]), "SGLANG_AMD_LAYERS_STRICT": "1"}
     with ThreadPoolExecutor() as pool:
         explanations = [
             pool.submit(answer, "explain", model, *flags, *more, env=env) for more in ([], *also_explained_as)
         ]
-        examined = answer("doctor", model, *flags, env=env | {"CALL_LOG": str(logs["doctor"])})
-    assert {row["status"] for row in examined["routes"]} == {"passed"}
-
-    checked = compiled_kernels(env)
-
-    strict = {"CALL_LOG": str(logs["server"]), "SGLANG_AMD_LAYERS_STRICT": "1"}
     with serve(model, *flags, log=folder / "server.log", env=env | strict) as server:
         twin = load_reference(reference).to(DEVICE)
         errors = [server.error(twin, token_prompts(*lengths), 4) for lengths in batches]
         ranks = server.ranks()
 
-    # doctor's plan covers every site, so the launcher finds nothing left to check.
-    assert "Checking our kernels" not in server.log.read_text()
+    # The plan covers every site, so the launcher finds nothing left to check or to time.
+    assert not any(words in server.log.read_text() for words in ("Checking our kernels", "Tuning this model"))
     ran = {(route["op"], route["route"]) for rank in ranks for route in rank["routes"]}
-    # These were explained before the start, which on a GPU times our GEMMs against the defaults.
-    timed = {("linear", "triton"), ("lm_head", "triton"), ("fp8_linear", "triton_dequantized")} if checked else set()
-    for explained in (explanation.result() for explanation in explanations):
+    here, *elsewhere = (explanation.result() for explanation in explanations)
+    # A GPU that is only described has no timings, which may give a GEMM to another of our routes.
+    timed = {(op, route) for op, route in routes_said(here) if op in (*GEMM_OPS, "lm_head") and is_ours(route)}
+    for explained in (here, *elsewhere):
         assert explained["verdict"]["starts"] and ran <= routes_said(explained) | timed
         assert ranks[0]["sites"] == explained["sites"]
     for kind in ("call", "kernel"):

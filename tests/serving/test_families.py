@@ -113,6 +113,7 @@ def test_on_a_simulated_radeon(tmp_path, name, arch, dtype):
     flags = "--decode-log-interval", "8", "--cuda-graph-bs-decode", "1", "4", "--max-total-tokens", "8192"
     routes, log = serve_and_compare(tmp_path, name, dtype, *flags, "--max-running-requests", "4", env=env)
     fused = [] if name in MLA else ["qk_rope"]
+    fused += ["delta_step"] * name.startswith("qwen3_5")
     assert "not checked yet" not in log
     assert all(routes[op] == {"triton"} for op in ("rms_norm", "decode_attention", "extend_attention", *fused))
     assert "cuda graph: True" in log and "autotuning" not in log.lower()
