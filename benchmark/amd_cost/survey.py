@@ -20,6 +20,13 @@ from .work import turns_of
 HEADROOM, SHARE_OF_PEAK = "headroom", "share of the matrix peak"
 _ROWS = (1, 16, 128, PREFILL_TOKENS)
 _WIDE_HEADS = {"Gemma 3": {"q_heads": 8, "kv_heads": 4, "head": 256}, "MLA": WIDE_HEADS["DeepSeek-V2-Lite"]}
+# That of Qwen3.5-27B.
+_DELTA_NET = {
+    "dtype": "bfloat16", "k_heads": 16, "v_heads": 48, "head": 128, "value_head": 128, "state_dtype": "float32",
+    "hidden": 5120,
+}  # fmt: skip
+# It streams nothing and waits for its reductions, which a count of instructions does not rate.
+UNRATED = "_draw"
 # (activations, weights)
 _PACKED_FORMATS = (
     ("float16", "int4 1x128 float16 zero_point"),
@@ -88,8 +95,7 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
     fp8 = replace(plain, quantization="fp8", fp8_blocks=True, kv_dtype="fp8_e4m3")
     # Triton compiles other code for a KV pool of 2 GiB or more. Only FP8's loops differ much in float16.
     for shapes, pools in ((plain, (False, True)), (fp8, (False, True)), (replace(fp8, dtype="float16"), (True,))):
-        # The sampler waits for its reductions, which a count of instructions does not rate.
-        for site in (site for site in dense_sites(shapes, machine) if site.op not in ("draw_tokens", "penalize")):
+        for site in dense_sites(shapes, machine):
             for huge_pool in pools if "kv_dtype" in site.facts else (False,):
                 label = f"{site.layer}, {shapes.dtype}" + ", pool over 2 GiB" * huge_pool
                 yield from ((label, case) for case in site_cases(site, _ROWS, huge_pool=huge_pool))
@@ -105,6 +111,7 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
     for label, facts in EXPERTS.items():
         yield from ((label, case) for case in site_cases(Site(label, "experts", facts), (1, 32, PREFILL_TOKENS)))
     yield from (("router", case) for case in site_cases(Site("router", "choose_experts", ROUTER), (1, 1)))
+    yield from (("delta net", case) for case in site_cases(Site("delta net", "delta_step", _DELTA_NET), (1, 1)))
 
 
 def rate(call: str, launch: Launch, card: Card) -> Iterator[Rating]:
@@ -125,7 +132,8 @@ def survey(card: Card) -> list[Rating]:
         for route in our_routes(case, machine):
             with compiling_for(machine) as launches:
                 case.op.function(**case.arguments("meta"), route=route)
-            ratings += [rating for launch in launches for rating in rate(label, launch, card)]
+            rated = [launch for launch in launches if launch.kernel != UNRATED]
+            ratings += [rating for launch in rated for rating in rate(label, launch, card)]
     return list(dict.fromkeys(ratings))
 
 

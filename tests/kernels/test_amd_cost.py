@@ -12,7 +12,7 @@ import triton
 from benchmark.amd_cost import __main__ as command
 from benchmark.amd_cost.assembly import Counts, count, one_turn, parse
 from benchmark.amd_cost.cards import CARDS
-from benchmark.amd_cost.survey import FLOORS, HEADROOM, Rating
+from benchmark.amd_cost.survey import FLOORS, HEADROOM, UNRATED, Rating
 from tests.support import ROOT, launched_kernels
 
 
@@ -31,7 +31,7 @@ def test_every_loop_is_at_its_floor_and_as_published(tmp_path):
         {loop["kernel"] for loop in card["loops"]}
         for card in json.loads((tmp_path / "cost.json").read_text())["estimates"]
     ]
-    assert len(rated) == len(CARDS) and set.union(*rated) == launched_kernels()
+    assert len(rated) == len(CARDS) and set.union(*rated) == launched_kernels() - {UNRATED}
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
