@@ -71,6 +71,11 @@ class BuiltModel:
         return iter(sorted(found, key=lambda named: named.in_tower))
 
 
+def model_class(module: Any) -> str:
+    """Such as "llama.LlamaMLP". The name alone would also match transformers' class, which SGLang can serve too."""
+    return f"{type(module).__module__.removeprefix('sglang.srt.models.')}.{type(module).__name__}"
+
+
 def scheme_of(layer: Any) -> Any:
     """What really holds and multiplies a layer's weight. One method, such as compressed-tensors, has many."""
     return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)

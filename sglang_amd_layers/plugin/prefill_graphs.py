@@ -16,7 +16,7 @@ from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.runtime_context import get_exec
 
 from ..hardware.machine import Machine
-from ..layers.base import AROUND, Hook
+from ..layers.base import AROUND, Hook, model_class
 from ..server.defaults import PREFILL_GRAPH_TOKENS, prefill_graphs
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _PLAIN_FLAGS = {
     "enable_memory_saver": False, "enable_mixed_chunk": False, "enable_hierarchical_cache": False,
     "enable_unified_memory": False, "enable_paged_experts": False, "cpu_offload_gb": 0, "offload_group_size": -1,
     "dllm_algorithm": None, "is_embedding": False, "enable_return_hidden_states": False,
-    "enable_return_routed_experts": False, "prefill_attention_backend": None,
+    "enable_return_routed_experts": False, "prefill_attention_backend": None, "model_impl": "auto",
 }  # fmt: skip
 
 
@@ -75,7 +75,7 @@ def _capture_or_run_eagerly(stock: Callable[..., Any], *, model_runner: Any, eag
 
 def capture_the_delta_net(model: Any) -> None:
     """SGLang does so only on NVIDIA, though the kernels are the same. Each layer left out costs about a millisecond."""
-    if not any(type(module).__name__ == "Qwen3_5GatedDeltaNet" for module in model.modules()):
+    if not any(model_class(module) == "qwen3_5.Qwen3_5GatedDeltaNet" for module in model.modules()):
         return
     from sglang.srt.layers.attention.linear import gdn_backend
 

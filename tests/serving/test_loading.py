@@ -463,6 +463,10 @@ class TestSoundCheckpoints:
         kind(kind.config_class(vocab_size=320, position_embedding_type="absolute", **sizes)).save_pretrained(tmp_path)
         assert (loaded := load(tmp_path, "--dtype", "float16", *AS_AN_ENCODER)).methods, loaded
 
+    @pytest.mark.parametrize("family", ["llama", "qwen3"])
+    def test_transformers_classes_are_not_taken_for_sglangs_of_the_same_name(self, copy_of, served, family):
+        served(copy_of(family), "--model-impl", "transformers")
+
     @pytest.mark.full
     @pytest.mark.parametrize("model", packing.PUBLISHED)
     def test_published_ones(self, load, model):

@@ -15,16 +15,17 @@ from torch import Tensor
 from ...hardware.machine import Machine
 from ...kernels.norm import NormForm
 from ...ops.attention.rope import qk_rope, stock_qk_rope_reason
+from ..base import model_class
 from ..norm_forms import eps_of, form_of, stock_option
 
 # A class of SGLang's -> its method that does what `attend` does, and no more. Read it before adding one here.
 BLOCKS = {
-    "Qwen3Attention": "forward",
-    "Qwen3MoeAttention": "forward",
-    "Gemma3Attention": "forward",
-    "Gemma4Attention": "forward",
-    "Qwen3_5AttentionDecoderLayer": "self_attention",
-    "Qwen3HybridAttentionDecoderLayer": "self_attention",
+    "qwen3.Qwen3Attention": "forward",
+    "qwen3_moe.Qwen3MoeAttention": "forward",
+    "gemma3_causal.Gemma3Attention": "forward",
+    "gemma4_causal.Gemma4Attention": "forward",
+    "qwen3_5.Qwen3_5AttentionDecoderLayer": "self_attention",
+    "qwen3_next.Qwen3HybridAttentionDecoderLayer": "self_attention",
 }
 
 
@@ -57,7 +58,7 @@ def rotates_in_torch(layer: Any) -> bool:
 
 
 def is_taken(layer: Any, machine: Machine) -> bool:
-    if type(layer).__name__ not in BLOCKS or getattr(layer, "is_kv_shared_layer", False):
+    if model_class(layer) not in BLOCKS or getattr(layer, "is_kv_shared_layer", False):
         return False
     has_rival = stock_qk_rope_reason(machine) and not rotates_in_torch(layer)
     return not has_rival and can_fuse(layer.q_norm, layer.k_norm, layer.rotary_emb)
@@ -110,5 +111,5 @@ def take_blocks(model: Any, machine: Machine) -> None:
     """On the built model and not by hooks, which would import every family's module into every server."""
     for layer in model.modules():
         if is_taken(layer, machine):
-            method = BLOCKS[type(layer).__name__]
+            method = BLOCKS[model_class(layer)]
             setattr(layer, method, partial(attend, getattr(type(layer), method), layer))

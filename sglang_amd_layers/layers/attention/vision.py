@@ -12,7 +12,7 @@ from ...hardware.machine import Machine
 from ...models.sites import PREFILL_PHASE, Site
 from ...ops.attention.attention import EXTEND, extend_attention
 from ...ops.gates import no_aiter
-from ..base import REPLACE, BuiltModel, Hook, NamedModule
+from ..base import REPLACE, BuiltModel, Hook, NamedModule, model_class
 
 _TRITON_BACKEND = "VisionTritonAttention"
 
@@ -51,7 +51,7 @@ def _attend_to_real_patches(
 
 
 def heed_padding(model: Any, machine: Machine) -> None:
-    for tower in (part for part in model.modules() if type(part).__name__ == "Gemma4VisionAttention"):
+    for tower in (part for part in model.modules() if model_class(part) == "gemma4_vision.Gemma4VisionAttention"):
         if type(tower.qkv_backend).__name__ == _TRITON_BACKEND:
             tower.qkv_backend.forward = _attend_to_real_patches
 

@@ -5,10 +5,11 @@ from typing import Any
 from sglang.srt.runtime_context import get_lora
 
 from ...hardware.machine import Machine
+from ..base import model_class
 from .int_weights import int_scheme
 
 # Each hands the output of gate_up_proj to act_fn, and to nothing else. Read a class before adding it here.
-MLPS = ("Qwen2MLP", "Qwen2MoeMLP", "LlamaMLP", "Gemma3MLP")
+MLPS = ("qwen2.Qwen2MLP", "qwen2_moe.Qwen2MoeMLP", "llama.LlamaMLP", "gemma3_causal.Gemma3MLP")
 
 
 def kind_of(activation: Any) -> str:
@@ -18,7 +19,7 @@ def kind_of(activation: Any) -> str:
 
 def fused_activation(mlp: Any) -> str | None:
     # An adapter adds to the gate before the activation, and SGLang fuses it into some other kinds of down_proj.
-    if type(mlp).__name__ not in MLPS or get_lora().enable_lora or get_lora().lora_paths:
+    if model_class(mlp) not in MLPS or get_lora().enable_lora or get_lora().lora_paths:
         return None
     return kind_of(mlp.act_fn) if int_scheme(mlp.gate_up_proj) and int_scheme(mlp.down_proj) else None
 
