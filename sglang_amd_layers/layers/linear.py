@@ -8,6 +8,7 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers import logits_processor
 from sglang.srt.layers.linear import LinearBase, RowParallelLinear
 from sglang.srt.layers.quantization import unquant
+from sglang.srt.runtime_context import get_lora
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
@@ -126,6 +127,11 @@ def _site(name: str, op: Op[Any], layer: Any, bias: bool, **more: Any) -> Site:
 
 def is_unquantized(layer: Any) -> bool:
     return isinstance(layer.quant_method, UnquantizedLinearMethod.__bases__)
+
+
+def has_adapters() -> bool:
+    """LoRA wraps each linear layer, so a fusion that reaches past a layer would miss its adapter."""
+    return bool(get_lora().enable_lora or get_lora().lora_paths)
 
 
 def plain_weight(layer: Any) -> Tensor | None:

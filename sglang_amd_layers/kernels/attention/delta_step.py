@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...hardware.targets import Target
+from ..activation import gated
 
 # A program holds one head's state in registers.
 MAX_STATE = 128 * 128
@@ -92,9 +93,9 @@ def _delta_step(
     state += tl.sigmoid(b) * surprise * k
     tl.store(own_state, state, mask=slot >= 0)
 
-    read, gate = tl.sum(state * q, axis=1, keep_dims=True), gate.to(tl.float32)
+    read = tl.sum(state * q, axis=1, keep_dims=True)
     read *= tl.rsqrt(tl.sum(read * read, axis=0, keep_dims=True) / VALUE_HEAD + eps)
-    read *= own_gain.to(tl.float32) * gate * tl.sigmoid(gate)
+    read *= gated(gate.to(tl.float32), own_gain.to(tl.float32), "silu")
     tl.store(out + request * V_HEADS * VALUE_HEAD + value_at, tl.where(slot >= 0, read, 0.0))
 
 

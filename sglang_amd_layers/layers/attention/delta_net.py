@@ -8,7 +8,7 @@ import torch
 from sglang.kernels.ops.mamba.causal_conv1d_triton import causal_conv1d_update
 from sglang.srt.configs.mamba_utils import mamba2_state_dtype
 from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.runtime_context import get_exec, get_lora
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from ...hardware.machine import Machine
@@ -17,7 +17,7 @@ from ...ops.attention.delta_step import DELTA_STEP, select_delta_step
 from ...routing.op import hand_over
 from ...utils.layout import dtype_name
 from ..base import BuiltModel, model_class
-from ..linear import plain_weight
+from ..linear import has_adapters, plain_weight
 
 
 def is_taken(net: Any, machine: Machine) -> bool:
@@ -29,8 +29,7 @@ def is_taken(net: Any, machine: Machine) -> bool:
 
 def _ba_weight(net: Any) -> Tensor | None:
     """None where the projection must run as a layer."""
-    has_adapters = get_lora().enable_lora or get_lora().lora_paths
-    return None if has_adapters else plain_weight(net.in_proj_ba)
+    return None if has_adapters() else plain_weight(net.in_proj_ba)
 
 
 def _decoding_backend(hidden_states: Any, forward_batch: Any) -> Any:

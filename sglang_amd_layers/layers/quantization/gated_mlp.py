@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from sglang.srt.runtime_context import get_lora
-
 from ...hardware.machine import Machine
 from ..base import model_class
+from ..linear import has_adapters
 from .int_weights import int_scheme
 
 # Each hands the output of gate_up_proj to act_fn, and to nothing else. Read a class before adding it here.
@@ -19,7 +18,7 @@ def kind_of(activation: Any) -> str:
 
 def fused_activation(mlp: Any) -> str | None:
     # An adapter adds to the gate before the activation, and SGLang fuses it into some other kinds of down_proj.
-    if model_class(mlp) not in MLPS or get_lora().enable_lora or get_lora().lora_paths:
+    if model_class(mlp) not in MLPS or has_adapters():
         return None
     return kind_of(mlp.act_fn) if int_scheme(mlp.gate_up_proj) and int_scheme(mlp.down_proj) else None
 

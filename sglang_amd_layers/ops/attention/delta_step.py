@@ -13,6 +13,7 @@ from ...kernels.attention.delta_step import MAX_STATE, DeltaStepConfig, delta_st
 from ...routing.examples import EPS, Arguments, Examples, Tensors
 from ...routing.op import Call, Op, Route, hand_over
 from ...utils.layout import Layout, dtype_name, layout_key
+from ..activation import activation_oracle
 from ..gates import never, no_triton, outside_a_server
 from .delta_rule import follow_delta_rule
 
@@ -76,7 +77,7 @@ def _oracle(arguments: Arguments) -> list[Tensor]:
         if slot >= 0:
             read = follow_delta_rule(qkv[row, None], a[row, None], b[row, None], a_log, dt_bias, states[slot])[0]
             normed = read / (read.square().mean(-1, keepdim=True) + arguments["eps"]).sqrt() * gain
-            out[row] = normed.flatten() * z[row] / (1 + (-z[row]).exp())
+            out[row] = normed.flatten() * activation_oracle(z[row], "silu")
     return [out, states]
 
 
