@@ -46,6 +46,8 @@ GRAPH_SIZES = (1, 8, 16, 32, 64, 128)
 BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
 # Qwen3-30B-A3B in 16 bits leaves little room for a KV cache.
 SMALL_BATCHES = ((1, 1024), (16, 512))
+# With the prefix cache, a hybrid's request takes five states. SGLang's default share of 80 GiB holds fewer.
+_STATES_FOR_32_REQUESTS = ["--max-mamba-cache-size", "160"]
 _LAUNCHER = "benchmark.serving.launch"
 METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
 GREEDY = {"temperature": 0}
@@ -145,7 +147,7 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
 def _setting(arm: str) -> tuple[Path, Sequence[tuple[int, int]], list[str]]:
     """An arm's shapes, its batches and its flags."""
     if arm in FOUR_BITS:
-        return FOUR_BITS[arm], SESSION_BATCHES, []
+        return FOUR_BITS[arm], SESSION_BATCHES, _STATES_FOR_32_REQUESTS if FOUR_BITS[arm] == QWEN3_5_27B else []
     shapes, batches = (QWEN3_MOE, SMALL_BATCHES) if arm == "Qwen3-30B-A3B" else (QWEN3_8B, BATCHES)
     if arm in OTHER_FAMILIES:
         shapes, batches = OTHER_FAMILIES[arm], BATCHES[:2]
@@ -153,7 +155,19 @@ def _setting(arm: str) -> tuple[Path, Sequence[tuple[int, int]], list[str]]:
     return shapes, batches, ["--disable-radix-cache", "--cuda-graph-bs-decode", *sizes]
 
 
+def require_room(state: dict[str, Any], batches: Sequence[tuple[int, int]]) -> None:
+    """A batch that does not fit runs in turns, and their sum would pass for one step."""
+    requests, tokens = state["effective_max_running_requests_per_dp"], state["memory_usage"]["token_capacity"]
+    for batch, prompt in batches:
+        if batch > requests or batch * (prompt + 1 + NEW_TOKENS) > tokens:
+            raise SystemExit(
+                f"The server has room for {requests} requests and {tokens:,} tokens, too few for {batch} x {prompt}. "
+                "Time this arm on a GPU with more memory."
+            )
+
+
 def time_batches(url: str, arm: str, repeats: int) -> list[dict[str, Any]]:
+    require_room(Client(url).get("/server_info")["internal_states"][0], _setting(arm)[1])
     timed = [time_batch(url, batch, prompt, repeats) for batch, prompt in _setting(arm)[1]]
     return timed + ([time_batch(url, 1, 512, repeats, SAMPLED)] if arm in FOUR_BITS else [])
 

@@ -13,7 +13,6 @@ from tests.quantized_checkpoints import QUANTIZERS
 from tests.servers import NO_INTERPRETER, ON_THE_CPU
 from tests.support import ROOT
 
-pytestmark = [ON_THE_CPU, pytest.mark.full]
 SMALL = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -24,6 +23,16 @@ SMALL = {
 }
 
 
+@pytest.mark.parametrize("batch", [(16, 32), (8, 1200)], ids=["too many requests", "too many tokens"])
+def test_a_batch_that_would_run_in_turns_is_not_timed(batch):
+    state = {"effective_max_running_requests_per_dp": 15, "memory_usage": {"token_capacity": 10_000}}
+    serving.require_room(state, [(15, 512), (1, 9000)])
+    with pytest.raises(SystemExit, match=f"too few for {batch[0]} x {batch[1]}"):
+        serving.require_room(state, [(1, 32), batch])
+
+
+@ON_THE_CPU
+@pytest.mark.full
 def test_the_benchmark_times_a_server_and_sglang_s_client(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B | SMALL))
     monkeypatch.setattr(serving, "QWEN3_8B", tmp_path)
