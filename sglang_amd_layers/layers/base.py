@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 LAYERS = "sglang.srt.layers"
 REPLACE, AROUND, AFTER = HookType.REPLACE, HookType.AROUND, HookType.AFTER
+QWEN3_5_DELTA_NET = "qwen3_5.Qwen3_5GatedDeltaNet"
 
 
 class Hook(NamedTuple):

@@ -16,7 +16,7 @@ from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.runtime_context import get_exec
 
 from ..hardware.machine import Machine
-from ..layers.base import AROUND, Hook, model_class
+from ..layers.base import AROUND, QWEN3_5_DELTA_NET, Hook, model_class
 from ..server.defaults import PREFILL_GRAPH_TOKENS, prefill_graphs
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _capture_or_run_eagerly(stock: Callable[..., Any], *, model_runner: Any, eag
 
 def capture_the_delta_net(model: Any) -> None:
     """SGLang does so only on NVIDIA, though the kernels are the same. Each layer left out costs about a millisecond."""
-    if not any(model_class(module) == "qwen3_5.Qwen3_5GatedDeltaNet" for module in model.modules()):
+    if not any(model_class(module) == QWEN3_5_DELTA_NET for module in model.modules()):
         return
     from sglang.srt.layers.attention.linear import gdn_backend
 

@@ -162,6 +162,7 @@ def facts_of(launch, target):
         "truncates": "v_dot2_bf16_bf16" in assembly,
         "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,
         "wide_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:dwordx4|b128)", assembly)),
+        "wide_stores": len(re.findall(r"(?:global|buffer)_store\w*_(?:dwordx4|b128)", assembly)),
         "narrow_loads": len(re.findall(r"(?:global|buffer)_load\w*_(?:[us]byte|[ui]8|u?short|u16|b16)", assembly)),
     }
 

@@ -16,13 +16,13 @@ from ...models.sites import DECODE_PHASE, Site
 from ...ops.attention.delta_step import DELTA_STEP, select_delta_step
 from ...routing.op import hand_over
 from ...utils.layout import dtype_name
-from ..base import BuiltModel, model_class
+from ..base import QWEN3_5_DELTA_NET, BuiltModel, model_class
 from ..linear import has_adapters, plain_weight
 
 
 def is_taken(net: Any, machine: Machine) -> bool:
     """On NVIDIA, SGLang has fusions of its own. Qwen3-Next lays its projections out by groups of heads."""
-    if model_class(net) != "qwen3_5.Qwen3_5GatedDeltaNet" or machine.target.family == "NVIDIA":
+    if model_class(net) != QWEN3_5_DELTA_NET or machine.target.family == "NVIDIA":
         return False
     return net.norm.activation in ("swish", "silu") and not get_exec().mamba.enable_linear_replayssm
 
