@@ -203,6 +203,17 @@ def test_kv_scales_leave_a_16_bit_pool_alone_and_so_does_a_weight_update(tmp_pat
 
 
 @pytest.mark.full
+def test_a_server_outlives_being_profiled(tmp_path):
+    model, admin = checkpoints.seeded(tmp_path / "model"), {"Authorization": "Bearer test"}
+    with serve(model, "--admin-api-key", "test", log=tmp_path / "server.log", env=NO_INTERPRETER) as server:
+        server.post("/start_profile", admin, output_dir=str(tmp_path / "traces"), with_stack=False)
+        server.post("/generate", input_ids=[1, 2, 3], sampling_params={"max_new_tokens": 2})
+        server.post("/stop_profile", admin)
+        assert server.error(load_reference(model), token_prompts(5), 4).within(DRIFT_BOUNDS["float16"])
+    assert any((tmp_path / "traces").iterdir())
+
+
+@pytest.mark.full
 def test_kv_scales_apply_to_both_sides_of_an_fp8_pool(tmp_path):
     model, dequantized = checkpoints.with_kv_scales(tmp_path)
     with serve(model, "--kv-cache-dtype", "fp8_e4m3", log=tmp_path / "fp8-kv.log", env=NO_INTERPRETER) as server:
