@@ -46,7 +46,7 @@ GRAPH_SIZES = (1, 8, 16, 32, 64, 128)
 BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
 # Qwen3-30B-A3B in 16 bits leaves little room for a KV cache.
 SMALL_BATCHES = ((1, 1024), (16, 512))
-# With the prefix cache, a hybrid's request takes five states. SGLang's default share of 80 GiB holds fewer.
+# With the prefix cache, a hybrid's request takes five states. By default, 56 GiB has room for 21 requests.
 _STATES_FOR_32_REQUESTS = ["--max-mamba-cache-size", "160"]
 _LAUNCHER = "benchmark.serving.launch"
 METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
