@@ -167,8 +167,9 @@ def require_room(state: dict[str, Any], batches: Sequence[tuple[int, int]]) -> N
 
 
 def time_batches(url: str, arm: str, repeats: int) -> list[dict[str, Any]]:
-    require_room(Client(url).get("/server_info")["internal_states"][0], _setting(arm)[1])
-    timed = [time_batch(url, batch, prompt, repeats) for batch, prompt in _setting(arm)[1]]
+    _, batches, _ = _setting(arm)
+    require_room(Client(url).get("/server_info")["internal_states"][0], batches)
+    timed = [time_batch(url, batch, prompt, repeats) for batch, prompt in batches]
     return timed + ([time_batch(url, 1, 512, repeats, SAMPLED)] if arm in FOUR_BITS else [])
 
 
