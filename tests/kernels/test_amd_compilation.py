@@ -51,7 +51,7 @@ def test_code_objects(arch, models, forked_describer):
         elif found["kernel"] == "_delta_step":
             # Its state has no alignment in the kernel's signature, only in a hint. It is loaded as it is stored, and
             # nothing else is stored widely.
-            assert found["wide_stores"] >= 4, found
+            assert found["wide_loads"] >= 4 and found["wide_stores"] >= 4, found
         elif found["kernel"] in READ_WEIGHTS_OR_KV and found["aligned"]:
             # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
             assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
