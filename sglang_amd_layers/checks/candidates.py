@@ -125,7 +125,7 @@ def eligible(case: Case, machine: Machine) -> list[str]:
         options = case.arguments("meta")
         pools = call.k_cache, call.v_cache
         why = aiter_attention.contract_refusal(call.q, *pools, options.get("window", 0), "sinks" in options, machine)
-        if not why and options.get("causal", True):
+        if not why and options.get("causal", True) and "tree_mask" not in options:
             routes.insert(0, "aiter")
     if isinstance(call, DeltaRuleCall):
         # Its torch route is the definition.

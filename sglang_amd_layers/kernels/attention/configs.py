@@ -71,3 +71,22 @@ class ExtendConfig(AttentionConfig):
         if self.matrix_side:
             found["larger matrix instructions"] = replace(self, matrix_side=2 * self.matrix_side)
         return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitExtendConfig(ExtendConfig):
+    """For few new tokens, whose prefixes are split over programs."""
+
+    programs: int
+    merge: MergeConfig
+    least_keys: int = 512
+    """With fewer in the whole batch, the second launch takes longer than the splits save."""
+
+    def candidates(self) -> dict[str, Self]:
+        found = super().candidates() | {
+            "more programs": replace(self, programs=2 * self.programs),
+            "fewer programs": replace(self, programs=self.programs // 2),
+        }
+        # The new tokens would not fill them.
+        del found["more rows"]
+        return found

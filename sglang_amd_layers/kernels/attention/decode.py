@@ -13,7 +13,8 @@ import triton.language as tl
 from ..quantization.fp8 import as_loadable
 from .configs import DecodeConfig
 from .heads import cut_head, load_parts, values_are_in_keys
-from .softmax import NO_SCORE, Scoring, as_slots, attend, normalise, scaled, start_softmax, store_rows
+from .merge import merged
+from .softmax import Scoring, as_slots, attend, normalise, scaled, start_softmax, store_rows
 
 
 @triton.jit
@@ -128,22 +129,9 @@ def _merge(
         _, _, first_split, last_split = _extent(indptr, request, size, WINDOW, BLOCK_KV)
         if first_split < last_split:
             row = tl.cast(request, tl.int64)
-            row_max = NO_SCORE
-            row_sum = 0.0
-            acc = tl.zeros((BLOCK_DV,), tl.float32)
-            for start in tl.range(first_split, last_split + 1, BLOCK_SPLITS, num_stages=1):
-                split = start + tl.arange(0, BLOCK_SPLITS)
-                piece = (row + split) * Q_HEADS + head
-                mask = (split <= last_split)[:, None] & (columns < HEAD)[None, :]
-                partial = tl.load(partials + piece[:, None] * HEAD + columns[None, :], mask=mask, other=0.0)
-                lse = tl.load(partial_lse + piece, mask=split <= last_split, other=NO_SCORE)
-                new_max = tl.maximum(row_max, tl.max(lse))
-                rescale = tl.exp2(row_max - new_max)
-                weights = tl.exp2(lse - new_max)
-                row_sum = row_sum * rescale + tl.sum(weights)
-                acc = acc * rescale + tl.sum(weights[:, None] * partial, axis=0)
-                row_max = new_max
-            tl.store(out + (row * Q_HEADS + head) * HEAD + columns, acc / row_sum, mask=columns < HEAD)
+            first, count = (row + first_split) * Q_HEADS + head, last_split + 1 - first_split
+            result = merged(partials, partial_lse, first, count, columns, Q_HEADS, HEAD, BLOCK_SPLITS)
+            tl.store(out + (row * Q_HEADS + head) * HEAD + columns, result, mask=columns < HEAD)
 
 
 def launch_decode(

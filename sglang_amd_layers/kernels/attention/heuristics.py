@@ -1,6 +1,6 @@
 """The rules that choose the attention kernels' launch configs. `kernels.configs` says how they were found."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 import triton
@@ -8,10 +8,12 @@ from triton import next_power_of_2
 
 from ...hardware.targets import Target
 from ..configs import native_fp8
-from .configs import AttentionConfig, DecodeConfig, ExtendConfig, MergeConfig
+from .configs import AttentionConfig, DecodeConfig, ExtendConfig, MergeConfig, SplitExtendConfig
 
 T = TypeVar("T")
 A = TypeVar("A", bound=AttentionConfig)
+# So few new tokens leave CUs idle, unless their prefixes are split.
+SHORT_TURN_TOKENS = 512
 
 
 def _by_head(head: int, *choices: T) -> T:
@@ -231,3 +233,32 @@ def extend_config(
     sizes = _within_registers(sizes, _generation(hardware), size, cache_bytes)
     config = ExtendConfig(**sizes._asdict(), stages=1, scalar_mask=True, cuts_tail=cuts_tail)
     return _for_amd(config, hardware, _loads_words(head, cache_bytes))
+
+
+def _tiles_of(config: AttentionConfig) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(AttentionConfig)}
+
+
+def split_extend_config(
+    hardware: Target, rows: int, head: int, cache_bytes: int = 2, aligned: bool = True, value_head: int = 0
+) -> SplitExtendConfig:
+    """`rows` are a request's (token, query head) pairs for one KV head. 0 where requests differ in that."""
+    extend = extend_config(hardware, head, cache_bytes, aligned, value_head)
+    block_m = min(extend.block_m, max(16, next_power_of_2(rows))) if rows else extend.block_m
+    if not hardware.is_gpu:
+        return SplitExtendConfig(**_tiles_of(extend), block_m=block_m, programs=16, merge=MergeConfig(4, 128))
+    if block_m > 32 or not rows or (block_m == extend.block_m and hardware.is_amd):
+        programs = hardware.compute_units * (2 if extend.warps <= 4 else 1)
+        block_m = extend.block_m if hardware.is_amd else block_m
+        return SplitExtendConfig(
+            **_tiles_of(extend), block_m=block_m, scalar_mask=extend.scalar_mask, programs=programs,
+            merge=MergeConfig(8, 128),
+        )  # fmt: skip
+    # So few rows wait for memory, as in decode.
+    decode = decode_config(hardware, 1, head, cache_bytes, aligned, value_head)
+    if hardware.is_amd and block_m > decode.block_m:
+        decode = replace(decode, warps=2 * decode.warps, programs=decode.programs // 2)
+    return SplitExtendConfig(
+        **_tiles_of(decode), block_m=block_m, scalar_mask=extend.scalar_mask, programs=decode.programs,
+        merge=MergeConfig(32, 64),
+    )  # fmt: skip

@@ -61,14 +61,18 @@ def gather(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     return cache.view(torch.uint8)[slots].view(cache.dtype) if cache.itemsize == 1 else cache[slots]
 
 
-def _attend(q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-    """The queries stand at the last positions of `keys`."""
+def _attend(
+    q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring, ancestors: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The queries stand at the last positions of `keys`. In a tree, `ancestors` has a row for each, over all keys."""
     grouped = q.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scoring.scale
     if scoring.logit_cap:
         scores = torch.tanh(scores / scoring.logit_cap) * scoring.logit_cap
     positions = torch.arange(len(keys), device=q.device)
     age = positions[len(keys) - len(q) :, None] - positions
+    if ancestors is not None:
+        age = torch.where(ancestors & (age >= 0), ancestors.sum(1, keepdim=True) - ancestors.cumsum(1), -1)
     if scoring.causal:
         scores = scores.masked_fill((age < 0) | (age >= (scoring.window or len(keys))), -torch.inf)
     if scoring.sinks is not None:
@@ -124,7 +128,12 @@ def extend(
         for start in reversed(range(begin, end, _QUERIES_AT_ONCE)):
             stop = min(start + _QUERIES_AT_ONCE, end)
             seen = len(keys) - (end - stop) * scoring.causal
-            out[start:stop] = _attend(q[start:stop], keys[:seen], values[:seen], scoring)
+            ancestors = None
+            if tree := scoring.tree:
+                rows = tree.mask[tree.indptr[request] : tree.indptr[request + 1]].view(end - begin, -1) != 0
+                own = rows[start - begin : stop - begin, begin - end :]
+                ancestors = F.pad(own, (len(keys) - (end - begin), 0), value=True)[:, :seen]
+            out[start:stop] = _attend(q[start:stop], keys[:seen], values[:seen], scoring, ancestors)
 
 
 def delta_step(

@@ -1,6 +1,7 @@
 """What the two attention kernels share: the running softmax in base 2."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,6 +15,15 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)
 
 
+class Tree(NamedTuple):
+    """Which of its request's new tokens each drafted token sees, as SGLang lays that out."""
+
+    mask: torch.Tensor
+    """Flat bytes. A request has a row for each new token, of which only the last columns, one for each, are read."""
+    indptr: torch.Tensor
+    """[batch + 1]: where each request's rows start."""
+
+
 @dataclass(frozen=True, slots=True)
 class Scoring:
     """How scores are formed and weighed. `window` counts the query's own position; 0 turns it, or the cap, off."""
@@ -25,6 +35,7 @@ class Scoring:
     k_scale: float = 1.0
     v_scale: float = 1.0
     causal: bool = True
+    tree: Tree | None = None
 
     def __post_init__(self) -> None:
         # Gemma 4's scale is the integer 1, for which Triton would build another kernel than the one that was checked.

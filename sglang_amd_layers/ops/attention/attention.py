@@ -1,7 +1,7 @@
 """Paged attention: one token per request (decode), or new tokens over a cached prefix (extend)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from ...kernels.attention import reference
 from ...kernels.attention.configs import DecodeConfig, ExtendConfig
 from ...kernels.attention.decode import launch_decode
 from ...kernels.attention.extend import launch_extend
-from ...kernels.attention.heuristics import decode_config, extend_config
-from ...kernels.attention.softmax import Scoring
+from ...kernels.attention.heuristics import SHORT_TURN_TOKENS, decode_config, extend_config, split_extend_config
+from ...kernels.attention.softmax import Scoring, Tree
 from ...routing.op import Call, Op, Route, hand_over
 from ...utils.layout import FP8_DTYPES, Layout, layout_key
 from ..compiling import custom_op
@@ -84,6 +84,7 @@ class DecodeCall(AttentionCall):
 class ExtendCall(AttentionCall):
     k: Layout
     v: Layout
+    draft_tokens: int = 0
     in_backend: bool = False
 
     def validate(self) -> None:
@@ -96,6 +97,12 @@ class ExtendCall(AttentionCall):
     @property
     def tensors(self) -> list[Layout]:
         return [*super().tensors, self.k, self.v]
+
+    @property
+    def timing_key(self) -> str:
+        if self.draft_tokens:
+            return f"{super().timing_key}, drafts of {self.draft_tokens}"
+        return super().timing_key + ", short turn" * (self.q.shape[0] <= SHORT_TURN_TOKENS)
 
 
 def _triton_refusal(call: AttentionCall, machine: Machine) -> str | None:
@@ -134,8 +141,11 @@ def _decode_config(call: DecodeCall, machine: Machine) -> DecodeConfig:
 
 
 def _extend_config(call: ExtendCall, machine: Machine) -> ExtendConfig:
-    cache = call.v_cache
-    return extend_config(machine.hardware, call.q.width, cache.dtype.itemsize, call.suits_wide_loads, cache.width)
+    (tokens, q_heads, head), cache = call.q.shape, call.v_cache
+    sizes = head, cache.dtype.itemsize, call.suits_wide_loads, cache.width
+    if call.draft_tokens or tokens <= SHORT_TURN_TOKENS:
+        return split_extend_config(machine.hardware, call.draft_tokens * q_heads // cache.shape[1], *sizes)
+    return extend_config(machine.hardware, *sizes)
 
 
 DECODE = Op(
@@ -206,6 +216,20 @@ def _scoring(
     return Scoring(scale or 0, kernel_window(window), logit_cap, sinks, k_scale, v_scale, bool(causal))
 
 
+def tree_refusal(draft_tokens: int, window: int, causal: bool) -> str | None:
+    if not causal or draft_tokens < 1:
+        return "a tree needs causal=True, and its size as draft_tokens"
+    return f"a tree of {draft_tokens} tokens outruns the window of {window}" if 0 < window < draft_tokens else None
+
+
+def _tree(q: Tensor, mask: Tensor | None, indptr: Tensor | None, length: int, tokens: int, scoring: Scoring) -> Tree:
+    if mask is None or indptr is None or mask.dim() != 1 or mask.itemsize != 1 or mask.device != q.device:
+        raise ValueError(f"A tree needs tree_indptr, and tree_mask as 1-D booleans or bytes on {q.device}.")
+    if why := tree_refusal(tokens, scoring.window, scoring.causal):
+        raise ValueError(f"{why.capitalize()}.")
+    return Tree(mask.contiguous().view(torch.uint8), _index("tree_indptr", indptr, q, length))
+
+
 def _result(q: Tensor, values: Tensor) -> Tensor:
     return q.new_empty((*q.shape[:-1], values.shape[-1]))
 
@@ -241,20 +265,25 @@ def extend_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, qo_indptr: Tensor, kv_indptr: Tensor,
     kv_indices: Tensor, *, scale: float | None = None, route: str | None = None, window: int | None = None,
     logit_cap: float = 0.0, sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
-    causal: bool = True,
+    causal: bool = True, draft_tokens: int = 0, tree_mask: Tensor | None = None, tree_indptr: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Attention of request i's tokens, qo_indptr[i]:qo_indptr[i + 1], over its prefix and themselves.
 
     `kv_indices` lists the cached prefix only, and the cache is not written. Options are those of `decode_attention`.
     With `causal=False` a token also sees the ones after it.
+
+    `draft_tokens` says that each request has that many new tokens, and picks tiles to suit. If they form a tree,
+    tree_mask[tree_indptr[i]:tree_indptr[i + 1]] holds a row for each, whose last columns mark it and its ancestors.
     """
     run = EXTEND.select_by_name(
         route, q=layout_key(q), k_cache=layout_key(k_cache), v_cache=layout_key(v_cache), k=layout_key(k),
-        v=layout_key(v),
+        v=layout_key(v), draft_tokens=draft_tokens,
     )  # fmt: skip
     qo_indptr, kv_indices = _index("qo_indptr", qo_indptr, q), _index("kv_indices", kv_indices, q)
     kv_indptr = _index("kv_indptr", kv_indptr, q, len(qo_indptr))
     scoring = _scoring(q, scale, window, logit_cap, sinks, k_scale, v_scale, causal)
+    if tree_mask is not None or tree_indptr is not None:
+        scoring = replace(scoring, tree=_tree(q, tree_mask, tree_indptr, len(qo_indptr), draft_tokens, scoring))
     out = _result(q, v)
     if q.numel() and out.numel():
         if len(qo_indptr) < 2:

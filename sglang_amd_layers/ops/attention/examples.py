@@ -1,14 +1,15 @@
 """The calls that attention is checked and timed on, and its float64 oracle, which shares no code with the routes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...routing.examples import Arguments, Examples, Tensors
+from ...routing.examples import PREFILL_TOKENS, Arguments, Examples, Tensors
 
 # A longer window is not cut by any example, whose pool would take gigabytes.
 _LONGEST_WINDOW = 32768
@@ -79,13 +80,38 @@ def _telling(make: Tensors, arguments: Arguments) -> Arguments:
     return arguments | {"scale": scale, "k_scale": k_scale, "v_scale": 4.0}
 
 
+def _one_long_request(make: Tensors, rows: int) -> list[int]:
+    # The others have just under a quarter, so that none is a whole number of tiles.
+    return [make.context] + [make.context * 1000 // 4096] * (rows - 1)
+
+
 def _decode(make: Tensors, rows: int, **facts: Any) -> Arguments:
-    # Just under a quarter, so that no request is a whole number of tiles.
-    return _telling(make, decode_at(make, [make.context] + [make.context * 1000 // 4096] * (rows - 1), **facts))
+    return _telling(make, decode_at(make, _one_long_request(make, rows), **facts))
+
+
+def _trees(make: Tensors, tokens: int, prefixes: Sequence[int]) -> Arguments:
+    """As SGLang lays them out, with a column for each key of the prefix. Each request's tree has another shape."""
+    rows = []
+    for request, prefix in enumerate(prefixes):
+        ancestors = torch.eye(tokens, dtype=torch.uint8)
+        for node in range(1, tokens):
+            ancestors[node] |= ancestors[(node - 1) // (2 + request % 3)]
+        rows.append(F.pad(ancestors, (prefix, 0), value=1).flatten())
+    return {"tree_mask": torch.cat(rows).to(make.device), "tree_indptr": make.indptr([*map(len, rows)], torch.int64)}
+
+
+def drafts_at(make: Tensors, prefixes: Sequence[int], drafts: int, tree: bool = False, **facts: Any) -> Arguments:
+    """A step that verifies `drafts` tokens for each request."""
+    arguments = extend_at(make, [drafts] * len(prefixes), prefixes, **facts) | {"draft_tokens": drafts}
+    return arguments | (_trees(make, drafts, prefixes) if tree else {})
 
 
 def _extend(make: Tensors, rows: int, **facts: Any) -> Arguments:
-    return _telling(make, extend_at(make, [rows // 2, rows // 4, rows // 4], [0, 0, rows], **facts))
+    """`rows` counts requests that verify drafts, and otherwise tokens, of which a few are a turn in a long chat."""
+    if "drafts" in facts:
+        return _telling(make, drafts_at(make, _one_long_request(make, rows), **facts))
+    prefixes = [0, 0, rows] if 4 * rows > make.context else [2 * make.context, 0, make.context]
+    return _telling(make, extend_at(make, [rows // 2, rows // 4, rows // 4], prefixes, **facts))
 
 
 def _crowd(make: Tensors, window: int) -> list[int]:
@@ -115,6 +141,9 @@ def _decode_stress(make: Tensors, **facts: Any) -> Arguments:
 def _extend_stress(make: Tensors, **facts: Any) -> Arguments:
     window = facts.get("window", 0)
     prefixes = _crowd(make, window)
+    if "drafts" in facts:
+        # Few enough requests for the long one to be split.
+        return _with_a_loud_head(make, _telling(make, drafts_at(make, prefixes[:12] + prefixes[-1:], **facts)))
     new = [1 + index % 3 for index in range(len(prefixes))]
     # The first request's new tokens outrun the window too, where that is not too long to work out.
     new[0] = 200 + (window if window <= 2 * make.context else 0)
@@ -122,7 +151,7 @@ def _extend_stress(make: Tensors, **facts: Any) -> Arguments:
 
 
 # AITER takes none of these head sizes, so they cost no builds of its kernels.
-_OPTIONS = (
+_OPTIONS: tuple[dict[str, Any], ...] = (
     {"q_heads": 3, "kv_heads": 1, "head": 160, "window": 50, "logit_cap": 50.0, "sinks": "float32"},
     {"q_heads": 2, "kv_heads": 1, "head": 32, "kv_dtype": "float8_e4m3fnuz"},
     {"q_heads": 2, "kv_heads": 2, "head": 192, "kv_dtype": "float8_e5m2"},
@@ -164,8 +193,15 @@ def _decode_oracle(arguments: Arguments) -> Tensor:
 def _extend_oracle(arguments: Arguments) -> Tensor:
     fresh = (arguments[name].split(arguments["qo_indptr"].diff().tolist()) for name in "qkv")
     parts: list[Tensor] = []
-    for q, k, v, (keys, values) in zip(*fresh, _cached(arguments), strict=True):
-        parts += _one_request(q, torch.cat([keys, k.double()]), torch.cat([values, v.double()]), arguments)
+    for request, (q, k, v, (keys, values)) in enumerate(zip(*fresh, _cached(arguments), strict=True)):
+        # (queries, the new tokens that end in them). A node of a tree is the end of the chain of its ancestors.
+        chains: Iterable[tuple[Tensor, Tensor | slice]] = [(q, slice(None))]
+        if arguments.get("tree_mask") is not None:
+            begin, end = arguments["tree_indptr"][request : request + 2]
+            chains = zip(q.split(1), arguments["tree_mask"][begin:end].view(len(q), -1)[:, -len(q) :] != 0, strict=True)
+        for last, own in chains:
+            seen = torch.cat([keys, k[own].double()]), torch.cat([values, v[own].double()])
+            parts += _one_request(last, *seen, arguments)
     return torch.cat(parts)
 
 
@@ -174,6 +210,10 @@ DECODE_EXAMPLES = Examples(
     options=_OPTIONS,
 )  # fmt: skip
 EXTEND_EXAMPLES = Examples(
-    _extend, decode_rows=(), timed=True, oracle=_extend_oracle, stress_case=_extend_stress,
-    options=(*_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False}),
+    _extend, decode_rows=(1, 13), prefill_rows=(PREFILL_TOKENS, 128), timed=True, oracle=_extend_oracle,
+    stress_case=_extend_stress,
+    options=(
+        *_OPTIONS, {"q_heads": 2, "kv_heads": 2, "head": 80, "causal": False},
+        _OPTIONS[0] | {"head": 32, "drafts": 7, "tree": True},
+    ),
 )  # fmt: skip
