@@ -9,6 +9,7 @@ from pathlib import Path
 from .errors import UserError, suggest
 
 FLAG = "--amd-layers"
+SPECULATE_FLAG = "--speculate"
 ENABLE = "SGLANG_AMD_LAYERS"
 STOCK = "SGLANG_AMD_LAYERS_STOCK"
 PREFER = "SGLANG_AMD_LAYERS_PREFER"
@@ -16,6 +17,7 @@ STRICT = "SGLANG_AMD_LAYERS_STRICT"
 SKIP_CHECK = "SGLANG_AMD_LAYERS_SKIP_CHECK"
 SKIP_AUDIT = "SGLANG_AMD_LAYERS_SKIP_AUDIT"
 SKIP_COMPARISON = "SGLANG_AMD_LAYERS_SKIP_COMPARISON"
+SPECULATE = "SGLANG_AMD_LAYERS_SPECULATE"
 CACHE = "SGLANG_AMD_LAYERS_CACHE"
 USE_AITER = "SGLANG_USE_AITER"
 API_KEY = "SGLANG_API_KEY"
@@ -36,6 +38,7 @@ HOOKS = (
     "stand_ins",
     "linear_attention",
     "sampler",
+    "draft",
 )
 PREFERABLE = {"rms_norm": ("aiter", "flashinfer", "triton", "torch"), "linear": ("aiter", "triton", "torch")}
 

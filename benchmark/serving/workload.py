@@ -27,6 +27,15 @@ def write_dummy_model(folder: Path, fp8: bool = False, awq: bool = False, shapes
     return folder
 
 
+def write_eagle3_draft(folder: Path, shapes: Path = QWEN3_8B) -> Path:
+    """As published for Qwen3-8B: one layer of the target's sizes, and a head for 32,000 of its tokens."""
+    config = json.loads((shapes / "config.json").read_text())
+    config |= {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "dtype": "float16"}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000}))
+    return folder
+
+
 def write_conversations(path: Path, count: int) -> Path:
     """Log-normal lengths: prompts with a median of 150 tokens and a long tail, answers with a median of 120."""
     draw = random.Random(0)

@@ -6,16 +6,20 @@ sampling. Every algorithm accepts through `eagle_utils` or `dflash_utils`, so th
 
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 from ..hardware.machine import Machine
+from ..layers import sampler
 from ..layers.base import AROUND, Hook
 
 # A sort takes several times its input in scratch, and a verify step has a row for every drafted token of every request.
 _SORTED_AT_ONCE = 2**23
+_is_drawn = ContextVar("is_drawn", default=False)
 
 
 def _sample_rows(probs: Tensor, coins: Tensor) -> Tensor:
@@ -65,7 +69,29 @@ def _bind_sampler() -> None:
 
 
 def _greedy_only_if_asked(stock: Callable[..., bool], **facts: bool) -> bool:
-    return stock(**facts | {"is_hip": False})
+    return _is_drawn.get() or stock(**facts | {"is_hip": False})
+
+
+def _draw_then_walk(stock: Callable[..., Any], **call: Any) -> Any:
+    """Draws the target's token at each drafted position as plain decoding would, and accepts as if that were greedy."""
+    info, draft, spec = call["sampling_info"], call["verify_input"], get_spec()
+    is_loose = min(spec.speculative_accept_threshold_single, spec.speculative_accept_threshold_acc) < 1
+    is_special = spec.speculative_use_rejection_sampling or is_loose or call["watermark"] or call["vocab_shard"]
+    if info.facts.all_greedy or is_special or not sampler.is_ours():
+        return stock(**call)
+    from sglang.srt.speculative.eagle_utils import sampling_softmax
+
+    width = draft.draft_token_num
+    probs = sampling_softmax(call["next_token_logits"], temperatures=info.temperatures, rows_per_request=width)
+    if (tokens := sampler.draw(probs, info, draft.positions, width)) is None:
+        return stock(**call)
+    # Above every probability, so that it is the row's argmax.
+    probs.scatter_(1, tokens[:, None].long(), 2.0)
+    token = _is_drawn.set(True)
+    try:
+        return stock(**call | {"next_token_logits": probs})
+    finally:
+        _is_drawn.reset(token)
 
 
 def _top_k_in_parts(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -88,11 +114,12 @@ def _convolve_a_tree(stock: Callable[..., Tensor], x: Tensor, conv_state: Tensor
 
 
 def hooks(machine: Machine) -> list[Hook]:
-    if not machine.is_rocm:
+    if not (machine.is_rocm or machine.interpreted):
         return []
     _bind_sampler()
     return [
         Hook("sglang.srt.speculative.eagle_utils._verify_uses_greedy", AROUND, _greedy_only_if_asked),
+        Hook("sglang.srt.speculative.eagle_utils._tree_accept", AROUND, _draw_then_walk),
         Hook("sglang.kernels.ops.sampling.renorm_triton.top_k_renorm_probs_triton", AROUND, _top_k_in_parts),
         Hook("sglang.kernels.ops.mamba.causal_conv1d_triton.causal_conv1d_update", AROUND, _convolve_a_tree),
     ]

@@ -6,6 +6,7 @@ from .attention import backend, linear_attention, qk_rope
 from .base import BuiltModel
 from .moe import experts, router
 from .quantization import fp8, int_linear
+from .speculation import draft
 
 # In the order of the start-up table and of `explain`.
 OVERRIDES = (
@@ -21,6 +22,7 @@ OVERRIDES = (
     backend.OVERRIDE,
     linear_attention.OVERRIDE,
     sampler.OVERRIDE,
+    draft.OVERRIDE,
 )
 
 

@@ -13,6 +13,7 @@ from ..models.dense import sampler_sites
 from ..models.sites import Site
 from ..ops.sampling.draw import DRAW, draw_tokens
 from ..ops.sampling.penalties import penalize
+from ..settings import settings
 from .base import AROUND, LAYERS, BuiltModel, Hook, Override
 
 
@@ -23,6 +24,25 @@ def _stock_reason() -> str | None:
     return None if backend == "pytorch" else f"SGLang's {backend} sampler serves it"
 
 
+def is_ours() -> bool:
+    return "sampler" in settings().hooks and not _stock_reason()
+
+
+def draw(probs: Tensor, info: Any, positions: Tensor, rows_each: int = 1) -> Tensor | None:
+    """`info` is a `SamplingBatchInfo`, with a request for every `rows_each` rows. None leaves the call to SGLang."""
+
+    def by_row(values: Tensor) -> Tensor:
+        return values if rows_each == 1 else values[:, None].expand(-1, rows_each).flatten()
+
+    if info.sampling_seeds is None:
+        # From torch's generator, which --random-seed sets alike on every rank.
+        seeds = torch.randint(2**62, (len(probs),), device=probs.device)
+    else:
+        seeds = by_row(info.sampling_seeds)
+    limits = by_row(info.top_ks), by_row(info.top_ps), by_row(info.min_ps)
+    return draw_tokens(probs, *limits, seeds, positions, in_server=True)
+
+
 def _sample_from_probs(
     stock: Callable[..., Any], sampler: Any, probs: Tensor, info: Any, positions: Tensor, simple_sampling_case: bool
 ) -> tuple[Tensor, Any]:
@@ -30,11 +50,7 @@ def _sample_from_probs(
     if why := "a request asks for its sampling mask" if wants_mask else _stock_reason():
         DRAW.count_stock(why)
         return stock(sampler, probs, info, positions, simple_sampling_case)
-    seeds = info.sampling_seeds
-    if seeds is None:
-        # From torch's generator, which --random-seed sets alike on every rank.
-        seeds = torch.randint(2**62, (len(probs),), device=probs.device)
-    tokens = draw_tokens(probs, info.top_ks, info.top_ps, info.min_ps, seeds, positions, in_server=True)
+    tokens = draw(probs, info, positions)
     return stock(sampler, probs, info, positions, simple_sampling_case) if tokens is None else (tokens, None)
 
 

@@ -23,6 +23,7 @@ from ..hardware.environment import (
 )
 from ..hardware.libraries import how_to_get
 from ..hardware.machine import GPU_IN_USE, Machine
+from ..layers.drafting import has_our_lengths
 from ..models.config_file import read_config
 from ..models.model import Model
 from ..ops.gates import goes_to_aiter, only_aiter_refusal
@@ -32,9 +33,9 @@ from ..preflight.description import Description, Request, refused
 from ..preflight.memory import as_flags
 from ..routing.op import Findings, adopt
 from ..server import defaults
-from ..settings import HOOKS, STOCK, settings
+from ..settings import HOOKS, SPECULATE, STOCK, settings, switch
 from ..stand_ins import cpu
-from . import comparing, early, gpus, warm_up
+from . import comparing, early, gpus, speculate, warm_up
 from .stopping import stop_on_failure
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,10 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
     if machine.needs_stand_ins and args.enable_hierarchical_cache:
         fix = how_to_get("sgl_kernel", machine.target)
         yield f"--enable-hierarchical-cache needs sgl_kernel, which is missing here. {fix}"
-    if machine.device_name and (args.speculative_algorithm or "").upper() == "NGRAM" and not find_ninja():
+    if args.speculative_algorithm and not (machine.hardware.is_gpu or machine.interpreted):
+        yield "On a CPU, speculation runs only under Triton's interpreter. Set TRITON_INTERPRET=1, or leave it out."
+    has_sglangs_ngrams = (args.speculative_algorithm or "").upper() == "NGRAM" and not has_our_lengths(args)
+    if machine.device_name and has_sglangs_ngrams and not find_ninja():
         yield f"SGLang builds its n-gram matcher with ninja, which is missing here. {GET_NINJA}"
     if machine.device_name and torch.cuda.is_available() and (why := gpus.refusal(args)):
         yield why
@@ -203,6 +207,8 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     args = resolving_view(server_args)
     with stop_on_failure(), _on_the_first_gpu(args):
         machine = Machine.detect()
+        if switch(SPECULATE):
+            declare_resolution(server_args, __package__, **speculate.as_arguments(args, machine))
         description = _describe_or_refuse(server_args, machine)
         model = description.model
         plan.hand_down(follow(_checked_findings(args, machine, model), args))

@@ -43,9 +43,8 @@ def prepare_process() -> str | None:
     if (ninja := find_ninja()) and (folder := str(Path(ninja).parent)) not in os.get_exec_path():
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
     if not torch.cuda.is_available():
-        if Machine.detect().hardware.is_gpu:
-            return "sglang_amd_layers.plugin.dry_run.absent_gpu:AbsentGpuPlatform"
-        return None if switch("SGLANG_USE_CPU_ENGINE") else "sglang_amd_layers.stand_ins.cpu:CpuPlatform"
+        is_sglangs = switch("SGLANG_USE_CPU_ENGINE") and not Machine.detect().hardware.is_gpu
+        return None if is_sglangs else "sglang_amd_layers.stand_ins.cpu:CpuPlatform"
     gpus.enter_first()
     if torch.version.hip:
         decide_on_aiter()

@@ -4,7 +4,7 @@ import json
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from ..layers.base import AFTER, AROUND, REPLACE, Hook
 from ..routing.op import adopt
 from ..settings import DESCRIBING, settings
 from ..stand_ins import cpu, toolchain
-from . import arguments, gpus, metrics, prefill_graphs, warm_up
+from . import arguments, gpus, metrics, prefill_graphs, speculate, warm_up
 from .guard import guard
 
 
@@ -45,7 +45,7 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
 
 
-def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+def _build(stock: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
     from ..fixes import kv_cache, whole_images
     from ..fixes.architectures import modules
@@ -54,9 +54,12 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     from ..layers.checkpoint import loading as checkpoint
     from ..layers.moe.scaling import scale_once
     from ..layers.registry import OVERRIDES
+    from ..layers.speculation.draft import without_tables
     from ..layers.stock_gemms import split_at_the_limit
     from . import report
 
+    with without_tables(model_config):
+        model = stock(model_config, *args, **kwargs)
     modules.mend(model, model_config)
     whole_images.note(model)
     scale_once(model, Machine.detect())
@@ -71,27 +74,31 @@ def _after_building(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
             override.adapt(model, Machine.detect())
     report.refuse_before_loading(model, model_config, *args, **kwargs)
     checkpoint.expect(model, model_config, *args, **kwargs)
+    return model
 
 
 def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..fixes import kv_cache, speculation, whole_images
     from ..layers.checkpoint import loading as checkpoint
+    from ..layers.speculation import workers
     from . import replay, report
 
     yield from model_hooks(machine)
     yield from models.HOOKS
     yield from (*models.ROCM_HOOKS, warm_up.NO_SMALL_COPY) if machine.is_rocm else ()
     yield from speculation.hooks(machine)
+    yield from workers.hooks(machine)
     yield from prefill_graphs.hooks(machine)
     yield from replay.hooks(machine)
     yield from whole_images.HOOKS
     yield from kv_cache.HOOKS
     yield from checkpoint.HOOKS
-    yield Hook("sglang.srt.model_loader.loader._initialize_model", AFTER, _after_building)
+    yield Hook("sglang.srt.model_loader.loader._initialize_model", AROUND, _build)
     yield Hook("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", AFTER, report.announce)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.get_internal_state", AFTER, report.add_routes)
     yield Hook("sglang.srt.managers.scheduler.Scheduler.init_metrics_reporter", AFTER, metrics.export)
     if not machine.hardware.is_gpu:
+        cpu.speculate_in_triton()
         yield from cpu.HOOKS
     elif machine.target.is_amd and toolchain.no_jit(machine):
         yield from toolchain.HOOKS
@@ -119,7 +126,7 @@ def _read_config(cls: Any, json_file: str) -> Any:
 def install() -> None:
     machine = Machine.detect()
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
-    hooks += [configs.HOOK, lengths.HOOK]
+    hooks += [configs.HOOK, lengths.HOOK, *speculate.HOOKS]
     register_resolution_hook("handle_model_specific_adjustments")(arguments.let_lfm2_have_triton)
     register_resolution_hook("handle_cuda_graph_config")(prefill_graphs.choose)
     if not os.environ.get(DESCRIBING):

@@ -1,5 +1,6 @@
 """Whether a model fits a GPU, the budget under which it does, and what would if it does not."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,12 @@ _LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
 _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
 # SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
 _FEWEST_STATES = 6
+# (prefill chunk, requests at once) for a hybrid that is short of room. It then keeps only those requests' states.
+_HYBRID_STEPS = ((1024, 2), (1024, 1), (512, 1))
+# For each token that a step verifies: its logits in 16 bits, and twice in float32.
+_VERIFY_BYTES = 10
+# Each length of draft has graphs of its own, for the target and the draft. Their activations share one pool.
+_DRAFT_GRAPH_BYTES = 48 * 2**20
 # What users look for -> bytes per weight, with its scales.
 _FORMATS = {"an FP8 checkpoint": 1.0, "a 4-bit checkpoint (AWQ or GPTQ)": 0.52}
 
@@ -58,6 +65,10 @@ class Needs:
     """What the prefill graphs keep for themselves."""
     may_drop_graphs: bool = False
     """Whether they are there by default, and not because the user asked."""
+    draft_bytes: float = 0
+    """The part of `weight_bytes` that is a draft model's."""
+    draft_widths: Sequence[int] = ()
+    """Under speculation, the tokens that a step may verify for each request."""
 
 
 class Given(NamedTuple):
@@ -68,6 +79,8 @@ class Given(NamedTuple):
     graph_batch: int | None = None
     requests: int | None = None
     tokens: int | None = None
+    states: Any = None
+    """Any flag that sizes a hybrid's pool of states."""
 
 
 class Fit(NamedTuple):
@@ -94,18 +107,30 @@ def graph_bytes(sizes: Sequence[int], token_bytes: float, hidden_bytes: int, cop
     return _GRAPH_SLACK * max(sizes) * token_bytes + copy_bytes + sum(sizes) * hidden_bytes if sizes else 0
 
 
+def _speculation_bytes(needs: Needs, requests: int) -> float:
+    if not needs.draft_widths:
+        return 0
+    width = statistics.median_high(needs.draft_widths)
+    rows = width * (needs.vocab * _VERIFY_BYTES + _GRAPH_SLACK * needs.token_bytes)
+    # The target and each of the draft's passes list a request's slots for themselves, at each length.
+    tables = 8 * needs.context * sum(min(width, one) + 1 for one in needs.draft_widths)
+    return requests * (rows + tables) + _DRAFT_GRAPH_BYTES * len(needs.draft_widths)
+
+
 def reserve_bytes(needs: Needs, chunk: int, requests: int) -> float:
     """What a server takes beside its weights and KV pool, at a full prefill chunk and a full batch."""
     prefill = max(chunk * needs.token_bytes, min(chunk, _LOGPROB_ROWS) * needs.vocab * _LOGPROB_BYTES)
     batch = requests * (needs.vocab * _SAMPLING_BYTES + needs.context * _SLOT_TABLE_BYTES)
-    return _RUNTIME_BYTES + needs.passing_bytes + prefill + batch
+    return _RUNTIME_BYTES + needs.passing_bytes + prefill + batch + _speculation_bytes(needs, requests)
 
 
 def _steps(needs: Needs, given: Given) -> Iterator[tuple[dict[str, Any], float]]:
     """The arguments that each step sets, which are never those that the user has, and the reserve that it needs."""
-    for chunk, batch in _STEPS:
+    has_states = needs.state_bytes and not given.states
+    for chunk, batch in (*_STEPS, *(_HYBRID_STEPS if has_states else ())):
         requests = given.requests or max(batch, given.graph_batch or 0)
         budget = {
+            "max_mamba_cache_size": (_FEWEST_STATES - 1) * batch if (chunk, batch) in _HYBRID_STEPS else None,
             "chunked_prefill_size": None if given.chunk else chunk,
             "cuda_graph_max_bs_decode": None if given.graph_batch else min(batch, requests),
             "max_running_requests": None if given.requests else requests,
@@ -128,7 +153,9 @@ def _best_budget(
         suited = next((budget for budget, reserve in steps if reserve <= slack), steps[-1][0])
         budget = {} if slack >= 2 * steps[0][1] else suited
         return budget, tokens_under(budget)
-    enough = min(ENOUGH_TOKENS, needs.context, given.tokens or ENOUGH_TOKENS)
+    # A hybrid's tokens take a quarter of the room, so more are sought.
+    enough = ENOUGH_TOKENS * (2 if needs.state_bytes else 1)
+    enough = min(enough, needs.context, given.tokens or enough)
     best: tuple[dict[str, Any], int] = {}, tokens_under({})
     for budget, reserve in steps:
         if best[1] < enough and needs.weight_bytes + reserve < free_bytes:

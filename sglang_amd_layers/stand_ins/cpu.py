@@ -1,6 +1,7 @@
 """Lets SGLang serve on a plain CPU, where stock needs sgl_kernel or vLLM. For trying and testing the plugin."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -29,6 +30,13 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def get_torch_profiler_activity(self) -> Any:
         return torch.profiler.ProfilerActivity.CPU
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        """Under Triton's interpreter. Without it, the launcher refuses."""
+        return True
+
+    def supports_speculative_draft_attention_backend(self, *args: str, **kwargs: str) -> bool:
+        return True
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         """So that a hybrid model gets as far as being built, and is then refused by name."""
@@ -89,6 +97,12 @@ def any_rope(stock: Callable[..., Any], *args: Any) -> Any:
 def add_gated(hidden_states: Tensor, gate_weight: Tensor, shared_output: Tensor, final_hidden_states: Tensor) -> None:
     """Adds Qwen's shared expert, for which SGLang has only a Triton kernel."""
     final_hidden_states += (hidden_states @ gate_weight).sigmoid()[:, None] * shared_output
+
+
+def speculate_in_triton() -> None:
+    """SGLang picks the Triton forms of its tree and slot kernels on Intel GPUs. The interpreter can run them."""
+    for module in ("spec_tree", "cache_locs"):
+        vars(import_module(f"sglang.kernels.ops.speculative.{module}"))["_is_xpu"] = True
 
 
 def needs_sglangs_attention(model: Model) -> bool:

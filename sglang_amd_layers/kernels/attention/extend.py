@@ -15,6 +15,8 @@ from .softmax import Scoring, as_slots, attend, normalise, scaled, start_softmax
 from .splits import MOST_REQUESTS, _merge_splits, items_of, plan_splits
 
 SEARCH_WIDTH = tl.constexpr(256)
+# A token's ancestors are the bits of one word. Loading a tile of the mask instead would spill on RDNA3 and CDNA.
+MOST_TREE_TOKENS = 32
 
 
 @triton.jit
@@ -33,12 +35,14 @@ def _find_block(
 
 
 @triton.jit
-def _depths(tree_rows: tl.tensor, new: tl.tensor) -> tl.tensor:
-    """How many ancestors each row's token has."""
-    depths = tl.full(tree_rows.shape, -1, tl.int32)
+def _lineage(tree_rows: tl.tensor, new: tl.tensor) -> tl.tuple:
+    """For each row's token: a bit for itself and for each of its ancestors, and how many ancestors it has."""
+    bits, depths = tl.zeros(tree_rows.shape, tl.int32), tl.full(tree_rows.shape, -1, tl.int32)
     for column in tl.range(0, new, num_stages=1):
-        depths += (tl.load(tree_rows + column) != 0).to(tl.int32)
-    return depths
+        is_set = (tl.load(tree_rows + column) != 0).to(tl.int32)
+        bits |= is_set << column
+        depths += is_set
+    return bits, depths
 
 
 @triton.jit(
@@ -93,14 +97,10 @@ def _extend(
         # Every token sees what the last one does.
         first_token, end_token = new - 1, new
     if tree is not None:
-        tree_end = tl.load(tree_indptr + request + 1)
-        tree_width = (tree_end - tl.load(tree_indptr + request)).to(tl.int32) // new
-        # From the last row's last columns, the other rows lie back.
-        tree += tree_end - new
-        tree_rows = (tokens + 1 - new) * tree_width
+        tree_begin = tl.load(tree_indptr + request)
+        tree_width = (tl.load(tree_indptr + request + 1) - tree_begin).to(tl.int32) // new
+        lineage, depths = _lineage(tree + (tree_begin + tree_width - new) + tokens * tree_width, new)
         first_token = 0
-        if WINDOW:
-            depths = _depths(tree + tree_rows, new)
 
     prefix_end = tl.load(kv_indptr + request + 1).to(tl.int32)
     prefix_begin = tl.load(kv_indptr + request).to(tl.int32)
@@ -152,8 +152,7 @@ def _extend(
         positions = start + tl.arange(0, BLOCK_KV)
         at = tl.minimum(positions, end_token - 1).to(tl.int64)
         if tree is not None:
-            is_ancestor = tl.load(tree + (tree_rows[:, None] + tl.minimum(positions, new - 1)[None, :])) != 0
-            visible = is_ancestor & (positions[None, :] <= tokens[:, None])
+            visible = (lineage[:, None] & tl.where(positions < new, 1 << positions, 0)[None, :]) != 0
         elif WINDOW:
             visible = (tokens[:, None] - positions[None, :]).to(tl.uint32) < WINDOW
         elif CAUSAL:

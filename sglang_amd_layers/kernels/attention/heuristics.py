@@ -244,6 +244,9 @@ def split_extend_config(
 ) -> SplitExtendConfig:
     """`rows` are a request's (token, query head) pairs for one KV head. 0 where requests differ in that."""
     extend = extend_config(hardware, head, cache_bytes, aligned, value_head)
+    if hardware.is_amd and _generation(hardware) == "portable" and head <= 64:
+        # With a window and sinks, four waves have no registers left for a split's bounds.
+        extend = replace(extend, warps=8, block_kv=32)
     block_m = min(extend.block_m, max(16, next_power_of_2(rows))) if rows else extend.block_m
     if not hardware.is_gpu:
         return SplitExtendConfig(**_tiles_of(extend), block_m=block_m, programs=16, merge=MergeConfig(4, 128))

@@ -8,9 +8,14 @@ from .softmax import NO_SCORE
 
 @triton.jit
 def merged(
-    partials: tl.tensor, partial_lse: tl.tensor,  # [pieces, HEAD] and [pieces], of which every STEP-th is this query's
-    first: tl.tensor, count: tl.tensor, columns: tl.tensor,
-    STEP: tl.constexpr, HEAD: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    partials: tl.tensor,
+    partial_lse: tl.tensor,  # [pieces, HEAD] and [pieces], of which every STEP-th is this query's
+    first: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    STEP: tl.constexpr,
+    HEAD: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
 ) -> tl.tensor:
     row_max = NO_SCORE
     row_sum = 0.0

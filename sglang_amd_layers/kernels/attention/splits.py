@@ -23,8 +23,14 @@ def _lengths(indptr: tl.tensor, batch: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def plan_splits(
-    qo_indptr: tl.tensor, kv_indptr: tl.tensor, batch: tl.tensor, budget: tl.tensor, WINDOW: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_KV: tl.constexpr,
+    qo_indptr: tl.tensor,
+    kv_indptr: tl.tensor,
+    batch: tl.tensor,
+    budget: tl.tensor,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_KV: tl.constexpr,
 ) -> tl.tuple:
     """For each request: the end of its tokens, the end of its items, and the splits of each of its blocks.
 
@@ -50,11 +56,20 @@ def items_of(request: tl.tensor, item_ends: tl.tensor, splits: tl.tensor) -> tl.
 
 @triton.jit(do_not_specialize=["batch", "budget"], do_not_specialize_on_alignment=["qo_indptr", "kv_indptr"])
 def _merge_splits(
-    partials: tl.tensor, partial_lse: tl.tensor,  # [items, KV_HEADS, BLOCK_M, HEAD], and the same without HEAD
-    qo_indptr: tl.tensor, kv_indptr: tl.tensor,  # [batch + 1]
+    partials: tl.tensor,
+    partial_lse: tl.tensor,  # [items, KV_HEADS, BLOCK_M, HEAD], and the same without HEAD
+    qo_indptr: tl.tensor,
+    kv_indptr: tl.tensor,  # [batch + 1]
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP, HEAD]
-    batch: tl.tensor, budget: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_DV: tl.constexpr,
+    batch: tl.tensor,
+    budget: tl.tensor,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_KV: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
 ) -> None:
     """One wave for a part of one token's head, so that no reduction waits at a barrier."""

@@ -9,17 +9,17 @@ from sglang.srt.layers.attention import triton_backend
 from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_full_prefill_graph
-from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor
 
-from ...kernels.attention.softmax import Scoring
+from ...kernels.attention.softmax import Scoring, Tree
 from ...models.sites import DECODE_PHASE, PREFILL_PHASE, Site
-from ...ops.attention.attention import DECODE, EXTEND, IN_BACKEND, kernel_window
+from ...ops.attention.attention import DECODE, EXTEND, IN_BACKEND, kernel_window, tree_refusal
 from ...routing.op import Op, hand_over
 from ...utils.layout import FP8_DTYPES, dtype_name, layout_key
 from ..base import AFTER, AROUND, LAYERS, REPLACE, BuiltModel, Hook, Override
 from ..binder import Binder
-from . import aiter_backend, vision
+from . import aiter_backend, drafts, vision
 from .decode_windows import short_windows
 from .qk_rope import head_facts
 
@@ -27,13 +27,13 @@ from .qk_rope import head_facts
 _DECODE_READS = ("q", "k_buffer", "v_buffer", "o", "kv_indptr", "kv_indices", "sm_scale", "k_scale", "v_scale")
 _EXTEND_READS = (
     "q_extend", "k_extend", "v_extend", "o_extend", "k_buffer", "v_buffer", "qo_indptr", "kv_indptr", "kv_indices",
-    "custom_mask", "is_causal", "sm_scale", "k_scale", "v_scale", "sliding_window_size",
+    "custom_mask", "is_causal", "sm_scale", "k_scale", "v_scale", "sliding_window_size", "mask_indptr",
 )  # fmt: skip
 _SCORING = ("logit_cap", "sinks")
 # With those that only steer how stock's kernels are scheduled. A call that sets any other goes to stock.
 _HANDLED = frozenset({
     *_DECODE_READS, *_EXTEND_READS, *_SCORING, "attn_logits", "attn_lse", "num_kv_splits", "max_kv_splits",
-    "mask_indptr", "max_len_extend", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp", "lean_Lp",
+    "max_len_extend", "window_kv_offsets", "page_size", "use_pdl", "enable_lean", "lean_Mp", "lean_Lp",
     "lean_Op", "lean_locks", "uneven_batch", "extend_seq_lens_cpu", "bf16_dot", "has_mla",
 })  # fmt: skip
 
@@ -67,6 +67,8 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     window_lengths: Mapping[str, int]
     decode_attention_fwd: Any
     extend_attention_fwd: Any
+    max_kv_len: int
+    _verify_mask: Any
 
     def __init__(self, model_runner: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(model_runner, *args, **kwargs)
@@ -77,6 +79,15 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         self.decode_attention_fwd = torch.compiler.disable(self._decode)
         self.extend_attention_fwd = torch.compiler.disable(self._extend)
         self._short_windows = short_windows(self, TritonAttnBackend.__bases__[0], model_runner.model)
+        self._mode: Any = None
+        # A chain's mask is the causal one, so it is neither built in full nor read.
+        self._has_chains = not self.stock_reason and drafts.are_chains()
+        if self._has_chains:
+            self._verify_mask = drafts.unread_mask(self)
+        if not self.stock_reason:
+            # Of SGLang's seams for a verify step, this one comes first and leaves the keys where they lie.
+            self.use_verify_shared_kv, self.use_verify_gfx115 = True, False
+            self.verify_shared_kv_fwd = torch.compiler.disable(self._verify)
 
     def _decode(self, *args: Any, **kwargs: Any) -> None:
         given, read = self._decode_binder.bind(args, kwargs)
@@ -96,7 +107,11 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     def _extend(self, *args: Any, **kwargs: Any) -> None:
         given, read = self._extend_binder.bind(args, kwargs)
         q, k, v, out, keys, values, qo_indptr, kv_indptr, indices, mask, causal, *scoring = read
-        scale, k_scale, v_scale, earlier_keys, cap, sinks = scoring
+        scale, k_scale, v_scale, earlier_keys, mask_indptr, cap, sinks = scoring
+        # SGLang's window counts the keys before the query, and is -1 when there is none.
+        window, draft_tokens, tree = kernel_window(earlier_keys + 1), self._draft_tokens(), None
+        if mask is not None and drafts.are_trees() and not tree_refusal(draft_tokens, window, causal):
+            mask, tree = None, Tree(mask.view(torch.uint8), mask_indptr)
         if is_in_full_prefill_graph():
             # No kernel writes the rows that pad a graph, and stock's must not size its grid by the captured lengths.
             out.zero_()
@@ -113,22 +128,44 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         why = self.stock_reason or _unsupported(q.dtype, keys, values, given | others) or _unsupported_output(q, out)
         if why or len(k) != len(q):
             EXTEND.count_stock(why or "k has other rows than q")
-            if mask is not None:
-                # The mask hides later tokens itself. Told to as well, stock's kernel stops at the end of each block of
-                # queries, and a token of a Gemma image then misses the rest of that image.
-                given["is_causal"] = False
-            return self._stock_extend(**given)
+            return self._hand_extend_over(given)
         run = EXTEND.select_by_name(
             q=layout_key(q), k_cache=layout_key(keys), v_cache=layout_key(values), k=layout_key(k), v=layout_key(v),
-            in_backend=True,
+            draft_tokens=draft_tokens, in_backend=True,
         )  # fmt: skip
         if run is hand_over:
-            return self._stock_extend(**given)
+            return self._hand_extend_over(given)
         if len(q):
-            # SGLang's window counts the keys before the query, and is -1 when there is none.
-            window, scale = kernel_window(earlier_keys + 1), scale or q.shape[-1] ** -0.5
-            scores = Scoring(scale, window, cap or 0.0, sinks, k_scale, v_scale, causal)
+            scores = Scoring(scale or q.shape[-1] ** -0.5, window, cap or 0.0, sinks, k_scale, v_scale, causal, tree)
             run(q, k, v, keys, values, qo_indptr, kv_indptr, indices, scores, out)
+
+    def _hand_extend_over(self, given: dict[str, Any]) -> None:
+        if given["custom_mask"] is not None:
+            # The mask hides later tokens itself. Told to as well, stock's kernel stops at the end of each block of
+            # queries, and a token of a Gemma image then misses the rest of that image.
+            given["is_causal"] = False
+        self._stock_extend(**given)
+
+    def _verify(self, *args: Any, max_bs: int, **kwargs: Any) -> bool:
+        self._extend(*args, **kwargs)
+        return True
+
+    def _draft_tokens(self) -> int:
+        """Each request's new tokens in a step that verifies drafts or has the draft catch up. Otherwise 0."""
+        return self.forward_metadata.max_extend_len if self._mode and drafts.is_their_step(self._mode) else 0
+
+    def _custom_mask_for_layer(self, layer: Any) -> tuple[Any, Any]:
+        return (None, None) if self._has_chains and self._draft_tokens() else super()._custom_mask_for_layer(layer)
+
+    def _update_target_verify_buffers(
+        self, plan: Any, bs: int, seq_lens: Tensor, spec_info: Any, req_pool_indices: Tensor
+    ) -> None:
+        if not self._has_chains or self.verify_reads_window_kv_only:
+            return super()._update_target_verify_buffers(plan, bs, seq_lens, spec_info, req_pool_indices)
+        width = self._target_verify_num_tokens_per_req(spec_info)
+        torch.arange(0, (bs + 1) * width, width, out=self.qo_indptr[: bs + 1])
+        self._fill_kv_indptr_and_indices(plan, bs, seq_lens, req_pool_indices, self.cuda_graph_kv_indices)
+        self._window_rails(plan, bs, seq_lens[:bs], req_pool_indices, with_offsets=True, graph=True)
 
     @contextmanager
     def _one_key_more(self, windows: Collection[str]) -> Iterator[None]:
@@ -139,15 +176,26 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         finally:
             self.window_lengths = before
 
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        self._mode = forward_batch.forward_mode
+        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
+        self._mode = forward_batch.forward_mode
         if not forward_batch.forward_mode.is_decode_or_idle():
             return super().init_forward_metadata(forward_batch)
         with self._one_key_more(self._short_windows.eager):
             super().init_forward_metadata(forward_batch)
 
-    def init_cuda_graph_state(self, *args: Any, **kwargs: Any) -> None:
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int, *args: Any, **kwargs: Any) -> None:
+        context, mask = self.max_kv_len, self._verify_mask
+        if self._has_chains:
+            # SGLang makes room for a context's slots for each drafted token, though a request's tokens share theirs.
+            self.max_kv_len = -(-context * max_bs // max_num_tokens)
         with self._one_key_more(self._short_windows.graph):
-            super().init_cuda_graph_state(*args, **kwargs)
+            super().init_cuda_graph_state(max_bs, max_num_tokens, *args, **kwargs)
+        if self._has_chains:
+            self.max_kv_len, self._verify_mask = context, mask
 
     def _update_decode_kv_buffers(self, *args: Any, **kwargs: Any) -> Any:
         with self._one_key_more(self._short_windows.graph):
@@ -214,9 +262,11 @@ def sites(built: BuiltModel) -> Iterator[Site]:
                 name, op.name, own, stock=_layer_reason(layer, built, phase), conditions=IN_BACKEND[op.name],
                 phases=(phase,), optional=layer.attn_type.name == "DECODER_BIDIRECTIONAL",
             )  # fmt: skip
+            if op is EXTEND and layer.attn_type.name == "DECODER" and named.name != "attn_mha":
+                yield from drafts.sites(name, own, _layer_reason(layer, built, phase), built)
     yield from vision.sites(built)
     masked = {
-        "verifying a draft": get_spec().speculative_algorithm,
+        "verifying this draft": drafts.are_masked_otherwise(),
         "an image prompt": hasattr(built.model, "prepare_attn_masks"),
         "bidirectional attention": any(named.module.attn_type.name == "DECODER_BIDIRECTIONAL" for named in layers),
     }

@@ -17,6 +17,7 @@ from ...kernels.norm import NormForm
 from ...ops.attention.rope import qk_rope, stock_qk_rope_reason
 from ..base import model_class
 from ..norm_forms import eps_of, form_of, stock_option
+from .drafts import is_their_step
 
 # A class of SGLang's -> its method that does what `attend` does, and no more. Read it before adding one here.
 BLOCKS = {
@@ -74,7 +75,8 @@ def _table_of_this_step(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 def _pool_to_write(layer: Any, k: Tensor, forward_batch: Any) -> dict[str, Any]:
     """Empty where the backend is to write the keys and values itself."""
     backend = getattr(get_attn_backend(), "full_attn_backend", get_attn_backend())
-    if not forward_batch.forward_mode.is_decode() or not isinstance(backend, triton_backend.TritonAttnBackend):
+    mode = forward_batch.forward_mode
+    if not (mode.is_decode() or is_their_step(mode)) or not isinstance(backend, triton_backend.TritonAttnBackend):
         return {}
     target = triton_backend_hip.fused_kv_write_buffers(backend, layer.attn, forward_batch)
     if target is None or target[0].dtype != k.dtype or len(target[2]) != len(k):

@@ -12,6 +12,7 @@ from ...errors import UserError, one_line
 from ...hardware.machine import Machine
 from ...settings import settings
 from ..base import AROUND, LAYERS, Hook
+from ..drafting import building_a_draft, has_cheap_draft
 from ..quantization.int_weights import int_scheme
 from . import names
 from .files import headers_of
@@ -57,9 +58,11 @@ def stored_layers(config: Any, path: str) -> list[str]:
     return headers.layers_of(path, config.packed_modules_mapping or {}) if headers else []
 
 
-def _draft_shares_the_head() -> bool:
-    """It takes the head's `weight` for its own, and multiplies by it as if it were in 16 bits."""
-    return get_spec().speculative_algorithm not in (None, "NGRAM", "STANDALONE")
+def _head_must_be_wide(layer: Any) -> bool:
+    """Most drafts take the head's `weight` for their own, and multiply by it as if it were in 16 bits."""
+    if get_spec().speculative_algorithm in (None, "NGRAM", "STANDALONE"):
+        return False
+    return building_a_draft.get() or not (has_cheap_draft() and int_scheme(layer))
 
 
 def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
@@ -72,13 +75,16 @@ def _method(stock: Callable[..., Any], config: Any, layer: Any, prefix: str) -> 
     parts = layer.stored_layers or names.parts_of(path, config.packed_modules_mapping or {})
     try:
         first, *others = (stored_format(config, name, is_head) for name in parts)
-        if first is None or any(other != first for other in others) or (is_head and _draft_shares_the_head()):
+        if first is None or any(other != first for other in others):
             return None if is_head else unquant.UnquantizedLinearMethod()
         method = formats.method(first, layer)
     except (NotImplementedError, ValueError, ImportError) as error:
         raise UserError(f"SGLang has no kernel here for {parts[0]} ({one_line(error)}). {INSTEAD}") from error
-    if (scheme := int_scheme(layer)) and ".shared_experts." in path:
-        # GLM asks for the dtype of their `weight`, whatever the format calls its codes.
+    if is_head and _head_must_be_wide(layer):
+        layer.scheme = None
+        return None
+    if (scheme := int_scheme(layer)) and (".shared_experts." in path or (is_head and has_cheap_draft())):
+        # GLM asks for the dtype of their `weight`, and a draft for the head's, whatever the format calls its codes.
         scheme.is_also_weight = True
     return method
 

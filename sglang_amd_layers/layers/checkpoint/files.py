@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
+from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 from ...errors import UserError, one_line
@@ -74,6 +75,12 @@ def _without_downloading(model: str, revision: str | None, load_config: Any) -> 
     except UserError:
         cached = {}  # A download that is not finished yet.
     return cached or _on_the_hub(model, revision)
+
+
+def tensor_names(model: str, revision: str | None, download_dir: str | None) -> list[str]:
+    """Without downloading any weights. Empty if they are out of reach, or not in safetensors."""
+    read = _on_disk if Path(model).is_dir() else _without_downloading
+    return list(read(model, revision, LoadConfig(download_dir=download_dir)))
 
 
 def _draft_names(config: Any, tensors: dict[str, Header]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ...hardware.machine import Machine
 from ...kernels.attention import reference
 from ...kernels.attention.configs import DecodeConfig, ExtendConfig
 from ...kernels.attention.decode import launch_decode
-from ...kernels.attention.extend import launch_extend
+from ...kernels.attention.extend import MOST_TREE_TOKENS, launch_extend
 from ...kernels.attention.heuristics import SHORT_TURN_TOKENS, decode_config, extend_config, split_extend_config
 from ...kernels.attention.softmax import Scoring, Tree
 from ...routing.op import Call, Op, Route, hand_over
@@ -217,16 +217,17 @@ def _scoring(
 
 
 def tree_refusal(draft_tokens: int, window: int, causal: bool) -> str | None:
-    if not causal or draft_tokens < 1:
-        return "a tree needs causal=True, and its size as draft_tokens"
-    return f"a tree of {draft_tokens} tokens outruns the window of {window}" if 0 < window < draft_tokens else None
+    most = min(MOST_TREE_TOKENS, window or MOST_TREE_TOKENS)
+    if causal and 1 <= draft_tokens <= most:
+        return None
+    return f"a tree must be causal, with draft_tokens from 1 to {MOST_TREE_TOKENS} and within the window"
 
 
 def _tree(q: Tensor, mask: Tensor | None, indptr: Tensor | None, length: int, tokens: int, scoring: Scoring) -> Tree:
     if mask is None or indptr is None or mask.dim() != 1 or mask.itemsize != 1 or mask.device != q.device:
         raise ValueError(f"A tree needs tree_indptr, and tree_mask as 1-D booleans or bytes on {q.device}.")
     if why := tree_refusal(tokens, scoring.window, scoring.causal):
-        raise ValueError(f"{why.capitalize()}.")
+        raise ValueError(f"This tree cannot be verified: {why}.")
     return Tree(mask.contiguous().view(torch.uint8), _index("tree_indptr", indptr, q, length))
 
 

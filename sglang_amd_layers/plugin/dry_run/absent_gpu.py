@@ -2,11 +2,11 @@
 
 import os
 from importlib import import_module
+from types import SimpleNamespace
 
 import torch
 
 from ...hardware.machine import Machine
-from ...stand_ins.cpu import CpuPlatform
 
 _CONFIG = "sglang.srt.configs.model_config"
 _QUANTIZATION = "sglang.srt.layers.quantization"
@@ -19,16 +19,6 @@ _ROCM_ANSWERS: dict[str, dict[str, object]] = {
 }
 
 
-class AbsentGpuPlatform(CpuPlatform):
-    """Allows what SGLang allows on any GPU."""
-
-    def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return True
-
-    def supports_speculative_draft_attention_backend(self, *args: str, **kwargs: str) -> bool:
-        return True
-
-
 def answer_for(machine: Machine) -> None:
     """Makes SGLang choose each layer's scheme as it would there. `layers.schemes` then judges the choice."""
     os.environ["SGLANG_ROPE_CACHE_FP32"] = "1"
@@ -38,6 +28,9 @@ def answer_for(machine: Machine) -> None:
     # No AMD GPU is below the compute capability that a scheme asks for, whatever it can really run.
     for config in (quantization.CompressedTensorsConfig, quantization.QuarkConfig):
         config._check_scheme_supported = lambda *args, **kwargs: True
+    # It sizes the states that a hybrid keeps to verify a draft by whether it is on a GPU.
+    on_a_gpu = SimpleNamespace(is_cuda=not machine.target.is_amd, is_hip=machine.target.is_amd)
+    vars(import_module("sglang.srt.mem_cache.kv_cache_configurator"))["get_platform"] = lambda: on_a_gpu
     if machine.target.is_amd:
         quantization.QUANTIZATION_METHODS["gptq"] = quantization.GPTQConfig
         for module, answers in _ROCM_ANSWERS.items():

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
@@ -28,15 +29,17 @@ from ...layers.base import BuiltModel
 from ...layers.registry import sites_of
 from ...models.config_file import read_config
 from ...models.model import FALLBACK_SHAPES, Model, ModelShapes
+from ...models.sites import Site
 from ...preflight import memory
 from ...preflight.comparison import with_agreement, with_what_is_known
 from ...preflight.description import BAD_FLAGS, Description, FlagError, Request, Verdict, refused
 from ...server.defaults import asked_backends
+from ...settings import SPECULATE, SPECULATE_FLAG, switch
 from ...stand_ins import interpreting
 from ...utils.layout import dtype_name
-from .. import arguments, hooks
+from .. import arguments, hooks, speculate
 from . import absent_gpu, sizing
-from .meta import build, lacks_its_tower
+from .meta import build, build_draft, lacks_its_tower
 from .needs import has_huge_pool, needs_of
 
 
@@ -139,9 +142,9 @@ def _cache_notice(given: Any, built: BuiltModel) -> list[str]:
     return []
 
 
-def _judge(request: Request, given: Any, built: BuiltModel, model: Model) -> Description:
+def _judge(request: Request, given: Any, built: BuiltModel, draft: BuiltModel | None, model: Model) -> Description:
     machine = request.machine
-    needs = needs_of(built, model, given)
+    needs = needs_of(built, draft, model, given)
     weights_gib = memory.gib(needs.weight_bytes)
     if cause := next(arguments.refusals(given, machine, model), None):
         return refused(cause, weights_gib=weights_gib)
@@ -151,6 +154,8 @@ def _judge(request: Request, given: Any, built: BuiltModel, model: Model) -> Des
     # Of a model that cannot start, only the shortfall is told. Advice on making it fit would mislead.
     shortfall = fit.why[:1] if fit.fits is False else []
     why = refusals + shortfall if refusals else fit.why + _cache_notice(given, built) + lengths.notice(built.config)
+    if draft and not refusals:
+        why.append(f"Of the weights, {needs.draft_bytes / memory.GIB:.2f} GiB are the draft's.")
     verdict = Verdict(not refusals, fit.fits, weights_gib, fit.kv_tokens, why)
     budget = fit.budget | (
         {"disable_multimodal": True} if not given.enable_multimodal and lacks_its_tower(built) else {}
@@ -179,11 +184,18 @@ def _with_agreement(description: Description, given: Any, built: BuiltModel) -> 
     return with_what_is_known(description, config, built.machine)
 
 
-def describe(request: Request, scratch: Path) -> Description:
-    machine, given = request.machine, _parse(request, scratch)
-    if why := next(arguments.refusals(given, machine), None):
-        return refused(why)
-    _prepare(request)
+def _speculating(given: Any, machine: Machine) -> Any:
+    return msgspec.structs.replace(given, **speculate.as_arguments(given, machine))
+
+
+def _draft_sites(draft: BuiltModel | None) -> list[Site]:
+    """A draft samples nothing."""
+    sites = (site for site in sites_of(draft) if site.layer not in ("penalties", "sampler")) if draft else ()
+    return [replace(site, layer=f"draft {site.layer}", optional=True) for site in sites]
+
+
+def _describe(request: Request, given: Any) -> Description:
+    machine = request.machine
     try:
         resolved = _resolved(given, machine, None, {})
     except Exception as error:  # SGLang checks arguments and configs with assertions as well as errors.
@@ -194,10 +206,41 @@ def describe(request: Request, scratch: Path) -> Description:
         arguments.follow(plan.load(machine, model).findings, given)
     try:
         built = build(resolved, machine)
+        draft = build_draft(built)
     except UserError as error:
         return refused(str(error))
     except Exception as error:
         return _failed("cannot build this model", error)
 
-    description = _judge(request, given, built, replace(model, sites=sites_of(built), is_encoder=is_encoder(built)))
+    model = replace(model, sites=sites_of(built) + _draft_sites(draft), is_encoder=is_encoder(built))
+    description = _judge(request, given, built, draft, model)
     return _with_agreement(description, given, built) if description.verdict.starts else description
+
+
+def _what_mtp_would_give(request: Request, given: Any, plain: Verdict) -> list[str]:
+    try:
+        if given.speculative_algorithm or not (plain.fits and speculate.has_mtp(given)):
+            return []
+        verdict = _describe(request, _speculating(given, request.machine)).verdict
+    except UserError:
+        return []
+    if not (verdict.starts and verdict.fits):
+        return []
+    return [
+        f"With {SPECULATE_FLAG}, its MTP layer would draft. Published runs then emit about 2.5 tokens for each read "
+        f"of the weights. That takes {verdict.weights_gib - plain.weights_gib:.1f} GiB more, and leaves a KV cache of "
+        f"{verdict.kv_tokens:,} tokens."
+    ]
+
+
+def describe(request: Request, scratch: Path) -> Description:
+    machine, typed = request.machine, _parse(request, scratch)
+    given = _speculating(typed, machine) if switch(SPECULATE) else typed
+    if why := next(arguments.refusals(given, machine), None):
+        return refused(why)
+    _prepare(request)
+    description = _describe(request, given)
+    if given is not typed and description.verdict.serves:
+        description.verdict.why.append(speculate.in_words(typed, given))
+    description.verdict.why.extend(_what_mtp_would_give(request, given, description.verdict))
+    return description

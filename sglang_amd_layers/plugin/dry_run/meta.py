@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.batch_invariant_ops import batch_invariant_ops
-from sglang.srt.configs.model_execution import ModelRole, entry_leaf_values, resolve_model_execution_configs
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_execution import (
+    ModelRole,
+    model_role_scope,
+    resolve_model_execution_configs,
+)
 from sglang.srt.layers.dp_attention import initialize_dp_attention_flags
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe import initialize_moe_config
@@ -29,6 +34,7 @@ from sglang.srt.runtime_context import (
     get_parallel,
     get_schedule,
     get_spec,
+    install_model_execution_configs,
     publish,
 )
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -42,8 +48,10 @@ from ...layers.checkpoint.choice import INSTEAD
 from ...layers.checkpoint.files import headers_of
 from ...layers.checkpoint.names import TOWER, section_of
 from ...layers.checkpoint.rules import bare
+from ...layers.drafting import draft_config, has_cheap_draft
 from ...layers.linear import is_unquantized
 from ...layers.schemes import INSTEAD_FOR_EXPERTS
+from ...layers.speculation.draft import make_cheap, without_tables
 from ...ops.gemm.linear import row_padding
 
 _GROUPS = ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp", "dcp")
@@ -88,11 +96,12 @@ def _become_first_rank(server_args: Any) -> None:
     initialize_dp_attention_flags(server_args)
     # For the tensors that a model puts on the serving device by name.
     get_context().override(__name__, device="meta")
+    install_model_execution_configs(resolve_model_execution_configs(_configs(model_config_of(server_args))))
 
 
-def _model_scope(config: Any) -> Any:
-    choices = resolve_model_execution_configs({ModelRole.TARGET: config})[ModelRole.TARGET]
-    return get_model().override(**entry_leaf_values(choices))
+def _configs(target: Any) -> dict[Any, Any]:
+    has_draft = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm).has_draft_model()
+    return {ModelRole.TARGET: target} | ({ModelRole.DRAFT: draft_config()} if has_draft else {})
 
 
 def _method_or_refusal(stock: Callable[..., Any], method: str, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,18 +133,31 @@ def _pad_rows(model: Any, machine: Machine) -> None:
             weight.data = weight.new_empty(n, k + row_padding(k, weight.dtype, machine))[:, :k]
 
 
+def _on_meta(target: Any, role: Any, machine: Machine) -> tuple[Any, Any]:
+    """The model and its quantization config."""
+    config, load_config = _configs(target)[role], load_model_utils.build_model_selection_load_config(None)
+    if config.is_draft_model and get_spec().speculative_draft_load_format:
+        load_config = LoadConfig(load_format=get_spec().speculative_draft_load_format)
+    quant_config = _quant_config(config, load_config)
+    with (
+        model_role_scope(role),
+        set_default_torch_dtype(config.dtype),
+        torch.device("meta"),
+        without_tables(config),
+    ):
+        model = loader._initialize_model(config, load_config, quant_config)
+    modules.mend(model, config)
+    _pad_rows(model, machine)
+    widen_an_unscaled_cache(model)
+    return model, quant_config
+
+
 def build(server_args: Any, machine: Machine) -> BuiltModel:
     """`server_args` are resolved."""
     _become_first_rank(server_args)
     config = model_config_of(server_args)
     initialize_moe_config()
-    load_config = load_model_utils.build_model_selection_load_config(None)
-    quant_config = _quant_config(config, load_config)
-    with _model_scope(config), set_default_torch_dtype(config.dtype), torch.device("meta"):
-        model = loader._initialize_model(config, load_config, quant_config)
-    modules.mend(model, config)
-    _pad_rows(model, machine)
-    widen_an_unscaled_cache(model)
+    model, quant_config = _on_meta(config, ModelRole.TARGET, machine)
     # Not `enable_batch_invariant_mode`, which also installs kernels and so needs a GPU.
     batch_invariant_ops._batch_invariant_MODE = get_exec().deterministic.enable_deterministic_inference
     _, kv_dtype = configure_kv_cache_dtype(
@@ -143,6 +165,16 @@ def build(server_args: Any, machine: Machine) -> BuiltModel:
         is_draft_worker=False, is_dflash=False, speculative_draft_attention_backend=None, model_config=config,
     )  # fmt: skip
     return BuiltModel(model, config, machine, machine.pool_dtype(kv_dtype))
+
+
+def build_draft(target: BuiltModel) -> BuiltModel | None:
+    """Follows `build`. None where drafts come from no model."""
+    if (config := _configs(target.config).get(ModelRole.DRAFT)) is None:
+        return None
+    model, _ = _on_meta(target.config, ModelRole.DRAFT, target.machine)
+    if has_cheap_draft():
+        make_cheap(model, target.model, target.config.vocab_size, target.machine)
+    return BuiltModel(model, config, target.machine, target.kv_dtype)
 
 
 def lacks_its_tower(built: BuiltModel) -> bool:
@@ -162,14 +194,17 @@ def sized_pool(built: BuiltModel, server_args: Any, free_bytes: float, weight_by
     kv_cache_configurator.get_available_gpu_memory = lambda *args, **kwargs: (free_bytes - weight_bytes) / 2**30
     config, model = built.config, built.model
     speculation = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
-    with _model_scope(config):
+    draft_layout = spec_aux_hidden_state.resolve_spec_aux_hidden_state_config(
+        server_args=server_args, model_config=config, spec_algorithm=speculation, is_draft_worker=False
+    )
+    with model_role_scope(ModelRole.TARGET):
         sizing = kv_cache_configurator.KVCacheConfigurator(
             device="cuda", gpu_id=0, attn_dp_size=get_parallel().attn_dp_size, pp_size=1,
             pp_group=get_parallel().pp_group, model=model, model_config=config, server_args=server_args,
             kv_cache_dtype=built.kv_dtype, model_dtype=config.dtype, page_size=get_schedule().page_size,
             sliding_window_size=load_model_utils.resolve_sliding_window_size(model, config),
             spec_algorithm=speculation, is_draft_worker=False, post_capture_kv_active=False,
-            spec_aux_config=spec_aux_hidden_state.SpecAuxHiddenStateConfig(), is_hybrid_swa=config.is_hybrid_swa,
+            spec_aux_config=draft_layout, is_hybrid_swa=config.is_hybrid_swa,
             is_hybrid_swa_compress=config.is_hybrid_swa_compress, use_mla_backend=built.is_mla,
             layer_info=layer_setup.resolve_layer_indices(model=model, model_config=config, is_draft_worker=False),
             forward_stream=None, req_to_token_pool=None, sampling_params_pool=None, token_to_kv_pool_allocator=None,

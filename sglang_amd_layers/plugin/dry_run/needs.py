@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_exec
 
 from ...layers.attention.mla import absorbing
 from ...layers.base import BuiltModel
+from ...layers.drafting import widths
 from ...layers.linear import is_unquantized
 from ...layers.quantization.int_weights import int_scheme
 from ...layers.schemes import is_left_unloaded
@@ -85,13 +86,21 @@ def has_huge_pool(model: Model, tokens: int) -> bool:
     return tokens * max(map(_kv_row_bytes, _attention_sites(model)), default=0) > 0.9 * HUGE_BYTES
 
 
-def needs_of(built: BuiltModel, model: Model, given: Any) -> memory.Needs:
+def _draft_bytes(built: BuiltModel, draft: BuiltModel | None) -> int:
+    """What it shares with its target is not counted again."""
+    if draft is None:
+        return 0
+    return _bytes([built.model, draft.model]) - _bytes([built.model]) + _repacking_adds(draft.model.modules())
+
+
+def needs_of(built: BuiltModel, draft: BuiltModel | None, model: Model, given: Any) -> memory.Needs:
     """`given` holds SGLang's arguments as typed."""
     layers = [named.module for named in built.modules(LinearBase | FusedMoE) if not named.in_tower]
     dense = [layer for layer in layers if isinstance(layer, LinearBase)]
     elements = {layer: torch.Size(_shape(layer)).numel() for layer in layers}
     itemsize, loading = built.config.dtype.itemsize, _bytes([built.model]) + _repacking_adds(built.model.modules())
     loading += itemsize * sum(torch.Size(_shape(mla.kv_b_proj)).numel() for mla in absorbing(built.model))
+    loading += (draft_bytes := _draft_bytes(built, draft))
     saved = sum(elements[layer] * (itemsize - 1) for layer in layers if _quantized_at_load(layer))
     # Counted as the checkpoint has them, in half a byte.
     unfilled = sum(elements[layer] * (2 * itemsize - 1) // 2 for layer in layers if is_left_unloaded(layer, built))
@@ -116,4 +125,6 @@ def needs_of(built: BuiltModel, model: Model, given: Any) -> memory.Needs:
         state_bytes=_state_bytes(built),
         graph_bytes=memory.graph_bytes(graph_sizes, token_bytes, config.hidden_size * itemsize, max(copies, default=0)),
         may_drop_graphs=not (given.cuda_graph_backend_prefill or given.cuda_graph_config),
+        draft_bytes=draft_bytes,
+        draft_widths=widths(),
     )

@@ -18,8 +18,7 @@ from .meta import pool_tokens, sized_pool
 # Each of these, unless at the value given, puts weights or KV where the estimate does not look.
 _UNCOUNTED = {
     "cpu_offload_gb": 0, "offload_group_size": -1, "enable_paged_experts": False, "kt_weight_path": None,
-    "weight_cache_mode": "off", "pp_size": 1, "speculative_draft_model_path": None, "enable_unified_memory": False,
-    "enable_hisparse": False,
+    "weight_cache_mode": "off", "pp_size": 1, "enable_unified_memory": False, "enable_hisparse": False,
 }  # fmt: skip
 
 
@@ -31,6 +30,7 @@ def _given(given: Any, resolved: Any) -> memory.Given:
     return memory.Given(
         fraction=given.mem_fraction_static, chunk=chunk or None, graph_batch=graphs.max_bs if sets_graphs else None,
         requests=given.max_running_requests, tokens=given.max_total_tokens,
+        states=given.max_mamba_cache_size or given.disable_radix_cache or given.mamba_full_memory_ratio,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """What SGLang's linear-attention kernels need of a host in order to run under Triton's interpreter."""
 
+import inspect
 from contextlib import nullcontext
 
 
@@ -35,6 +36,11 @@ def states_are_saved_in_decode(mamba_hook):
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
 
 
+def states_are_committed_on_any_device(module):
+    source = inspect.getsource(module).replace("not (dst.is_cuda or dst.is_xpu) or ", "")
+    exec(compile(source, module.__file__, "exec"), vars(module))
+
+
 def no_refusal(linear_attention):
     linear_attention._cpu_refusal = lambda built: None
 
@@ -47,4 +53,5 @@ PATCHES = {
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,
     "sglang.kernels.ops.mamba.causal_conv1d_triton": triton_convolution,
+    "sglang.kernels.ops.mamba.mamba_state_scatter_triton": states_are_committed_on_any_device,
 }
