@@ -39,6 +39,11 @@ WIDE_HEADS: dict[str, dict[str, Any]] = {
     "GLM-4.7-Flash": _LATENT | {"q_heads": 20},
     "Gemma 4": {"q_heads": 16, "kv_heads": 2, "head": 512},
 }
+VERIFIED_HEADS: dict[str, dict[str, Any]] = {
+    "Qwen3-8B": {"q_heads": 32, "kv_heads": 8, "head": 128},
+    "Qwen3.5-27B": {"q_heads": 24, "kv_heads": 4, "head": 256},
+    "GLM-4.7-Flash": WIDE_HEADS["GLM-4.7-Flash"],
+}
 EXPANDED_HEADS: dict[str, dict[str, Any]] = {
     "DeepSeek-V2-Lite, expanded": {"q_heads": 16, "kv_heads": 16, "head": 192, "value_head": 128},
     "GLM-4.7-Flash, expanded": {"q_heads": 20, "kv_heads": 20, "head": 256},

@@ -14,6 +14,8 @@ TITLES = {
     "decode_wide": "Decode attention, MLA and heads of 512",
     "extend": "Extend attention: requests x new tokens + cached prefix",
     "extend_wide": "Extend attention, MLA and heads of 512",
+    "verify": "Attention that verifies drafts: requests x cached tokens",
+    "short_turns": "Extend attention, a short turn: new tokens + cached prefix",
     "norm": "RMSNorm",
     "gemm": "Linear",
     "gemm_fp8": "Linear, FP8 weights in 128 x 128 blocks",

@@ -16,7 +16,7 @@ from tests.support import DEVICE
 
 _BLOCK_OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
 # The next token then mostly follows from the last, while a wrong key or state still shows in its probability.
-_DAMPING = 0.25
+_DAMPING = 0.2
 
 
 def predictable(folder, family="qwen3", **sizes):
@@ -24,6 +24,8 @@ def predictable(folder, family="qwen3", **sizes):
     checkpoint.tensors = {
         name: one * _DAMPING if name.endswith(_BLOCK_OUTPUTS) else one for name, one in checkpoint.tensors.items()
     }
+    embedding = checkpoint.tensors["model.embed_tokens.weight"]
+    embedding /= embedding.float().std()
     return checkpoint
 
 
@@ -97,6 +99,15 @@ def assert_greedy_is_right(server, reference, prompts, new_tokens, cached=0):
 @torch.no_grad()
 def _logits(reference, tokens, count):
     return reference(torch.tensor([tokens[:-1]], device=reference.device)).logits[0, -count:].float().cpu()
+
+
+def assert_penalties_count_every_token(server, reference, prompts, new_tokens, penalty=0.4):
+    replies = generate(server, prompts, new_tokens, temperature=0, frequency_penalty=penalty)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        rows = _logits(reference, prompt + reply["output_ids"], new_tokens)
+        emitted = torch.nn.functional.one_hot(torch.tensor(reply["output_ids"]), rows.shape[1])
+        rows -= penalty * (emitted.cumsum(0) - emitted)
+        assert (rows.amax(1) - (rows * emitted).sum(1)).max() < 3 * DRIFT_BOUNDS["float16"]
 
 
 def assert_sampled_as_without_drafts(server, reference, prompts, new_tokens):

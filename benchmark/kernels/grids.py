@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
+from benchmark.common import EXPANDED_HEADS, EXPERTS, QWEN3_8B, ROUTER, VERIFIED_HEADS, WIDE_HEADS
 from benchmark.kernels import expert_peers, int_peers, peers, sized
 from benchmark.kernels.published import drawn_shapes
 from sglang_amd_layers.checks.cases import Case, site_cases
@@ -15,7 +15,7 @@ from sglang_amd_layers.kernels.quantization.format import FP8_BLOCKS, WeightForm
 from sglang_amd_layers.models.model import ModelShapes
 from sglang_amd_layers.models.sites import Site
 from sglang_amd_layers.ops.attention.attention import DECODE, EXTEND
-from sglang_amd_layers.ops.attention.examples import decode_at, extend_at
+from sglang_amd_layers.ops.attention.examples import decode_at, drafts_at, extend_at
 from sglang_amd_layers.ops.gemm.linear import LINEAR
 from sglang_amd_layers.ops.norm import RMS_NORM
 from sglang_amd_layers.ops.quantization.examples import example as quantized_arguments
@@ -116,6 +116,25 @@ def extend_wide() -> Iterator[Row]:
             label = f"{batch} x {new}" + (f" + {prefix}" if prefix else "") + f", {name}"
             case = _case(label, EXTEND, extend_at, new=[new] * batch, prefixes=[prefix] * batch, **facts)
             yield Row(case, ("triton", "stock"))
+
+
+def verify() -> Iterator[Row]:
+    for name, facts in VERIFIED_HEADS.items():
+        row_bytes = 2 * facts["kv_heads"] * facts["head"] * (1 if "latent" in facts else 2)
+        chains = [(label, 4, False) for label in ("1 x 1024", "1 x 32768", "8 x 2048", "32768 + 31 x 512")]
+        for label, drafts, tree in (*chains, ("1 x 8192", 8, False), ("1 x 8192", 12, True)):
+            shape, lengths = f"{label}, {'tree' if tree else 'chain'} of {drafts}, {name}", DECODE_LENGTHS[label]
+            case = _case(shape, EXTEND, drafts_at, prefixes=lengths, drafts=drafts, tree=tree, **facts)
+            yield Row(case, ("triton", "stock"), row_bytes * sum(lengths), {"verify_splitkv": peers.stock_split_verify})
+
+
+def short_turns() -> Iterator[Row]:
+    for name, facts in VERIFIED_HEADS.items():
+        for new, prefix in ((20, 1024), (20, 32768), (150, 16384), (500, 16384)):
+            case = _case(f"{new} + {prefix}, {name}", EXTEND, extend_at, new=[new], prefixes=[prefix], **facts)
+            yield Row(
+                case, ("triton", "stock"), None, {} if "latent" in facts else {"flashinfer": peers.flashinfer_extend}
+            )
 
 
 def norm() -> Iterator[Row]:
@@ -241,6 +260,8 @@ _DENSE_GRIDS = (
     decode_wide,
     extend,
     extend_wide,
+    verify,
+    short_turns,
     norm,
     gemm,
     gemm_fp8,

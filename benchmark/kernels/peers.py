@@ -61,6 +61,25 @@ def flashinfer_extend(arguments: Arguments) -> Run:
     return partial(wrapper.run, q, (keys[:, None], values[:, None]))
 
 
+def stock_split_verify(arguments: Arguments) -> Run:
+    """SGLang's kernel for chains, which it turns on for NVIDIA and gfx950."""
+    from sglang.kernels.ops.attention.verify_splitkv import verify_splitkv_fwd
+
+    if "tree_mask" in arguments or not (tokens := arguments.get("draft_tokens")):
+        raise ValueError("it verifies only chains")
+    q, k, v = (arguments[name] for name in "qkv")
+    pool = (arguments[name] for name in ("k_cache", "v_cache", "qo_indptr", "kv_indptr", "kv_indices"))
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    launch = partial(verify_splitkv_fwd, q, k, v, out, *pool, None, True, None, tokens, 1.0, 1.0, max_bs=32)
+
+    def run() -> torch.Tensor:
+        if not launch():
+            raise ValueError("it does not take this call")
+        return out
+
+    return run
+
+
 def torch_dense_attention(arguments: Arguments) -> Run:
     """Needs requests of one length and no prefix."""
     if len(arguments["kv_indices"]):

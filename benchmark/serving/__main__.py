@@ -47,7 +47,7 @@ BATCHES = ((1, 1024), (32, 1024), (1, 16384), (128, 512))
 # Qwen3-30B-A3B in 16 bits leaves little room for a KV cache.
 SMALL_BATCHES = ((1, 1024), (16, 512))
 # With the prefix cache, a hybrid's request takes five states. By default, 56 GiB has room for 21 requests.
-_STATES_FOR_32_REQUESTS = ["--max-mamba-cache-size", "160"]
+STATES_FOR_32_REQUESTS = ["--max-mamba-cache-size", "160"]
 _LAUNCHER = "benchmark.serving.launch"
 METRICS = ("output_throughput", "request_throughput", "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "p99_itl_ms")
 GREEDY = {"temperature": 0}
@@ -147,7 +147,7 @@ def time_client(url: str, model: Path, repeats: int) -> dict[str, Any]:
 def _setting(arm: str) -> tuple[Path, Sequence[tuple[int, int]], list[str]]:
     """An arm's shapes, its batches and its flags."""
     if arm in FOUR_BITS:
-        return FOUR_BITS[arm], SESSION_BATCHES, _STATES_FOR_32_REQUESTS if FOUR_BITS[arm] == QWEN3_5_27B else []
+        return FOUR_BITS[arm], SESSION_BATCHES, STATES_FOR_32_REQUESTS if FOUR_BITS[arm] == QWEN3_5_27B else []
     shapes, batches = (QWEN3_MOE, SMALL_BATCHES) if arm == "Qwen3-30B-A3B" else (QWEN3_8B, BATCHES)
     if arm in OTHER_FAMILIES:
         shapes, batches = OTHER_FAMILIES[arm], BATCHES[:2]
@@ -173,11 +173,15 @@ def time_batches(url: str, arm: str, repeats: int) -> list[dict[str, Any]]:
     return timed + ([time_batch(url, 1, 512, repeats, SAMPLED)] if arm in FOUR_BITS else [])
 
 
+def with_random_weights(model: Path, flags: Sequence[str]) -> list[str]:
+    command = launch_command(str(model), ["--load-format", "dummy", *flags])
+    return [_LAUNCHER if word == "sglang.launch_server" else word for word in command]
+
+
 def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
     shapes, _, flags = _setting(arm)
     model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
-    stock_command = launch_command(str(model), ["--load-format", "dummy", *flags])
-    command = [_LAUNCHER if word == "sglang.launch_server" else word for word in stock_command]
+    command = with_random_weights(model, flags)
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
     with running(command, folder / f"{arm}.log", env) as url:

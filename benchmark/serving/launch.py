@@ -3,7 +3,9 @@
 Those are nearly all zero. Zeros multiply faster, and they send every token to the same experts.
 """
 
+import os
 import runpy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ _LAYER_GAIN = 0.25
 # About the size of a random 4-bit code, and of a random FP8 value.
 _CODE_SIZE = 4
 _ZERO_POINT = 7
+# The variable names a file. Once that exists, it holds the tokens that each verify step is made to emit.
+ACCEPTANCE_FILE = "BENCHMARK_ACCEPTANCE_FILE"
 
 
 def _randomize(name: str, tensor: Tensor, size: float) -> None:
@@ -48,8 +52,20 @@ def _randomize_all(result: None, model: Any, *args: Any, **kwargs: Any) -> None:
         _randomize(name, weight.data, hidden**-0.5)
 
 
+def _simulate_acceptance(*args: Any, **kwargs: Any) -> None:
+    """Comes before each prompt's step. SGLang's own variable for this is read only once."""
+    from sglang.srt.speculative import spec_utils
+
+    if (path := Path(os.environ[ACCEPTANCE_FILE])).exists():
+        spec_utils.SIMULATE_ACC_LEN = float(path.read_text())
+
+
 # Each process that SGLang starts imports this module too.
 HookRegistry.register("sglang.srt.model_loader.loader.initialize_dummy_weights", _randomize_all, HookType.AFTER)
+if os.environ.get(ACCEPTANCE_FILE):
+    HookRegistry.register(
+        "sglang.srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend", _simulate_acceptance, HookType.BEFORE
+    )
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -7,7 +7,9 @@ sampling. Every algorithm accepts through `eagle_utils` or `dflash_utils`, so th
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import NoneType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from sglang.srt.runtime_context import get_spec
@@ -113,6 +115,25 @@ def _convolve_a_tree(stock: Callable[..., Tensor], x: Tensor, conv_state: Tensor
     return stock(x.to(conv_state.dtype), conv_state, *args, **kwargs).to(x.dtype)
 
 
+def _verifies_as_eagle_does() -> bool:
+    return get_spec().speculative_algorithm in ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "STANDALONE", "NGRAM")
+
+
+def _heed_seeds(stock: Callable[..., bool], has_seed: Any, top_ks: Any) -> bool:
+    """SGLang ignores them for want of seeds in its draft's graphs, which only rejection sampling would read."""
+    if not _verifies_as_eagle_does() or get_spec().speculative_use_rejection_sampling:
+        return stock(has_seed, top_ks)
+    return bool((has_seed & (top_ks > 1)).any())
+
+
+def _admit_min_p(stock: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang refuses min-p under any of its own algorithms, though EAGLE's verify step applies it."""
+    if not _verifies_as_eagle_does():
+        return stock(scheduler, *args, **kwargs)
+    with patch("sglang.srt.managers.scheduler.SpeculativeAlgorithm", NoneType):
+        return stock(scheduler, *args, **kwargs)
+
+
 def hooks(machine: Machine) -> list[Hook]:
     if not (machine.is_rocm or machine.interpreted):
         return []
@@ -120,6 +141,8 @@ def hooks(machine: Machine) -> list[Hook]:
     return [
         Hook("sglang.srt.speculative.eagle_utils._verify_uses_greedy", AROUND, _greedy_only_if_asked),
         Hook("sglang.srt.speculative.eagle_utils._tree_accept", AROUND, _draw_then_walk),
+        Hook("sglang.srt.managers.scheduler.Scheduler.handle_generate_request", AROUND, _admit_min_p),
+        Hook("sglang.srt.sampling.sampling_params_pool._any_row_with_seed", AROUND, _heed_seeds),
         Hook("sglang.kernels.ops.sampling.renorm_triton.top_k_renorm_probs_triton", AROUND, _top_k_in_parts),
         Hook("sglang.kernels.ops.mamba.causal_conv1d_triton.causal_conv1d_update", AROUND, _convolve_a_tree),
     ]

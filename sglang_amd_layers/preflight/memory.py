@@ -112,6 +112,8 @@ def _speculation_bytes(needs: Needs, requests: int) -> float:
         return 0
     width = statistics.median_high(needs.draft_widths)
     rows = width * (needs.vocab * _VERIFY_BYTES + _GRAPH_SLACK * needs.token_bytes)
+    # The graphs' float32 logits are sized for the longest drafts at every size of batch.
+    rows += (max(needs.draft_widths) - width) * needs.vocab * 4
     # The target and each of the draft's passes list a request's slots for themselves, at each length.
     tables = 8 * needs.context * sum(min(width, one) + 1 for one in needs.draft_widths)
     return requests * (rows + tables) + _DRAFT_GRAPH_BYTES * len(needs.draft_widths)

@@ -1,5 +1,6 @@
 """Each speculative algorithm samples as its target does, through the real server under the Radeon rehearsal."""
 
+import re
 from collections import Counter
 from itertools import product
 from unittest.mock import patch
@@ -9,9 +10,11 @@ import torch
 import transformers
 
 from sglang_amd_layers.accuracy.validation.reference import load_reference
-from tests import checkpoints
+from tests import checkpoints, speculating
 from tests.rehearsal.chances import chance_of, truncated
 from tests.rehearsal.test_gpu_replay import CHECKED, SIMULATED, radeon
+from tests.servers import token_prompts
+from tests.speculating import assert_greedy_is_right, assert_sampled_as_without_drafts, generate, tokens_a_step
 
 pytestmark = SIMULATED
 # So few that every continuation has an exact probability, and that a draft with dummy weights is often right.
@@ -94,24 +97,77 @@ def exact_pairs(reference, **sampling):
     return [dict(zip(pairs, joint.sum(others).flatten().tolist(), strict=True)) for others in ((0, 3), (0, 1))]
 
 
+def assert_the_targets_probabilities(server, reference):
+    for sampling in ({"temperature": 1.5}, {"temperature": 2.0, "top_k": 12, "top_p": 0.98}):
+        replies = generate(server, [PROMPT] * DRAWS, 4, **sampling)
+        counts = [Counter(tuple(reply["output_ids"][at : at + 2]) for reply in replies) for at in (1, 2)]
+        chances = list(map(chance_of, counts, exact_pairs(reference, **sampling)))
+        print(f"{server.log.parent.name}, {sampling}: p-values {chances}, {tokens_a_step(replies):.2f} tokens a step")
+        assert min(chances) > 1e-5
+        assert 1 < tokens_a_step(replies) < 3
+
+
 @pytest.mark.parametrize(
     "algorithm",
     [n_gram, standalone_and_deterministic, eagle3_tree, mtp_chain, mtp_tree_with_a_token_map, gemma4_drafter, dflash],
 )
 def test_tokens_come_with_the_targets_probabilities(tmp_path, algorithm):
     model, flags = algorithm(tmp_path)
-    reference = load_reference(model).cuda()
     flags = ["--speculative-algorithm", *flags, "--skip-tokenizer-init", "--random-seed", "0"]
     with radeon(model, *flags, folder=tmp_path, running=32, graphs=(1, 32)) as server:
-        for sampling in ({"temperature": 1.5}, {"temperature": 2.0, "top_k": 12, "top_p": 0.98}):
-            each = [
-                sampling | {"max_new_tokens": 4, "ignore_eos": True, "sampling_seed": seed} for seed in range(DRAWS)
-            ]
-            replies = server.post("/generate", input_ids=[PROMPT] * DRAWS, sampling_params=each).json()
-            counts = [Counter(tuple(reply["output_ids"][at : at + 2]) for reply in replies) for at in (1, 2)]
-            chances = list(map(chance_of, counts, exact_pairs(reference, **sampling)))
-            verifies = sum(reply["meta_info"]["spec_verify_ct"] for reply in replies) / DRAWS
-            print(f"{algorithm.__name__}, {sampling}: p-values {chances}, {verifies:.2f} steps for 3 tokens")
-            assert min(chances) > 1e-5
-            assert 1 < verifies < 3
+        assert_the_targets_probabilities(server, load_reference(model).cuda())
     assert CHECKED in server.log.read_text()
+
+
+def by_mtp(folder):
+    return speculating.with_mtp(folder, **SIZES, **checkpoints.GATED), []
+
+
+def by_eagle3(folder):
+    target = speculating.predictable(folder, "llama", num_hidden_layers=7, **SIZES)
+    return target.save(), ["--speculative-draft-model-path", speculating.eagle3_for(target, folder)]
+
+
+def by_an_eagle3_tree(folder):
+    model, flags = by_eagle3(folder)
+    return model, [*flags, *steps(3, 4, 8)]
+
+
+def by_a_draft_model(folder):
+    model = speculating.predictable(folder, **SIZES).save()
+    return model, ["--speculative-draft-model-path", model]
+
+
+def by_n_grams(family, *flags, **sizes):
+    def build(folder):
+        return speculating.predictable(folder, family, **SIZES | sizes).save(), list(flags)
+
+    return pytest.param(build, id=f"by_n_grams_{family}")
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        by_mtp, by_eagle3, by_an_eagle3_tree, by_a_draft_model, by_n_grams("qwen3"), by_n_grams("qwen3_5"),
+        by_n_grams("gemma3", "--page-size", "16", tie_word_embeddings=False),
+        by_n_grams("glm4_moe_lite", num_experts_per_tok=6),
+    ],
+)  # fmt: skip
+def test_one_flag_changes_no_token(tmp_path, method):
+    """With graphs of every length, a prefix that is split, and a second turn that finds the first one's state."""
+    model, flags = method(tmp_path)
+    flags = "--speculate", *flags, "--skip-tokenizer-init", "--dtype", "float16", "--decode-log-interval", "1"
+    prompts, reference = token_prompts(5, 250, 1500, vocabulary=VOCABULARY), load_reference(model).cuda()
+    options = {"running": 32, "graphs": (1, 2, 4, 32), "EVERY_DRAFT_LENGTH": "1", "SGLANG_AMD_LAYERS_STRICT": "1"}
+    with radeon(model, *flags, folder=tmp_path, **options) as server:
+        assert_greedy_is_right(server, reference, prompts, 40)
+        first, second = assert_greedy_is_right(server, reference, prompts[1:], 300)
+        assert_greedy_is_right(server, reference, [first.tokens, second.tokens], 40, cached=512)
+        assert tokens_a_step(generate(server, prompts[:1], 200, temperature=0)) > 1.3
+        speculating.assert_penalties_count_every_token(server, reference, prompts, 40)
+        assert_sampled_as_without_drafts(server, reference, prompts, 40)
+        assert_the_targets_probabilities(server, reference)
+        assert server.routes()["extend_attention"] == {"triton"}
+    log = server.log.read_text()
+    assert CHECKED in log and not re.search("Decode batch.*graph: False", log)
+    assert "Capture draft extend CUDA graph end" in log or "n-grams" in log

@@ -15,16 +15,17 @@ from tests.support import doubled
 
 pytestmark = ON_THE_CPU
 # So few that a text soon repeats itself.
-VOCABULARY = 32
+VOCABULARY = 16
 SIZES = {"vocab_size": VOCABULARY, "eos_token_id": VOCABULARY - 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 PROMPTS = token_prompts(9, 60, vocabulary=VOCABULARY)
 
 
 @contextmanager
-def speculate(model, folder, *flags):
+def speculate(model, folder, *flags, **variables):
     flags = "--speculate", "--dtype", "float16", "--max-running-requests", "2", "--decode-log-interval", "2", *flags
     quick = "--skip-server-warmup", "--skip-tokenizer-init", "--max-total-tokens", "2048"
-    with serve(model, *flags, *quick, log=folder / "server.log", env=doubled(INTERPRET_HYBRIDS="1") | STRICT) as server:
+    env = doubled(INTERPRET_HYBRIDS="1", **{"EVERY_DRAFT_LENGTH": "1"} | variables) | STRICT
+    with serve(model, *flags, *quick, log=folder / "server.log", env=env) as server:
         yield server
 
 
@@ -36,7 +37,7 @@ def check(server, model, cached=60):
     reference = load_reference(model)
     _, longer = assert_greedy_is_right(server, reference, PROMPTS, 14)
     assert_greedy_is_right(server, reference, [longer.tokens], 5, cached)
-    assert max(accepted_lengths(server)) > 1.5
+    assert max(accepted_lengths(server)) >= 2
     assert_sampled_as_without_drafts(server, reference, PROMPTS, 10)
 
 
@@ -44,6 +45,7 @@ def test_a_dense_model_looks_up_n_grams(tmp_path):
     model = speculating.predictable(tmp_path, **SIZES).save()
     with speculate(model, tmp_path, "--enable-metrics") as server:
         check(server, model)
+        speculating.assert_penalties_count_every_token(server, load_reference(model), PROMPTS[:1], 12)
         assert server.routes()["extend_attention"] == {"triton"}
         assert re.search(r"^sglang:spec_accept_length\S* [1-9]", requests.get(f"{server.url}/metrics").text, re.M)
     assert "Drafts come from n-grams" in server.log.read_text()
@@ -72,7 +74,7 @@ def test_a_hybrid_looks_up_n_grams(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("breadth", [1, 2])
 def test_eagle3(tmp_path, breadth):
-    target = speculating.predictable(tmp_path, "llama", num_hidden_layers=6, **SIZES)
+    target = speculating.predictable(tmp_path, "llama", num_hidden_layers=7, **SIZES)
     model, flags = target.save(), ["--speculative-draft-model-path", speculating.eagle3_for(target, tmp_path)]
     if breadth > 1:
         flags += [
@@ -89,10 +91,10 @@ def test_eagle3(tmp_path, breadth):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("ranks", ["1", "2"])
-def test_a_model_that_drafts_for_itself_is_given_longer_drafts(tmp_path, ranks):
+def test_a_draft_model_on_two_ranks_which_agree_on_each_length(tmp_path):
     model = speculating.predictable(tmp_path, **SIZES | {"num_key_value_heads": 2}).save()
-    with speculate(model, tmp_path, "--speculative-draft-model-path", model, "--tp-size", ranks) as server:
-        assert tokens_a_step(generate(server, PROMPTS[:1], 21, temperature=0)) == 4
-        assert_greedy_is_right(server, load_reference(model), PROMPTS[:1], 70)
-    assert max(accepted_lengths(server)) == 8
+    flags = "--speculative-draft-model-path", model, "--tp-size", "2"
+    with speculate(model, tmp_path, *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1", EVERY_DRAFT_LENGTH="") as server:
+        assert tokens_a_step(generate(server, PROMPTS[1:], 13, temperature=0)) > 2
+        assert_greedy_is_right(server, load_reference(model), PROMPTS[:1], 50)
+    assert "steps 3 -> 1" in server.log.read_text()

@@ -111,7 +111,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
         # SGLang's window counts the keys before the query, and is -1 when there is none.
         window, draft_tokens, tree = kernel_window(earlier_keys + 1), self._draft_tokens(), None
         if mask is not None and drafts.are_trees() and not tree_refusal(draft_tokens, window, causal):
-            mask, tree = None, Tree(mask.view(torch.uint8), mask_indptr)
+            tree = Tree(mask.view(torch.uint8), mask_indptr)
         if is_in_full_prefill_graph():
             # No kernel writes the rows that pad a graph, and stock's must not size its grid by the captured lengths.
             out.zero_()
@@ -120,7 +120,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             # Prompts with no prefix come with MLA's heads expanded, and read nothing of the latent cache.
             keys, values = k, v
         others = {
-            "a custom mask": mask,
+            "a custom mask": None if tree else mask,
             "a window both ways": not causal and earlier_keys >= 0,
             "FP8 new tokens": k.dtype != q.dtype,
             "keys of another shape than the cache's": k.shape[1:] != keys.shape[1:],

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.model_executor.cuda_graph_config import with_phase
+from sglang.srt.runtime_context import get_context, get_exec, get_parallel
 from sglang.srt.speculative.adaptive_runtime_state import AdaptiveController
 from sglang.srt.speculative.adaptive_spec_params import AdaptiveSpeculativeParams
 
@@ -19,6 +20,20 @@ class Controller(AdaptiveController):
     def __init__(self, worker: Any) -> None:
         super().__init__(worker, AdaptiveSpeculativeParams(FIRST_LENGTH, LENGTHS))
         self._lengths = DraftLengths(FIRST_LENGTH, max(self.candidate_steps), _of_the_first_rank)
+
+    def init_states(self, cuda_graph_bs: list[int] | None = None) -> None:
+        """SGLang would capture every size of batch at every length."""
+        graphs = get_exec().graph.cuda_graph_config
+        self.params.set_cuda_graph_bs(None if graphs.decode.backend == "disabled" else graphs.decode.bs)
+        for length in set(self.candidate_steps) - self._states.keys():
+            sizes = self.params.cuda_graph_bs_for_step(length)
+            if sizes == []:
+                # No batch is padded to a size that has this length.
+                continue
+            with get_exec().graph.override(
+                cuda_graph_config=with_phase(graphs, "decode", bs=sizes or graphs.decode.bs)
+            ):
+                self.register(self.worker.build_adaptive_runtime_state(length, length + 1))
 
     def activate_step_by_batch(self, batch_size: int) -> None:
         length = self._lengths.launch(batch_size, self.params._route(batch_size).candidate_steps)

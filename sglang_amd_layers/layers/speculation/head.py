@@ -32,6 +32,7 @@ def to_device(values: Any, device: torch.device) -> Tensor:
 
 class DraftHead(torch.nn.Module):
     tokens: Tensor
+    source: Any
 
     def __init__(self, source: Any, vocab_size: int, token_map: Tensor | None = None) -> None:
         """`source` is the target's head. With a `token_map`, the rows are those tokens for good."""

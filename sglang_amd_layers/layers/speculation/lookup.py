@@ -10,13 +10,15 @@ from typing import Any, NoReturn
 import torch
 from sglang.kernels.ops.speculative.eagle import build_chain_tree
 from sglang.srt.model_executor.forward_mode import CaptureHiddenMode
-from sglang.srt.runtime_context import get_context, get_exec, get_spec
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_context, get_spec
 from sglang.srt.speculative.adaptive_runtime_state import SpecRuntimeState
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from sglang.srt.speculative.eagle_worker_common import run_eagle_verify
 from sglang.srt.speculative.eagle_worker_v2 import STOCK_SPECULATIVE_RUNTIME_HOOKS, get_plan_stream
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
+from sglang.srt.speculative.spec_utils import record_stream_for_v2_verify
 from torch import Tensor
 
 from .controller import Controller
@@ -37,7 +39,7 @@ class LookupWorker(BaseSpecWorker):
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         table = self.model_runner.req_to_token_pool.req_to_token
-        self._history = History(*table.shape, self.model_runner.model_config.vocab_size, table.device)
+        self._history = History(len(table), table.shape[1], self.model_runner.model_config.vocab_size, table.device)
 
     def _state(self, steps: int, backend: Any, graphs: Any) -> Any:
         return SpecRuntimeState(steps, steps + 1, None, None, backend, graphs, None, None)
@@ -45,23 +47,15 @@ class LookupWorker(BaseSpecWorker):
     def init_cuda_graphs(self) -> None:
         runner = self.model_runner
         first = self._state(self.speculative_num_steps, runner.attn_backend, runner.decode_cuda_graph_runner)
-        self._graphs_class = (
-            type(first.target_graph_runner) if hasattr(first.target_graph_runner, "capture_bs") else None
-        )
         self.adaptive_controller.register(first)
-        self.adaptive_controller.init_states(get_exec().graph.cuda_graph_bs_decode if self._graphs_class else None)
+        self.adaptive_controller.init_states()
 
-    def build_adaptive_runtime_state(
-        self, speculative_num_steps: int, speculative_num_draft_tokens: int, cuda_graph_bs: list[int] | None = None
-    ) -> Any:
-        lengths = {
-            "speculative_num_steps": speculative_num_steps, "speculative_num_draft_tokens": speculative_num_draft_tokens
-        }  # fmt: skip
-        with get_spec().override(**lengths), get_exec().graph.override(cuda_graph_bs_decode=cuda_graph_bs):
-            backend, graphs = self.model_runner._get_attention_backend(), None
-            if self._graphs_class and cuda_graph_bs:
-                graphs = self._graphs_class(self.model_runner, attn_backend=backend, **lengths)
-        return self._state(speculative_num_steps, backend, graphs)
+    def build_adaptive_runtime_state(self, steps: int, width: int) -> Any:
+        with get_spec().override(speculative_num_steps=steps, speculative_num_draft_tokens=width):
+            backend, graphs = self.model_runner._get_attention_backend(), self.model_runner.decode_cuda_graph_runner
+            if isinstance(graphs, DecodeCudaGraphRunner):
+                graphs = DecodeCudaGraphRunner(self.model_runner, attn_backend=backend)
+        return self._state(steps, backend, graphs)
 
     def apply_runtime_state(self, state: Any) -> None:
         self.speculative_num_steps = steps = state.speculative_num_steps
@@ -80,6 +74,7 @@ class LookupWorker(BaseSpecWorker):
     add_external_corpus = remove_external_corpus = list_external_corpora = _no_corpus
 
     def _prefill(self, batch: Any) -> Any:
+        record_stream_for_v2_verify(batch, None, torch.get_device_module(self.model_runner.device).current_stream())
         result = self.target_worker.forward_batch_generation(batch)
         for request in batch.reqs:
             self._history.begin(request.kv.req_pool_idx, request.origin_input_ids + request.output_ids)

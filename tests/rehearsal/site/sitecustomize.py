@@ -49,6 +49,10 @@ if os.environ.get("INTERPRET_HYBRIDS"):
     import interpreted_hybrids
 
     hooks.patches |= interpreted_hybrids.PATCHES
+if os.environ.get("EVERY_DRAFT_LENGTH"):
+    import every_length
+
+    hooks.patches |= every_length.PATCHES
 if os.environ.get("NOTHING_TO_PIN"):
     runtime = SimpleNamespace(cudaHostRegister=lambda *args: 0)
     hooks.patches["torch.cuda"] = lambda cuda: setattr(cuda, "cudart", lambda: runtime)
