@@ -209,6 +209,7 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         machine = Machine.detect()
         if switch(SPECULATE):
             declare_resolution(server_args, __package__, **speculate.as_arguments(args, machine))
+            logger.info("%s", speculate.in_words(server_args, args))
         description = _describe_or_refuse(server_args, machine)
         model = description.model
         plan.hand_down(follow(_checked_findings(args, machine, model), args))

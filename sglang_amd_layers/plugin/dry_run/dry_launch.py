@@ -240,7 +240,8 @@ def describe(request: Request, scratch: Path) -> Description:
         return refused(why)
     _prepare(request)
     description = _describe(request, given)
-    if given is not typed and description.verdict.serves:
+    # The launcher says so itself.
+    if given is not typed and description.verdict.serves and request.fields is None:
         description.verdict.why.append(speculate.in_words(typed, given))
     description.verdict.why.extend(_what_mtp_would_give(request, given, description.verdict))
     return description
