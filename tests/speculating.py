@@ -24,8 +24,10 @@ def predictable(folder, family="qwen3", **sizes):
     checkpoint.tensors = {
         name: one * _DAMPING if name.endswith(_BLOCK_OUTPUTS) else one for name, one in checkpoint.tensors.items()
     }
-    embedding = checkpoint.tensors["model.embed_tokens.weight"]
-    embedding /= embedding.float().std()
+    # Gemma does so itself.
+    if not family.startswith("gemma"):
+        embedding = checkpoint.tensors["model.embed_tokens.weight"]
+        embedding /= embedding.float().std()
     return checkpoint
 
 

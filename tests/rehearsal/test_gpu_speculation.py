@@ -149,7 +149,7 @@ def by_n_grams(family, *flags, **sizes):
     "method",
     [
         by_mtp, by_eagle3, by_an_eagle3_tree, by_a_draft_model, by_n_grams("qwen3"), by_n_grams("qwen3_5"),
-        by_n_grams("gemma3", "--page-size", "16", tie_word_embeddings=False),
+        by_n_grams("gemma3", "--page-size", "16"),
         by_n_grams("glm4_moe_lite", num_experts_per_tok=6),
     ],
 )  # fmt: skip
