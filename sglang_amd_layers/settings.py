@@ -39,6 +39,7 @@ HOOKS = (
     "linear_attention",
     "sampler",
     "draft",
+    "step_graphs",
 )
 PREFERABLE = {"rms_norm": ("aiter", "flashinfer", "triton", "torch"), "linear": ("aiter", "triton", "torch")}
 

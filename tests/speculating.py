@@ -93,9 +93,12 @@ def assert_greedy_is_right(server, reference, prompts, new_tokens, cached=0):
     print(f"{server.log.parent.name}: {drift}")
     assert drift.within(bound) and min(trace.cached_tokens for trace in traces) >= cached
     for trace in traces:
-        rows = _logits(reference, trace.tokens, new_tokens)
-        assert (rows.amax(1) - rows[range(new_tokens), trace.tokens[-new_tokens:]]).max() < 3 * bound
+        _assert_likeliest(_logits(reference, trace.tokens, new_tokens), trace.tokens[-new_tokens:])
     return traces
+
+
+def _assert_likeliest(logits, tokens):
+    assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < 3 * DRIFT_BOUNDS["float16"]
 
 
 @torch.no_grad()
@@ -103,26 +106,27 @@ def _logits(reference, tokens, count):
     return reference(torch.tensor([tokens[:-1]], device=reference.device)).logits[0, -count:].float().cpu()
 
 
-def assert_penalties_count_every_token(server, reference, prompts, new_tokens, penalty=0.4):
+def assert_greedy_tokens(server, reference, prompts, new_tokens, penalty=0.0):
+    """Without log-probabilities, which would keep a step from being replayed whole. Gives the replies."""
     replies = generate(server, prompts, new_tokens, temperature=0, frequency_penalty=penalty)
     for prompt, reply in zip(prompts, replies, strict=True):
         rows = _logits(reference, prompt + reply["output_ids"], new_tokens)
         emitted = torch.nn.functional.one_hot(torch.tensor(reply["output_ids"]), rows.shape[1])
-        rows -= penalty * (emitted.cumsum(0) - emitted)
-        assert (rows.amax(1) - (rows * emitted).sum(1)).max() < 3 * DRIFT_BOUNDS["float16"]
+        _assert_likeliest(rows - penalty * (emitted.cumsum(0) - emitted), reply["output_ids"])
+    return replies
 
 
 def assert_sampled_as_without_drafts(server, reference, prompts, new_tokens):
     """With a seed, plain decoding draws each token by its position. Rounding may tip one draw in twenty."""
-    limits = {"top_k": 20, "top_p": 0.9, "min_p": 0.01}
-    replies = generate(server, prompts, new_tokens, temperature=0.7, **limits)
+    temperature, limits = 1.5, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}
+    replies = generate(server, prompts, new_tokens, temperature=temperature, **limits)
     same, likeliest = [], []
     for seed, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
-        probs = (_logits(reference, prompt + reply["output_ids"], new_tokens) / 0.7).softmax(1).to(DEVICE)
+        probs = (_logits(reference, prompt + reply["output_ids"], new_tokens) / temperature).softmax(1).to(DEVICE)
         by_row = (torch.full((new_tokens,), value, device=DEVICE) for value in (*limits.values(), seed))
         drawn = draw_tokens(probs, *by_row, torch.arange(new_tokens, device=DEVICE) + len(prompt) - 1)
         emitted = torch.tensor(reply["output_ids"], device=DEVICE)
         same += (drawn == emitted).tolist()
         likeliest += (probs.argmax(1) == emitted).tolist()
-    assert sum(same) >= 0.95 * len(same) > sum(likeliest)
+    assert sum(same) >= 0.95 * len(same) and sum(likeliest) < sum(same), (sum(same), sum(likeliest), len(same))
     return replies

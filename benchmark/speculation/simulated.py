@@ -32,6 +32,10 @@ def time_tokens(client: Client, batch: int, prompt: int, sampling: dict[str, Any
     """The prompts are cached first, so that the time of their prefill adds no noise."""
     prompts = [[random.randrange(100_000) for _ in range(prompt)] for _ in range(batch)]
 
+    client.post("/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 1}}, 600)
+    # A hybrid has kept the state after each whole prompt, which only a longer one can start from.
+    prompts = [[*tokens, 0] for tokens in prompts]
+
     def generate(new_tokens: int) -> tuple[float, list[dict[str, Any]]]:
         options = sampling | {"max_new_tokens": new_tokens, "ignore_eos": True}
         started = time.perf_counter()

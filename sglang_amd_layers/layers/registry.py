@@ -3,7 +3,7 @@
 from ..models.sites import Site, merged, under_hook
 from . import linear, norm, sampler, stand_in_sites, unrouted
 from .attention import backend, linear_attention, qk_rope
-from .base import BuiltModel
+from .base import BuiltModel, Override
 from .moe import experts, router
 from .quantization import fp8, int_linear
 from .speculation import draft
@@ -23,6 +23,8 @@ OVERRIDES = (
     linear_attention.OVERRIDE,
     sampler.OVERRIDE,
     draft.OVERRIDE,
+    # `plugin.step_graphs` makes no calls of its own.
+    Override("step_graphs", lambda built: ()),
 )
 
 

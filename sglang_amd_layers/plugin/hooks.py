@@ -81,13 +81,14 @@ def _scheduler_hooks(machine: Machine) -> Iterator[Hook]:
     from ..fixes import kv_cache, speculation, whole_images
     from ..layers.checkpoint import loading as checkpoint
     from ..layers.speculation import workers
-    from . import replay, report
+    from . import replay, report, speculative_steps
 
     yield from model_hooks(machine)
     yield from models.HOOKS
     yield from (*models.ROCM_HOOKS, warm_up.NO_SMALL_COPY) if machine.is_rocm else ()
     yield from speculation.hooks(machine)
     yield from workers.hooks(machine)
+    yield speculative_steps.HOOK
     yield from prefill_graphs.hooks(machine)
     yield from replay.hooks(machine)
     yield from whole_images.HOOKS

@@ -23,16 +23,19 @@ logger = logging.getLogger(__name__)
 
 # With another value of any of these flags, prefill graphs have not been tried, and a start cannot check them.
 _PLAIN_FLAGS = {
-    "tp_size": 1, "pp_size": 1, "dp_size": 1, "speculative_algorithm": None, "enable_lora": None, "lora_paths": None,
+    "tp_size": 1, "pp_size": 1, "dp_size": 1, "enable_lora": None, "lora_paths": None,
     "disaggregation_mode": "null", "enable_torch_compile": False, "enable_deterministic_inference": False,
     "enable_memory_saver": False, "enable_mixed_chunk": False, "enable_hierarchical_cache": False,
     "enable_unified_memory": False, "enable_paged_experts": False, "cpu_offload_gb": 0, "offload_group_size": -1,
     "dllm_algorithm": None, "is_embedding": False, "enable_return_hidden_states": False,
     "enable_return_routed_experts": False, "prefill_attention_backend": None, "model_impl": "auto",
 }  # fmt: skip
+_PLAIN_SPECULATION = ("", "NEXTN", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
 
 
 def has_plain_flags(args: Any) -> bool:
+    if (args.speculative_algorithm or "").upper() not in _PLAIN_SPECULATION:
+        return False
     return all((getattr(args, flag) or None) == (plain or None) for flag, plain in _PLAIN_FLAGS.items())
 
 

@@ -5,9 +5,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_mode import CaptureHiddenMode
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
@@ -31,9 +33,20 @@ def _step(scheduler: Any, requests: list[Req], replay: bool) -> Tensor:
     batch.prepare_for_extend()
     if batch.input_ids is None:
         batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
-    forward_batch = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
+    # An EAGLE draft reads every token's hidden state.
+    hidden = CaptureHiddenMode.FULL if runner.spec_algorithm.is_eagle() else None
+    forward_batch = ForwardBatch.init_new(
+        batch, runner, capture_hidden_mode=hidden, return_hidden_states_before_norm=False
+    )
     with patch.object(runner, "prefill_cuda_graph_runner", runner.prefill_cuda_graph_runner if replay else None):
-        return parts_of(runner.forward(forward_batch).logits_output)[0].float().cpu()
+        output = runner.forward(forward_batch).logits_output
+    parts = [parts_of(output)[0].float()]
+    if hidden is not None:
+        by_request = output.hidden_states[: sum(batch.extend_lens)].float().split(batch.extend_lens)
+        # At about the logits' size, so that either would show.
+        means = F.normalize(torch.stack([states.mean(0) for states in by_request]).nan_to_num(0, 0, 0))
+        parts.append(means * parts[0].nan_to_num(0, 0, 0).norm(dim=1, keepdim=True))
+    return torch.cat(parts, 1).cpu()
 
 
 def run_prompts(scheduler: Any, tokens: int, short: int, seed: int, replay: bool) -> Tensor:

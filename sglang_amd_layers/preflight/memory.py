@@ -10,6 +10,8 @@ from ..models.model import heads_split
 GIB = 2**30
 # SGLang's own budget is kept if it gives this many KV tokens, or the model's whole context.
 ENOUGH_TOKENS = 16384
+# A hybrid's tokens take a quarter of the room, so more are sought: 32,768, and a tenth for what the estimate misses.
+_ENOUGH_HYBRID_TOKENS = 36_000
 FEWEST_TOKENS = 1024
 # (prefill chunk, requests at once). Each step down gives up some speed for a larger KV pool.
 _STEPS = ((2048, 64), (1024, 32), (512, 16))
@@ -27,7 +29,7 @@ _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
 # SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
 _FEWEST_STATES = 6
 # (prefill chunk, requests at once) for a hybrid that is short of room. It then keeps only those requests' states.
-_HYBRID_STEPS = ((1024, 2), (1024, 1), (512, 1))
+_HYBRID_STEPS = ((512, 2), (512, 1))
 # For each token that a step verifies: its logits in 16 bits, and twice in float32.
 _VERIFY_BYTES = 10
 # Each length of draft has graphs of its own, for the target and the draft. Their activations share one pool.
@@ -155,8 +157,7 @@ def _best_budget(
         suited = next((budget for budget, reserve in steps if reserve <= slack), steps[-1][0])
         budget = {} if slack >= 2 * steps[0][1] else suited
         return budget, tokens_under(budget)
-    # A hybrid's tokens take a quarter of the room, so more are sought.
-    enough = ENOUGH_TOKENS * (2 if needs.state_bytes else 1)
+    enough = _ENOUGH_HYBRID_TOKENS if needs.state_bytes else ENOUGH_TOKENS
     enough = min(enough, needs.context, given.tokens or enough)
     best: tuple[dict[str, Any], int] = {}, tokens_under({})
     for budget, reserve in steps:

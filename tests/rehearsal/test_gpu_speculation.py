@@ -14,7 +14,13 @@ from tests import checkpoints, speculating
 from tests.rehearsal.chances import chance_of, truncated
 from tests.rehearsal.test_gpu_replay import CHECKED, SIMULATED, radeon
 from tests.servers import token_prompts
-from tests.speculating import assert_greedy_is_right, assert_sampled_as_without_drafts, generate, tokens_a_step
+from tests.speculating import (
+    assert_greedy_is_right,
+    assert_greedy_tokens,
+    assert_sampled_as_without_drafts,
+    generate,
+    tokens_a_step,
+)
 
 pytestmark = SIMULATED
 # So few that every continuation has an exact probability, and that a draft with dummy weights is often right.
@@ -161,13 +167,17 @@ def test_one_flag_changes_no_token(tmp_path, method):
     options = {"running": 32, "graphs": (1, 2, 4, 32), "EVERY_DRAFT_LENGTH": "1", "SGLANG_AMD_LAYERS_STRICT": "1"}
     with radeon(model, *flags, folder=tmp_path, **options) as server:
         assert_greedy_is_right(server, reference, prompts, 40)
-        first, second = assert_greedy_is_right(server, reference, prompts[1:], 300)
-        assert_greedy_is_right(server, reference, [first.tokens, second.tokens], 40, cached=512)
-        assert tokens_a_step(generate(server, prompts[:1], 200, temperature=0)) > 1.3
-        speculating.assert_penalties_count_every_token(server, reference, prompts, 40)
+        replies = assert_greedy_tokens(server, reference, prompts[1:], 300)
+        second_turns = [prompt + reply["output_ids"] for prompt, reply in zip(prompts[1:], replies, strict=True)]
+        assert_greedy_is_right(server, reference, second_turns, 40, cached=512)
+        assert tokens_a_step(assert_greedy_tokens(server, reference, prompts[:1], 200)) > 1.3
+        for some in (prompts, prompts[1:2]):
+            assert_greedy_tokens(server, reference, some, 40, penalty=0.4)
         assert_sampled_as_without_drafts(server, reference, prompts, 40)
         assert_the_targets_probabilities(server, reference)
         assert server.routes()["extend_attention"] == {"triton"}
     log = server.log.read_text()
     assert CHECKED in log and not re.search("Decode batch.*graph: False", log)
     assert "Capture draft extend CUDA graph end" in log or "n-grams" in log
+    assert ("steps are replayed whole" in log) == (method is not by_an_eagle3_tree)
+    assert "could not be" not in log and "eagerly, " not in log

@@ -45,7 +45,7 @@ def test_a_dense_model_looks_up_n_grams(tmp_path):
     model = speculating.predictable(tmp_path, **SIZES).save()
     with speculate(model, tmp_path, "--enable-metrics") as server:
         check(server, model)
-        speculating.assert_penalties_count_every_token(server, load_reference(model), PROMPTS[:1], 12)
+        speculating.assert_greedy_tokens(server, load_reference(model), PROMPTS[:1], 12, penalty=0.4)
         assert server.routes()["extend_attention"] == {"triton"}
         assert re.search(r"^sglang:spec_accept_length\S* [1-9]", requests.get(f"{server.url}/metrics").text, re.M)
     assert "Drafts come from n-grams" in server.log.read_text()

@@ -27,7 +27,15 @@ def penalize(
     frequency: Tensor,
     presence: Tensor,
     repetition: Tensor,
+    drafts: Tensor | None,
 ) -> None:
-    seen, own, factor = counts[histories], logits[rows], repetition[histories, None]
+    seen = counts[histories]
+    if drafts is not None:
+        width = drafts.shape[1]
+        drafted = drafts[rows, :, None] == torch.arange(counts.shape[1], device=counts.device)
+        seen = (seen[:, None] + drafted.cumsum(1) - drafted[:, :1].long()).flatten(0, 1)
+        rows = (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
+        histories = histories.repeat_interleave(width)
+    own, factor = logits[rows], repetition[histories, None]
     lowered = own - seen * frequency[histories, None] - presence[histories, None]
     logits[rows] = torch.where(seen > 0, torch.where(lowered < 0, lowered * factor, lowered / factor), own)

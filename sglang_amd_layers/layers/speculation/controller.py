@@ -36,6 +36,9 @@ class Controller(AdaptiveController):
                 self.register(self.worker.build_adaptive_runtime_state(length, length + 1))
 
     def activate_step_by_batch(self, batch_size: int) -> None:
+        """SGLang calls this inside a step, whose length is chosen by then."""
+
+    def choose(self, batch_size: int) -> None:
         length = self._lengths.launch(batch_size, self.params._route(batch_size).candidate_steps)
         if length != self.worker.speculative_num_steps:
             changes = get_context()._overrides_log

@@ -88,16 +88,8 @@ def _count_its_cache(layout: Any, **_: Any) -> None:
         layout.eagle_draft_num_layers = layout.draft_kv_num_layers
 
 
-def _step(stock: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    head = worker.draft_worker and getattr(worker.draft_worker.draft_runner.model, "lm_head", None)
-    if isinstance(head, DraftHead):
-        head.follow(batch)
-    return stock(worker, batch, *args, **kwargs)
-
-
 _HOOKS = [
     Hook(f"{_WORKERS}.EagleDraftWorker._maybe_share_embed_before_pool_sizing", AROUND, _share_tables),
-    Hook(f"{_WORKERS}.EAGLEWorkerV2.forward_batch_generation", AROUND, _step),
     Hook(f"{_LAYOUT}.resolve_spec_aux_hidden_state_config", AFTER, _count_its_cache),
 ]
 # Its layers become integer ones, and have their sites.

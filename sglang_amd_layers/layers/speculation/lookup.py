@@ -25,12 +25,22 @@ from .controller import Controller
 from .history import History
 
 
+def reach_of(batch: Any) -> int:
+    """A bound on the requests' lengths that seldom changes.
+
+    The host has not seen the last step's tokens yet, but it has allocated slots for them.
+    """
+    longest = max(request.kv.kv_allocated_len for request in batch.reqs)
+    return max(4096, 2 ** (longest - 1).bit_length())
+
+
 class LookupWorker(BaseSpecWorker):
+    adaptive_controller: Controller
+
     def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
         super().__init__()
         self._target_worker, self._draft_worker, self.model_runner = target_worker, None, target_worker.model_runner
         self.speculative_num_steps: int = get_spec().speculative_num_steps
-        self.adaptive_controller = Controller(self)
         self._plan_stream, self._plan_stream_context = get_plan_stream(self.model_runner.device)
 
     @property
@@ -86,9 +96,7 @@ class LookupWorker(BaseSpecWorker):
         steps, roots, rows = self.speculative_num_steps, batch.spec_info.accept_tokens, batch.req_pool_indices
         drafts = roots.new_empty((len(roots), 0), dtype=torch.int64)
         if steps:
-            # The host has not seen the last step's tokens yet, but it has allocated slots for them.
-            longest = max(request.kv.kv_allocated_len for request in batch.reqs)
-            drafts = self._history.drafts(rows, batch.seq_lens, longest, steps)
+            drafts = self._history.drafts(rows, batch.seq_lens, reach_of(batch), steps)
         mask, positions, nodes, children, siblings, tokens, slots, mrope = build_chain_tree(
             roots, drafts, batch.seq_lens, req_pool_indices=rows, req_to_token=batch.req_to_token_pool.req_to_token,
             with_mrope=self.model_runner.model_config.model_is_mrope and not any(batch.multimodal_inputs),
@@ -101,7 +109,6 @@ class LookupWorker(BaseSpecWorker):
         )  # fmt: skip
 
     def _verify(self, batch: Any) -> Any:
-        self.adaptive_controller.activate_step_by_batch(len(batch.reqs))
         batch.spec_info, runner = self._chains(batch), self.model_runner
         result = run_eagle_verify(
             batch, speculative_runtime_hooks=STOCK_SPECULATIVE_RUNTIME_HOOKS, target_worker=self.target_worker,

@@ -1,25 +1,18 @@
-"""Gives SGLang's speculative workers our draft lengths and all their graphs, and puts in our worker for n-grams."""
+"""Gives SGLang's speculative workers a graph for the draft's catching up, and puts in ours for n-grams."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 from sglang.srt.model_executor.forward_mode import CaptureHiddenMode
-from sglang.srt.runtime_context import get_spec
 
 from ...hardware.machine import Machine
 from ..attention.backend import TritonAttnBackend
 from ..base import AFTER, AROUND, Hook
-from ..drafting import has_our_lengths, looks_up
-from .controller import Controller
+from ..drafting import looks_up
 from .lookup import LookupWorker
 
 _SPECULATIVE = "sglang.srt.speculative"
-
-
-def _steer(result: None, worker: Any, *args: Any, **kwargs: Any) -> None:
-    if has_our_lengths(get_spec()):
-        worker.adaptive_controller = Controller(worker)
 
 
 def _worker_class(stock: Callable[..., type], *args: Any) -> type:
@@ -46,8 +39,6 @@ def _capture_draft_extend_too(stock: Callable[[Any], None], worker: Any) -> None
 
 
 def hooks(machine: Machine) -> Iterator[Hook]:
-    yield Hook(f"{_SPECULATIVE}.eagle_worker_v2.EAGLEWorkerV2.__init__", AFTER, _steer)
-    yield Hook(f"{_SPECULATIVE}.standalone_worker_v2.StandaloneWorkerV2.__init__", AFTER, _steer)
     yield Hook(f"{_SPECULATIVE}.spec_info.SpeculativeAlgorithm.create_worker", AROUND, _worker_class)
     yield Hook("sglang.srt.managers.overlap_utils.decide_needs_cpu_seq_lens", AROUND, _needs_lengths_on_the_host)
     graphs = "sglang.srt.model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
