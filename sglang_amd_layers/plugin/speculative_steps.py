@@ -1,4 +1,4 @@
-"""Stands around each step of a speculative worker: the draft's vocabulary, the draft's length, and the step's graphs."""
+"""Stands around each step of a speculative worker: the draft's vocabulary and length, and the step's graphs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,7 +53,7 @@ def _take_the_worker(result: None, scheduler: Any) -> None:
     head = worker.draft_worker and getattr(worker.draft_worker.draft_runner.model, "lm_head", None)
     stock = worker.forward_batch_generation
     graphs = StepGraphs(worker, stock) if _can_be_recorded(scheduler) else None
-    vars(worker)["forward_batch_generation"] = partial(_step, worker, stock, head, graphs)
+    scheduler.draft_worker.forward_batch_generation = partial(_step, worker, stock, head, graphs)
 
 
 HOOK = Hook("sglang.srt.managers.scheduler.Scheduler.init_all_attention_backends", AFTER, _take_the_worker)
