@@ -24,11 +24,9 @@ def _step(
 ) -> Any:
     if isinstance(head, DraftHead):
         head.follow(batch)
-    if not batch.forward_mode.is_decode():
-        return stock(batch, **options)
     if isinstance(worker.adaptive_controller, Controller):
-        worker.adaptive_controller.choose(len(batch.reqs))
-    if graphs is None:
+        worker.adaptive_controller.choose(batch)
+    if graphs is None or not batch.forward_mode.is_decode():
         return stock(batch, **options)
     return graphs.run(batch, reach_of(batch) if isinstance(worker, LookupWorker) else 0, options.get("on_publish"))
 

@@ -38,8 +38,11 @@ class Controller(AdaptiveController):
     def activate_step_by_batch(self, batch_size: int) -> None:
         """SGLang calls this inside a step, whose length is chosen by then."""
 
-    def choose(self, batch_size: int) -> None:
-        length = self._lengths.launch(batch_size, self.params._route(batch_size).candidate_steps)
+    def choose(self, batch: Any) -> None:
+        """A prompt's step needs the first length's attention backend, with which the prefill graphs were captured."""
+        length, size = FIRST_LENGTH, len(batch.reqs)
+        if batch.forward_mode.is_decode():
+            length = self._lengths.launch(size, self.params._route(size).candidate_steps)
         if length != self.worker.speculative_num_steps:
             changes = get_context()._overrides_log
             known = len(changes)
