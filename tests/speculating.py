@@ -24,9 +24,11 @@ def predictable(folder, family="qwen3", **sizes):
     checkpoint.tensors = {
         name: one * _DAMPING if name.endswith(_BLOCK_OUTPUTS) else one for name, one in checkpoint.tensors.items()
     }
-    # Gemma does so itself.
-    if not family.startswith("gemma"):
-        embedding = checkpoint.tensors["model.embed_tokens.weight"]
+    embedding = checkpoint.tensors["model.embed_tokens.weight"]
+    if family.startswith("gemma"):
+        # It scales the embedding itself. That is also its head, which would then all but surely repeat the last token.
+        checkpoint.tensors["model.norm.weight"] = (checkpoint.tensors["model.norm.weight"] + 1) / 3 - 1
+    else:
         embedding /= embedding.float().std()
     return checkpoint
 
@@ -128,5 +130,5 @@ def assert_sampled_as_without_drafts(server, reference, prompts, new_tokens):
         emitted = torch.tensor(reply["output_ids"], device=DEVICE)
         same += (drawn == emitted).tolist()
         likeliest += (probs.argmax(1) == emitted).tolist()
-    assert sum(same) >= 0.95 * len(same) and sum(likeliest) < sum(same), (sum(same), sum(likeliest), len(same))
+    assert sum(same) >= 0.95 * len(same) > sum(likeliest), (sum(same), sum(likeliest), len(same))
     return replies

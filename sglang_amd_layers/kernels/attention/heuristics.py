@@ -1,6 +1,7 @@
 """The rules that choose the attention kernels' launch configs. `kernels.configs` says how they were found."""
 
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import triton
@@ -248,20 +249,19 @@ def split_extend_config(
         # With a window and sinks, four waves have no registers left for a split's bounds.
         extend = replace(extend, warps=8, block_kv=32)
     block_m = min(extend.block_m, max(16, next_power_of_2(rows))) if rows else extend.block_m
+    split = partial(SplitExtendConfig, block_m=block_m, scalar_mask=extend.scalar_mask)
     if not hardware.is_gpu:
-        return SplitExtendConfig(**_tiles_of(extend), block_m=block_m, programs=16, merge=MergeConfig(4, 128))
-    if block_m > 32 or not rows or (block_m == extend.block_m and hardware.is_amd):
-        programs = hardware.compute_units * (2 if extend.warps <= 4 else 1)
-        block_m = extend.block_m if hardware.is_amd else block_m
-        return SplitExtendConfig(
-            **_tiles_of(extend), block_m=block_m, scalar_mask=extend.scalar_mask, programs=programs,
-            merge=MergeConfig(8, 128),
-        )  # fmt: skip
-    # So few rows wait for memory, as in decode.
+        return split(**_tiles_of(extend), programs=16, merge=MergeConfig(4, 128))
     decode = decode_config(hardware, 1, head, cache_bytes, aligned, value_head)
+    if hardware.family == "NVIDIA" and rows and _governing(head, value_head or head) == 256:
+        # Its five stages leave a CU room for one program. A second round of them would take a fifth longer.
+        return split(**_tiles_of(decode), programs=hardware.compute_units, merge=MergeConfig(32, 64))
+    if not rows or block_m > 32 or (hardware.is_amd and block_m == extend.block_m):
+        programs = hardware.compute_units * (2 if extend.warps <= 4 else 1)
+        # AMD's waves are laid out for the table's rows.
+        block_m = extend.block_m if hardware.is_amd else block_m
+        return split(**_tiles_of(extend), block_m=block_m, programs=programs, merge=MergeConfig(8, 128))
+    # So few rows wait for memory, as in decode.
     if hardware.is_amd and block_m > decode.block_m:
         decode = replace(decode, warps=2 * decode.warps, programs=decode.programs // 2)
-    return SplitExtendConfig(
-        **_tiles_of(decode), block_m=block_m, scalar_mask=extend.scalar_mask, programs=decode.programs,
-        merge=MergeConfig(32, 64),
-    )  # fmt: skip
+    return split(**_tiles_of(decode), programs=decode.programs, merge=MergeConfig(32, 64))

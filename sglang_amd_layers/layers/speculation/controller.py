@@ -43,6 +43,8 @@ class Controller(AdaptiveController):
         length, size = FIRST_LENGTH, len(batch.reqs)
         if batch.forward_mode.is_decode():
             length = self._lengths.launch(size, self.params._route(size).candidate_steps)
+        else:
+            self._lengths.interrupt()
         if length != self.worker.speculative_num_steps:
             changes = get_context()._overrides_log
             known = len(changes)
