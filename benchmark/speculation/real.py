@@ -53,12 +53,15 @@ _NEW_TOKENS = 256
 
 
 def arms(draft: str | None) -> dict[str, list[str]]:
-    ngrams = {"n-grams": ["--speculate"], "SGLang's n-grams": ["--speculative-algorithm", "NGRAM"]}
-    return (
-        {"plain": []}
-        | ngrams
-        | ({"draft model": ["--speculate", "--speculative-draft-model-path", draft]} if draft else {})
-    )
+    found = {"plain": [], "n-grams": ["--speculate"], "SGLang's n-grams": ["--speculative-algorithm", "NGRAM"]}
+    if draft:
+        found["draft model"] = ["--speculate", "--speculative-draft-model-path", draft]
+        # It shows the acceptance even where drafting does not pay, and would stop.
+        found["draft model, always 3 drafts"] = [
+            *found["draft model"], "--speculative-num-steps", "3", "--speculative-eagle-topk", "1",
+            "--speculative-num-draft-tokens", "4",
+        ]  # fmt: skip
+    return found
 
 
 def time_prompts(url: str, model: str) -> dict[str, Any]:

@@ -7,6 +7,11 @@ import sys
 import pytest
 import torch
 
+from benchmark.common import QWEN3_5_27B
+from benchmark.serving.workload import write_dummy_model
+from sglang_amd_layers import Machine
+from sglang_amd_layers.preflight.ask import describe
+from sglang_amd_layers.preflight.description import Request
 from tests import checkpoints, configs
 from tests.servers import serve, simulated_gpu, token_prompts
 from tests.within import answer
@@ -67,3 +72,15 @@ def test_the_server_has_the_predicted_memory_and_survives_its_limits(tmp_path, m
             generate(server, [longest], 4)
             generate(server, [4096], 1, return_logprob=True, logprob_start_len=0)
             generate(server, [used["token_capacity"] // batch - 80] * (batch + 8), 64)
+
+
+def test_a_27b_model_speculates_in_24_gib_with_a_long_context(tmp_path):
+    folder = str(write_dummy_model(tmp_path / "model", awq=True, shapes=QWEN3_5_27B))
+    flags = "--speculate", "--load-format", "dummy"
+    verdict = describe(Request(folder, Machine.for_arch("gfx1100"), list(flags))).verdict
+    with serve(folder, *flags, log=tmp_path / "server.log", env=capped(24)) as server:
+        info = server.client.get("/server_info")
+        tokens = info["internal_states"][0]["memory_usage"]["token_capacity"]
+        print(f"{verdict}; the server has {tokens} tokens")
+        assert tokens >= 32768 and verdict.kv_tokens == pytest.approx(tokens, rel=0.1)
+        generate(server, [info["max_req_input_len"] - 100], 64)
