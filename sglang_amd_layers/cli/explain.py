@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ..settings import SPECULATE_FLAG
 from . import options
 from .output import print_json, print_line, print_table
 
@@ -91,11 +92,14 @@ def explain(
     model: options.Model, arch: options.Arch = None, aiter: options.Aiter = True, tp_size: options.TpSize = 1,
     dtype: options.Dtype = "auto", kv_cache_dtype: options.Dtype = "auto", quantization: options.Quantization = None,
     json: options.Json = False, memory_gib: options.MemoryGib = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    trust_remote_code: options.TrustRemoteCode = False, speculate: options.Speculate = False,
+    draft: options.Draft = None,
 ) -> None:  # fmt: skip
     """Say whether a model will start and fit, and show each layer's route. Needs only the model's config."""
     machine = options.machine_for(arch, aiter)
     flags = options.model_flags(model, tp_size, dtype, kv_cache_dtype, quantization, trust_remote_code)
+    flags += [SPECULATE_FLAG] if speculate or draft else []
+    flags += [f"--speculative-draft-model-path={draft}"] if draft else []
     description = options.description_of(model, flags, machine, arch, memory_gib)
     built = description.model
     layers = layers_of(built, machine) if built else []

@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..models.config_file import check_limits, read_config
 from ..server.flags import FlagParser, read_flags
 from ..server.spellings import current_spellings, spellings
-from ..settings import API_KEY
+from ..settings import API_KEY, SPECULATE_FLAG
 
 if TYPE_CHECKING:
     from ..hardware.machine import Machine
@@ -27,6 +27,8 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="As you pas
 TpSize = Annotated[int, Option("--tp-size", "--tp", "--tensor-parallel-size", min=1, help="Tensor-parallel size.")]
 Dtype = Annotated[str, Option(help="As you pass it to SGLang.")]
 Quantization = Annotated[str | None, Option(help="As you pass it to SGLang.")]
+Speculate = Annotated[bool, Option(SPECULATE_FLAG, help="Count the draft that this flag gives a server.")]
+Draft = Annotated[str | None, Option("--speculative-draft-model-path", help="A draft model. It implies --speculate.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Host = Annotated[str, Option(help="The server's host.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The server's port.")]

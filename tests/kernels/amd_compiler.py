@@ -45,6 +45,9 @@ MODELS = {
     "hybrid": ("Qwen3.5-9B", None, {}, []),
     "delta net": ("Qwen3.5-text", None, {"hidden_size": 5120, "linear_num_value_heads": 48}, []),
     "delta net in 16 bits": ("Qwen3.5-text", "compressed int8", {}, ["--mamba-ssm-dtype", "bfloat16"]),
+    "drafts, MTP": ("Qwen3.5-text", None, {"mtp_num_hidden_layers": 1}, ["--speculate"]),
+    "drafts, MLA": ("GLM-4.7-Flash", None, {}, ["--speculative-algorithm", "NGRAM", "--kv-cache-dtype", "fp8_e4m3"]),
+    "drafts, a tree": ("Qwen3-8B", None, {}, ["--speculative-algorithm", "NGRAM"]),
     "a head over 2 GiB": ("Qwen3-8B", None, {"vocab_size": 248320, "hidden_size": 5120}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
 }
@@ -56,6 +59,7 @@ OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
     "head 64, biases": OPTIONS | {"q_heads": 24, "sinks": "float16"},
     "head 256, q/k norms": OPTIONS | {"kv_dtype": "float8_e5m2"},
+    "drafts, a tree": OPTIONS,
     "widest": {"kind": "gelu", "head": 96},
     # Rows that do not start on 16 bytes.
     "Qwen3-8B": {"n": 1000, "k": 1000},
@@ -89,6 +93,8 @@ def sites_on(arch, labels=MODELS):
             found[label] = [site for site in found[label] if site.op.endswith("experts")]
         if label.startswith("delta net"):
             found[label] = [site for site in found[label] if site.op == "delta_step"]
+        if label.startswith("drafts"):
+            found[label] = [site for site in found[label] if "drafts" in site.facts]
         if "head over" in label:
             found[label] = [site for site in found[label] if site.layer in ("lm_head", "sampler")]
         if label in _NO_GEMMS:

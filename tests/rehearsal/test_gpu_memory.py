@@ -77,7 +77,7 @@ def test_the_server_has_the_predicted_memory_and_survives_its_limits(tmp_path, m
 def test_a_27b_model_speculates_in_24_gib_with_a_long_context(tmp_path):
     folder = str(write_dummy_model(tmp_path / "model", awq=True, shapes=QWEN3_5_27B))
     flags = "--speculate", "--load-format", "dummy"
-    verdict = describe(Request(folder, Machine.for_arch("gfx1100"), list(flags))).verdict
+    verdict = describe(Request(folder, Machine.for_arch("gfx1100"), list(flags), memory_gib=24)).verdict
     with serve(folder, *flags, log=tmp_path / "server.log", env=capped(24)) as server:
         info = server.client.get("/server_info")
         tokens = info["internal_states"][0]["memory_usage"]["token_capacity"]

@@ -78,6 +78,10 @@ def test_tokens_come_with_the_targets_probabilities(sglang, tree, sampling, bloc
     assert chance_of_the_counts(sglang, tree, sampling, block=block) > 1e-4
 
 
+def test_they_do_without_our_sampler_too(sglang):
+    assert chance_of_the_counts(sglang, PADDED, WARM, drawn=False) > 1e-4
+
+
 def test_a_greedy_request_gets_the_likeliest_tokens(sglang):
     assert emitted(sglang, TREE, {"temperature": 1.0, "top_k": 1}, draws=2) == {(1, 2): 2}
 

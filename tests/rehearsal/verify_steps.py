@@ -22,6 +22,7 @@ from sglang.srt.speculative import dflash_utils, eagle_utils
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
 from sglang_amd_layers.fixes import speculation
+from sglang_amd_layers.layers import sampler
 from sglang_amd_layers.stand_ins import cpu
 from tests.support import DEVICE
 
@@ -64,6 +65,10 @@ def as_a_tree(candidates, parents, logits, info):
         retrieve_index=torch.arange(draws * nodes, device=DEVICE).view(draws, nodes),
         retrieve_next_token=for_each(draws, first_child), retrieve_next_sibling=for_each(draws, sibling),
     )  # fmt: skip
+    depths = [0]
+    for parent in parents[1:]:
+        depths.append(depths[parent] + 1)
+    tree.positions = 9 + for_each(draws, depths).flatten()
     batch = SimpleNamespace(device=DEVICE, forward_mode=ForwardMode.TARGET_VERIFY, seq_lens=for_each(draws, 9))
     output = LogitsProcessorOutput(next_token_logits=logits)
     tokens, lengths, paths = eagle_utils.eagle_sample(tree, batch, output, logits, info, watermark=False)
@@ -79,13 +84,15 @@ def as_a_block(candidates, parents, logits, info):
     return [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
 
 
-def verify(tokens, parents, logits, draws, sampling, block=False, stock=None, threshold=1.0):
+def verify(tokens, parents, logits, draws, sampling, block=False, stock=None, threshold=1.0, drawn=True):
+    """Where our sampler does not draw, as in deterministic mode, a walk over SGLang's probabilities does."""
     torch.manual_seed(0)
     info = sampling_info(draws, len(logits[0]), **sampling)
     with (
         get_context().override_server_args(speculative_accept_threshold_single=threshold),
         patch.object(type(get_parallel()), "tp_group", SimpleNamespace(world_size=1), create=True),
         patch.object(eagle_utils, *STOCK[stock]) if stock else contextlib.nullcontext(),
+        patch.object(sampler, "is_ours", lambda: not stock and drawn),
     ):
         step = as_a_block if block else as_a_tree
         return step(for_each(draws, tokens), parents, for_each(draws, logits).flatten(0, 1), info)

@@ -30,6 +30,20 @@ UNHOOKED = {
         "kernels.ops.attention.extend_attention.extend_attention_fwd",
         "kernels.ops.attention.extend_attention._fwd_kernel",
     ],
+    "layers/speculation": [
+        "srt.speculative.eagle_worker_v2.EagleDraftWorker",
+        "srt.speculative.eagle_worker_v2.EAGLEWorkerV2",
+        "srt.speculative.adaptive_spec_params.AdaptiveSpeculativeParams",
+        "srt.models.qwen3_5_mtp.Qwen3_5ForCausalLMMTP",
+        "srt.models.llama_eagle3.LlamaForCausalLMEagle3",
+    ],
+    # A recording replays whatever these launched, so they must read nothing that the stand-in for the batch lacks.
+    "plugin/step_graphs.py": [
+        "srt.speculative.eagle_worker_common.run_eagle_verify",
+        "srt.speculative.eagle_utils.eagle_sample",
+        "srt.speculative.spec_utils.prepare_mamba_track_for_verify",
+        "srt.sampling.sampling_batch_info.SamplingFacts",
+    ],
     "layers/quantization/gated_mlp.py": [
         "srt.models.qwen2.Qwen2MLP",
         "srt.models.qwen2_moe.Qwen2MoeMLP",
