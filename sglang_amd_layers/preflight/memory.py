@@ -81,8 +81,8 @@ class Given(NamedTuple):
     graph_batch: int | None = None
     requests: int | None = None
     tokens: int | None = None
-    states: Any = None
-    """Any flag that sizes a hybrid's pool of states."""
+    sizes_states: bool = False
+    """Whether any flag sizes a hybrid's pool of states."""
 
 
 class Fit(NamedTuple):
@@ -130,7 +130,7 @@ def reserve_bytes(needs: Needs, chunk: int, requests: int) -> float:
 
 def _steps(needs: Needs, given: Given) -> Iterator[tuple[dict[str, Any], float]]:
     """The arguments that each step sets, which are never those that the user has, and the reserve that it needs."""
-    has_states = needs.state_bytes and not given.states
+    has_states = needs.state_bytes and not given.sizes_states
     for chunk, batch in (*_STEPS, *(_HYBRID_STEPS if has_states else ())):
         requests = given.requests or max(batch, given.graph_batch or 0)
         budget = {

@@ -33,11 +33,15 @@ SAMPLER_SURVIVORS = {
     "draw_tokens: top_ps last column lost": ONE_DRAW,
     "draw_tokens: min_ps last column lost": ONE_DRAW,
 }
+DRAFT_SURVIVORS = {
+    **{f"extend_attention: draft_tokens one {way}": "it only chooses a tile" for way in ("less", "more")},
+    "extend_attention: tree_mask last column lost": "it hides one key of a thousand from one token; see test_drafts.py",
+}
 SURVIVORS = {
     "arguments": {
         **{
             f"{fault} ({checker})": why
-            for fault, why in SAMPLER_SURVIVORS.items()
+            for fault, why in (SAMPLER_SURVIVORS | DRAFT_SURVIVORS).items()
             for checker in ("before serving", "doctor")
         },
         **{

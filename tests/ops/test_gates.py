@@ -219,8 +219,9 @@ def reasons_in_the_source():
     """The words of each reason that a route's gate can give, around the values that it quotes."""
     for path in (ROOT / "sglang_amd_layers" / "ops").rglob("*.py"):
         for gate in ast.walk(ast.parse(path.read_text())):
-            # Those left out are asked about a model, and by no route.
-            names = r"(?!only_aiter_refusal|no_stand_ins)(\w+_refusal|not?_\w+|over_limit|too_many_rows|outside_\w+)"
+            # Those left out are asked about a model or a tree of drafts, and by no route.
+            left_out = "only_aiter_refusal|no_stand_ins|tree_refusal"
+            names = rf"(?!{left_out})(\w+_refusal|not?_\w+|over_limit|too_many_rows|outside_\w+)"
             if isinstance(gate, ast.FunctionDef) and re.fullmatch(names, gate.name):
                 statements = gate.body[bool(ast.get_docstring(gate)) :]
                 texts = (node.value for part in statements for node in ast.walk(part) if isinstance(node, ast.Constant))

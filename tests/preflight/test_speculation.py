@@ -46,6 +46,13 @@ def test_a_named_draft_is_told_by_its_architecture(tmp_path):
     assert "draft attention, drafts of 8" in {layer["name"] for layer in answer["layers"]}
 
 
+@pytest.mark.parametrize("model", ["GLM-4.7-Flash", "Qwen3-Next"])
+def test_an_mtp_layer_may_have_experts(tmp_path, model):
+    answer = explain(configs.write(tmp_path, model, num_nextn_predict_layers=1), "gfx1201", "--speculate")
+    assert "the checkpoint's MTP layer" in told(answer)
+    assert "draft MoE experts" in {layer["name"] for layer in answer["layers"]}
+
+
 def test_an_mtp_layer_that_only_the_config_has_is_not_used(tmp_path):
     model = speculating.predictable(tmp_path, "qwen3_5", mtp_num_hidden_layers=1, **checkpoints.GATED).save()
     assert "Drafts come from n-grams" in told(explain(model, CARD, "--speculate"))

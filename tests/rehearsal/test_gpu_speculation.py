@@ -67,6 +67,16 @@ def mtp_chain(folder):
     return mtp(folder, *steps(3, 1, 4))
 
 
+def mtp_with_experts(folder):
+    model = checkpoints.seeded(folder / "model", "qwen3_5_moe", mtp_num_hidden_layers=1, **SIZES)
+    return model, ["NEXTN", "--speculative-draft-load-format", "dummy", "--speculate"]
+
+
+def mtp_with_mla(folder):
+    model = checkpoints.seeded(folder / "model", "glm4_moe_lite", num_nextn_predict_layers=1, **SIZES)
+    return model, ["NEXTN", "--speculative-draft-load-format", "dummy", "--speculate"]
+
+
 def mtp_tree_with_a_token_map(folder):
     torch.save(list(range(0, VOCABULARY, 2)), folder / "tokens.pt")
     return mtp(folder, *steps(2, 2, 4), "--speculative-token-map", str(folder / "tokens.pt"))
@@ -115,8 +125,11 @@ def assert_the_targets_probabilities(server, reference):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [n_gram, standalone_and_deterministic, eagle3_tree, mtp_chain, mtp_tree_with_a_token_map, gemma4_drafter, dflash],
-)
+    [
+        n_gram, standalone_and_deterministic, eagle3_tree, mtp_chain, mtp_with_experts, mtp_with_mla,
+        mtp_tree_with_a_token_map, gemma4_drafter, dflash,
+    ],
+)  # fmt: skip
 def test_tokens_come_with_the_targets_probabilities(tmp_path, algorithm):
     model, flags = algorithm(tmp_path)
     flags = ["--speculative-algorithm", *flags, "--skip-tokenizer-init", "--random-seed", "0"]

@@ -16,6 +16,7 @@ import msgspec
 import torch
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.configs.model_execution import ModelRole, model_role_scope
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
@@ -212,9 +213,12 @@ def _describe(request: Request, given: Any) -> Description:
     except Exception as error:
         return _failed("cannot build this model", error)
 
-    model = replace(model, sites=sites_of(built) + _draft_sites(draft), is_encoder=is_encoder(built))
-    description = _judge(request, given, built, draft, model)
-    return _with_agreement(description, given, built) if description.verdict.starts else description
+    with model_role_scope(ModelRole.DRAFT):
+        draft_sites = _draft_sites(draft)
+    with model_role_scope(ModelRole.TARGET):
+        model = replace(model, sites=sites_of(built) + draft_sites, is_encoder=is_encoder(built))
+        description = _judge(request, given, built, draft, model)
+        return _with_agreement(description, given, built) if description.verdict.starts else description
 
 
 def _what_mtp_would_give(request: Request, given: Any, plain: Verdict) -> list[str]:

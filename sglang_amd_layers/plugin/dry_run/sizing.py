@@ -30,7 +30,7 @@ def _given(given: Any, resolved: Any) -> memory.Given:
     return memory.Given(
         fraction=given.mem_fraction_static, chunk=chunk or None, graph_batch=graphs.max_bs if sets_graphs else None,
         requests=given.max_running_requests, tokens=given.max_total_tokens,
-        states=given.max_mamba_cache_size or given.disable_radix_cache or given.mamba_full_memory_ratio,
+        sizes_states=bool(given.max_mamba_cache_size or given.disable_radix_cache or given.mamba_full_memory_ratio),
     )  # fmt: skip
 
 
