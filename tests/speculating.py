@@ -46,6 +46,20 @@ def with_mtp(folder, **sizes):
     return checkpoint.save()
 
 
+def with_nextn(folder, **sizes):
+    """GLM stores its MTP layer as one more layer, with copies of the embedding and the head."""
+    checkpoint = predictable(folder, "glm4_moe_lite", num_nextn_predict_layers=1, **sizes)
+    stored, count = checkpoint.tensors, checkpoint.config["num_hidden_layers"]
+    last, norm = f"model.layers.{count - 1}.", stored["model.norm.weight"]
+    layer = _mute({name.removeprefix(last): one for name, one in stored.items() if name.startswith(last)}) | {
+        "eh_proj.weight": torch.eye(len(norm), 2 * len(norm)), "shared_head.head.weight": stored["lm_head.weight"],
+        "embed_tokens.weight": stored["model.embed_tokens.weight"],
+        **{f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")},
+    }  # fmt: skip
+    stored |= {f"model.layers.{count}.{name}": one.clone() for name, one in layer.items()}
+    return checkpoint.save()
+
+
 def eagle3_for(target, folder):
     """It has rows for three quarters of the target's tokens. Its attention hands on the last token's embedding."""
     draft = Checkpoint(target.folder, folder / "eagle3")

@@ -73,8 +73,7 @@ def mtp_with_experts(folder):
 
 
 def mtp_with_mla(folder):
-    model = checkpoints.seeded(folder / "model", "glm4_moe_lite", num_nextn_predict_layers=1, **SIZES)
-    return model, ["NEXTN", "--speculative-draft-load-format", "dummy", "--speculate"]
+    return speculating.with_nextn(folder, **SIZES), ["NEXTN", "--speculate"]
 
 
 def mtp_tree_with_a_token_map(folder):
