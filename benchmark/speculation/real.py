@@ -80,6 +80,8 @@ def time_prompts(url: str, model: str) -> dict[str, Any]:
         )
         return time.perf_counter() - started, reply
 
+    # Untimed, for what a server compiles or records on first use: a long prompt and a short one.
+    answer("Repeat this list exactly: " + ", ".join(map(str, range(100, 160))))
     answer("Name twenty rivers, and say where each one flows.")
     for kind, prompts in PROMPTS.items():
         seconds, replies = zip(*map(answer, prompts), strict=True)

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_amd_layers.kernels.quantization.weight import Weight
-from sglang_amd_layers.layers.speculation.four_bits import round_in_place
-from sglang_amd_layers.layers.speculation.head import DraftHead
 from sglang_amd_layers.layers.speculation.vocabulary import ROWS, Vocabulary
+from tests.servers import ON_THE_CPU
 from tests.support import DEVICE, randn
 
+# On a GPU, SGLang's layers cannot be imported without sgl_kernel or the plugin's stand-in.
+pytestmark = ON_THE_CPU
 VOCABULARY, HIDDEN = ROWS + 500, 128
 
 
@@ -24,6 +25,8 @@ def layer_of(weight):
 
 @pytest.mark.parametrize("k", [128, 384])
 def test_each_weight_is_within_half_a_step(k):
+    from sglang_amd_layers.layers.speculation.four_bits import round_in_place
+
     weight = randn(1100, k) * randn(1100, 1)
     weight[0], weight[1], weight[2] = 0, weight[1].abs() + 1, -weight[2].abs() - 1
     layer = layer_of(weight)
@@ -64,6 +67,9 @@ def step(is_prompt, **request):
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["a 16-bit head", "a 4-bit head"])
 def test_a_late_token_is_proposed_once_a_request_has_used_it(is_packed):
+    from sglang_amd_layers.layers.speculation.four_bits import round_in_place
+    from sglang_amd_layers.layers.speculation.head import DraftHead
+
     weight = randn(VOCABULARY, HIDDEN)
     source, (common, read, emitted) = layer_of(weight), (7, ROWS + 3, VOCABULARY - 1)
     if is_packed:
@@ -82,6 +88,8 @@ def test_a_late_token_is_proposed_once_a_request_has_used_it(is_packed):
 
 
 def test_a_token_map_is_kept_as_it_is():
+    from sglang_amd_layers.layers.speculation.head import DraftHead
+
     weight = randn(300, HIDDEN)
     head = DraftHead(layer_of(weight), 300, torch.tensor([250, 3, 40], device=DEVICE))
     head.follow(step(True, origin_input_ids=[9]))
