@@ -1,4 +1,4 @@
-"""Makes Markdown tables and a plot from the results of the two benchmarks."""
+"""Makes Markdown tables and a plot from the results of the benchmarks."""
 
 import argparse
 import json
@@ -29,6 +29,7 @@ TITLES = {
     "experts_others": "Experts in other formats",
     "router": "The choice of 8 experts from 128",
 }
+_NOT_ARMS = ("real", "copy_bytes_per_second", "routing_microseconds")
 STOCK = ("stock", "stock_lean")
 
 
@@ -98,6 +99,24 @@ def serving_sections(arms: dict[str, Any]) -> str:
     return text
 
 
+def speculation_sections(results: dict[str, Any]) -> str:
+    timed = {arm: rows for arm, rows in results.items() if arm not in (*TITLES, *_NOT_ARMS)}
+    shapes = list(dict.fromkeys(row["shape"] for rows in timed.values() for row in rows))
+    cells: dict[tuple[str, Any], dict[str, str]] = {}
+    for arm, rows in timed.items():
+        for row in rows:
+            cells.setdefault((arm, row["acceptance"] or ""), {})[row["shape"]] = f"{row['token_ms']:.2f}"
+    body = [[*labels, *(got.get(shape, "") for shape in shapes)] for labels, got in cells.items()]
+    sections = [f"## Speculation: ms a token\n\n{table(['Arm', 'Simulated acceptance', *shapes], body)}"] * bool(body)
+    for model, arms in results.get("real", {}).items():
+        body = [
+            [arm, *("{tokens_a_second:.0f} / {tokens_a_step:.2f}".format(**got) for got in kinds.values())]
+            for arm, kinds in arms.items()
+        ]
+        sections.append(f"## {model}: tokens a second / tokens a step\n\n{table(['Arm', *arms['plain']], body)}")
+    return "\n\n".join(sections)
+
+
 def plot(kernels: dict[str, Any], path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -117,11 +136,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
     parser.add_argument("kernels", type=Path)
     parser.add_argument("serving", type=Path)
+    parser.add_argument("--speculation", type=Path, help="its results, which may include grids of kernels")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--terabytes-per-second", type=float, help="the limit; by default, that of the measured copy")
     args = parser.parse_args()
     kernels, serving = (json.loads(path.read_text()) for path in (args.kernels, args.serving))
-    results = kernels["results"]
+    speculation = json.loads(args.speculation.read_text())["results"] if args.speculation else {}
+    results = speculation | kernels["results"]
     limit = args.terabytes_per_second * 1e12 if args.terabytes_per_second else results["copy_bytes_per_second"]
     versions = ", ".join(f"{name} {version}" for name, version in kernels["versions"].items() if version)
     print("# Benchmark results\n")
@@ -132,6 +153,7 @@ def main() -> None:
     routing = table(["Op", "Microseconds"], [list(item) for item in results["routing_microseconds"].items()])
     print(
         serving_sections(serving["results"]),
+        *filter(None, [speculation_sections(speculation)]),
         *sections,
         f"## Host time to route a call seen before\n\n{routing}",
         sep="\n\n",

@@ -17,7 +17,7 @@ def tables(*flags):
 
 
 def test_the_published_tables_come_from_the_stored_results():
-    assert tables() == (RESULTS / "README.md").read_text()
+    assert tables("--speculation", RESULTS / "h100-speculation.json") == (RESULTS / "README.md").read_text()
 
 
 def test_another_rate_can_be_the_limit():
