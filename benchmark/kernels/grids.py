@@ -125,7 +125,9 @@ def verify() -> Iterator[Row]:
         for label, drafts, tree in (*chains, ("1 x 8192", 8, False), ("1 x 8192", 12, True)):
             shape, lengths = f"{label}, {'tree' if tree else 'chain'} of {drafts}, {name}", DECODE_LENGTHS[label]
             case = _case(shape, EXTEND, drafts_at, prefixes=lengths, drafts=drafts, tree=tree, **facts)
-            yield Row(case, ("triton", "stock"), row_bytes * sum(lengths), {"verify_splitkv": peers.stock_split_verify})
+            # Our call to SGLang's kernel passes no mask.
+            routes = ("triton",) if tree else ("triton", "stock")
+            yield Row(case, routes, row_bytes * sum(lengths), {"verify_splitkv": peers.stock_split_verify})
 
 
 def short_turns() -> Iterator[Row]:

@@ -16,8 +16,8 @@ import msgspec
 import torch
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-from sglang.srt.configs.model_execution import ModelRole, model_role_scope
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.model_execution import ModelRole, model_role_scope
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from ...agreement.result import NOT_COMPARED, Agreement
