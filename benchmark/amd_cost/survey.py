@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from benchmark.common import EXPERTS, QWEN3_8B, ROUTER, WIDE_HEADS
+from benchmark.common import EXPERTS, QWEN3_8B, ROUTER, VERIFIED_HEADS, WIDE_HEADS
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import Case, site_cases
 from sglang_amd_layers.kernels.quantization.format import WeightFormat
 from sglang_amd_layers.models.dense import dense_sites
 from sglang_amd_layers.models.model import ModelShapes
-from sglang_amd_layers.models.sites import Site
+from sglang_amd_layers.models.sites import DECODE_PHASE, Site
 from sglang_amd_layers.routing.examples import PREFILL_TOKENS
 
 from .assembly import Counts
@@ -65,6 +65,8 @@ FLOORS = {
     "decode, FP8 KV": Floor(1.1, 0.9),
     "decode, 16-bit KV, keys of 256": Floor(2.0, 2.0, programs_per_cu=2),
     "decode, 16-bit KV, keys of 576": Floor(1.5, 1.5, programs_per_cu=2),
+    "split extend of 16 rows, 16-bit prefix": Floor(2.0, 2.0, programs_per_cu=2),
+    "split extend of 32 rows, 16-bit prefix, keys of 256": Floor(1.5, 1.5, programs_per_cu=1),
     "extend, 16-bit prefix": Floor(0.5, 0.28),
     "extend, new tokens": Floor(0.5, 0.28),
     "extend, diagonal": Floor(0.5, 0.28),
@@ -108,6 +110,9 @@ def _cases(machine: Machine) -> Iterator[tuple[str, Case]]:
         for op in ("decode_attention", "extend_attention"):
             site = Site(label, op, {"dtype": "bfloat16", **heads})
             yield from ((label, case) for case in site_cases(site, (16, PREFILL_TOKENS), huge_pool=True))
+    for label, heads in VERIFIED_HEADS.items():
+        site = Site(label, "extend_attention", heads | {"dtype": "bfloat16", "drafts": 4}, phases=(DECODE_PHASE,))
+        yield from ((f"{label}, drafts", case) for case in site_cases(site, (1, 1), huge_pool=True))
     for label, facts in EXPERTS.items():
         yield from ((label, case) for case in site_cases(Site(label, "experts", facts), (1, 32, PREFILL_TOKENS)))
     yield from (("router", case) for case in site_cases(Site("router", "choose_experts", ROUTER), (1, 1)))

@@ -73,15 +73,23 @@ def _decode(launch: SimpleNamespace) -> list[Work]:
 
 
 def _extend(launch: SimpleNamespace) -> list[Work]:
-    head = _head(launch)
+    head, is_split = _head(launch), launch.partials is not None
 
     def part(name: str, keys: int, source: Tensor) -> Work:
-        work = _attention(f"extend, {name}", launch, launch.BLOCK_M, keys, source)
+        kind = f"split extend of {launch.BLOCK_M} rows" if is_split else "extend"
+        work = _attention(f"{kind}, {name}", launch, launch.BLOCK_M, keys, source)
+        if is_split and launch.BLOCK_M <= 32:
+            # A request's drafts wait for memory, as decode does.
+            return work
         return replace(work, multiply_adds=launch.BLOCK_M * keys * (head.k_size + head.v_size) // head.slices)
 
     prefix = part(f"{_format(launch.k_cache)} prefix", launch.BLOCK_KV, launch.k_cache)
-    fresh = ("new tokens", "diagonal") if head.parts == 1 else ("new tokens",)
+    fresh = ("new tokens", "diagonal") if head.parts == 1 and not is_split else ("new tokens",)
     return [prefix, *(part(name, launch.BLOCK_KV, launch.k) for name in fresh)]
+
+
+def _merge(launch: SimpleNamespace, name: str) -> list[Work]:
+    return [Work(name, 4 * launch.BLOCK_SPLITS * launch.BLOCK_DV, marker="v_exp_")]
 
 
 # kernel -> its hot loops, in order
@@ -93,7 +101,8 @@ WORK: dict[str, Callable[[SimpleNamespace], list[Work]]] = {
     "_sort_pairs": lambda launch: [Work(f"sort by expert, {part}", 4 * launch.CHUNK) for part in ("count", "place")],
     "_decode": _decode,
     "_extend": _extend,
-    "_merge": lambda launch: [Work("merge", 4 * launch.BLOCK_SPLITS * launch.BLOCK_DV, marker="v_exp_")],
+    "_merge": lambda launch: _merge(launch, "merge"),
+    "_merge_splits": lambda launch: _merge(launch, "split extend, merge"),
 }
 
 
