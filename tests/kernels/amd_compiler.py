@@ -46,7 +46,9 @@ MODELS = {
     "delta net": ("Qwen3.5-text", None, {"hidden_size": 5120, "linear_num_value_heads": 48}, []),
     "delta net in 16 bits": ("Qwen3.5-text", "compressed int8", {}, ["--mamba-ssm-dtype", "bfloat16"]),
     "drafts, MTP": ("Qwen3.5-text", None, {"mtp_num_hidden_layers": 1}, ["--speculate"]),
-    "drafts, MLA": ("GLM-4.7-Flash", None, {}, ["--speculative-algorithm", "NGRAM", "--kv-cache-dtype", "fp8_e4m3"]),
+    "drafts, MLA": ("GLM-4.7-Flash", None, {}, ["--speculate", "--kv-cache-dtype", "fp8_e4m3"]),
+    "drafts, MLA tree": ("GLM-4.7-Flash", None, {}, ["--speculative-algorithm=NGRAM", "--kv-cache-dtype=fp8_e4m3"]),
+    "drafts, chains": ("Qwen3-8B", None, {}, ["--speculate"]),
     "drafts, a tree": ("Qwen3-8B", None, {}, ["--speculative-algorithm", "NGRAM"]),
     "a head over 2 GiB": ("Qwen3-8B", None, {"vocab_size": 248320, "hidden_size": 5120}, []),
     "widest": ("Llama-70B", "fp8 tensor", {"hidden_size": 16384, "num_attention_heads": 128}, []),
@@ -59,6 +61,7 @@ OPTIONS = {"window": 1024, "logit_cap": 50.0, "sinks": "bfloat16"}
 VARIANTS = {
     "head 64, biases": OPTIONS | {"q_heads": 24, "sinks": "float16"},
     "head 256, q/k norms": OPTIONS | {"kv_dtype": "float8_e5m2"},
+    "drafts, chains": OPTIONS,
     "drafts, a tree": OPTIONS,
     "widest": {"kind": "gelu", "head": 96},
     # Rows that do not start on 16 bytes.
@@ -164,6 +167,7 @@ def facts_of(launch, target):
         "lds": launch.lds_bytes,
         "threads": launch.waves * target.wave_size,
         "matrix": sorted(set(re.findall(r"v_(mfma|wmma)", assembly))),
+        "has_tree": launch.arguments.get("tree") is not None,
         "packed_dot": "v_dot2_f32" in assembly and decode is not None and decode.__name__ == "dot_pairs",
         "truncates": "v_dot2_bf16_bf16" in assembly,
         "keeps_subnormals": ".amdhsa_float_denorm_mode_32 3" in assembly,

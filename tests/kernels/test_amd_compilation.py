@@ -17,6 +17,12 @@ MATRIX_KERNELS = {"_decode", "_extend", "_gemm", "_experts_gemm"}
 READ_EXPERTS = {"_experts_gemv", "_experts_gemm"}
 READ_WEIGHTS_OR_KV = {"_decode", "_extend", "_gemm", "_gemv", "_dequantize", "_store_kv", "_rms_norm"}
 
+# (target, model) -> the registers that a tree of drafts spills beside a buffer of 2 GiB. The docs list them.
+KNOWN_SPILLS = {
+    ("gfx1100", "drafts, a tree, varied"): 5,
+    ("gfx1151", "drafts, a tree, varied"): 3,
+}
+
 
 def code_objects(arch, sites):
     command = [sys.executable, "-m", "tests.kernels.amd_compiler", arch]
@@ -41,7 +47,8 @@ def test_code_objects(arch, models, forked_describer):
     assert {found["kernel"] for found in objects} == launched_kernels()
     assert any(found["packed_dot"] for found in objects) == target.is_rdna
     for found in objects:
-        assert found["spills"] == 0 and not found["truncates"], found
+        known = KNOWN_SPILLS.get((arch, found["call"].partition(":")[0]), 0) if found["huge"] else 0
+        assert found["spills"] <= known and not found["truncates"], found
         assert found["lds"] <= target.lds_bytes and found["threads"] <= 1024, found
         if found["kernel"] in MATRIX_KERNELS:
             assert found["matrix"] == ([target.matrix_unit] if target.matrix_unit else []), found
@@ -54,7 +61,8 @@ def test_code_objects(arch, models, forked_describer):
             assert found["wide_loads"] >= 4 and found["wide_stores"] >= 4, found
         elif found["kernel"] in READ_WEIGHTS_OR_KV and found["aligned"]:
             # One short load each is for sinks or a short weight. A tile read piecemeal would take dozens.
-            assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4, found
+            # A tree's mask is read a byte at a time, once, in a loop that is unrolled eight times.
+            assert found["wide_loads"] >= 1 and found["narrow_loads"] <= 4 + 8 * found["has_tree"], found
 
 
 @pytest.mark.parametrize("arch", [slow(arch) for arch in ("gfx1030", "gfx1100", "gfx1151")])

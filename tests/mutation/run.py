@@ -13,6 +13,8 @@ import tempfile
 import time
 from dataclasses import replace
 
+import triton.language as tl
+
 from tests.mutation import arguments, branches
 from tests.support import ROOT
 
@@ -98,7 +100,10 @@ def caught_on(hardware, case, route):
 
 def mutate_branches(ops, names):
     from sglang_amd_layers.hardware.targets import AMD_TARGETS, CPU, H100
+    from sglang_amd_layers.kernels.attention import extend
 
+    # On a GPU, the checks' crowd is too large to be split, and their drafts are not. Here the crowd is shrunk.
+    extend.MOST_REQUESTS = tl.constexpr(32)
     checks = [check for op in ops for check in checks_of(op, "float16", due_before_serving=True)]
     reaching = {(name, way): [] for name in names for way in (True, False)}
     # Some branches are chosen by the launch config, so GPUs' are interpreted too.
