@@ -22,6 +22,7 @@ FOR_ROUTING = "only a layer passes it, to choose a route or a tile; the tests of
 ANOTHER_DRAW = "any random numbers give the right distribution; `test_draw.py` holds a token to its seed and position"
 ONE_DRAW = "it changes the odds of a single draw, which may come out right; the other rows' limits are checked"
 ALLOWS_STOCK = "only a layer passes it, to allow SGLang's route"
+NOT_SPLIT = "these cases' drafts have too short a window to be split; a model's own, and `test_drafts.py`'s, are split"
 SAMPLER_SURVIVORS = {
     **{f"{op}: in_server never passed": ALLOWS_STOCK for op in ("draw_tokens", "penalize")},
     **{
@@ -58,8 +59,15 @@ SURVIVORS = {
     "branches": {
         "load_rows: tl.constexpr(LENGTH) % (at.numel * PACKED) == 0 taken for False": GENERAL,
         "attend: IN_KEYS taken for False": "it reads the values from memory, where they are a part of the keys too",
-        "_extend: HEAD.parts > 1 taken for True": GENERAL,
-        "_extend: HEAD.parts > 1 taken for False": SAME_VALUES,
+        "_extend: HEAD.parts > 1 or partials is not None or tree is not None taken for True": GENERAL,
+        "_extend: HEAD.parts > 1 or partials is not None or tree is not None taken for False": SAME_VALUES,
+        "_extend: partials is not None taken for True": GENERAL,
+        "_extend: partials is None taken for True": NOT_SPLIT,
+        "_extend: partials is not None taken for False": NOT_SPLIT,
+        **{f"_extend: partials is not None (2) never {way}": NOT_SPLIT for way in (True, False)},
+        "plan_splits: WINDOW never False": NOT_SPLIT,
+        "plan_splits: WINDOW taken for False": "it only changes the number of splits",
+        "_penalize: drafts is not None taken for True": GENERAL,
         **{
             f"_rms_norm: FORM.{option} taken for {way}": ONE_ROUNDING
             for option in ("rounds_sum", "rounds_before_gain")
