@@ -50,7 +50,9 @@ def matmul_arguments(weight: Weight, config: GemmConfig) -> dict[str, Any]:
     format, block_k, slices = weight.format, config.block_k, config.slices
     is_grouped = 0 < format.group < weight.k
     scales_sums = slices > 1 if format.is_packed else is_grouped
-    if scales_sums and is_grouped and block_k // slices > format.group:
+    if scales_sums and format.block_type:
+        slices = block_k // format.span
+    elif scales_sums and is_grouped and block_k // slices > format.group:
         block_k, slices = (block_k, block_k // format.group) if slices > 1 else (format.group, 1)
     return weight.operands(config) | config.options() | {
         "LOAD_TILE": format.decoder.load_tile, "DOT_TILE": format.decoder.dot_tile if scales_sums else None,

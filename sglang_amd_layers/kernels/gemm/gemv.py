@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..quantization.blocks import runs_from
 from ..quantization.loads import table_at
 from ..quantization.weight import Weight
 from .configs import GemmConfig
@@ -24,7 +25,7 @@ def _gemv(
     M: tl.tensor, W: tl.constexpr, DOT_VECTOR: tl.constexpr, GATING: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:
-    RUN: tl.constexpr = 128 // W.bits
+    RUN: tl.constexpr = W.run
     RUNS: tl.constexpr = BLOCK_K // RUN
     PER_ELEMENT: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // W.bits
     first_row = tl.program_id(1) * BLOCK_M
@@ -38,15 +39,22 @@ def _gemv(
     scale_n = tl.program_id(0) * BLOCK_N if W.scale_rows % BLOCK_N == 0 and not GATING.has_gate else n
     acc = tl.zeros((BLOCK_M, BLOCK_N, RUNS), tl.float32)
     for start in range(0, W.k, BLOCK_K):
-        at = start // PER_ELEMENT + tl.arange(0, BLOCK_K // PER_ELEMENT)[None, :]
-        stored = codes + n.to(tl.int64) * W.row_stride + at
-        runs = tl.load(stored) if W.k % BLOCK_K == 0 else tl.load(stored, mask=at < W.k // PER_ELEMENT, other=0.0)
-        k = start + tl.arange(0, RUNS) * RUN
-        acc += DOT_VECTOR(
-            x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN, runs.reshape(BLOCK_N, RUNS, RUN // PER_ELEMENT),
-            None if scale is None or W.scales_last else table_at(scale, scale_n, k, W, BLOCK_K),
-            None if offset is None else table_at(offset, scale_n, k, W, BLOCK_K), W, BLOCK_K,
-        )
+        if W.planes is not None:
+            acc += DOT_VECTOR(
+                x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN, (codes, n.to(tl.int64) * W.row_stride, 0),
+                runs_from(start, W, BLOCK_K), W, BLOCK_K,
+            )
+        else:
+            at = start // PER_ELEMENT + tl.arange(0, BLOCK_K // PER_ELEMENT)[None, :]
+            stored = codes + n.to(tl.int64) * W.row_stride + at
+            runs = tl.load(stored) if W.k % BLOCK_K == 0 else tl.load(stored, mask=at < W.k // PER_ELEMENT, other=0.0)
+            k = start + tl.arange(0, RUNS) * RUN
+            acc += DOT_VECTOR(
+                x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN,
+                runs.reshape(BLOCK_N, RUNS, RUN // PER_ELEMENT),
+                None if scale is None or W.scales_last else table_at(scale, scale_n, k, W, BLOCK_K),
+                None if offset is None else table_at(offset, scale_n, k, W, BLOCK_K), W, BLOCK_K,
+            )
     sums = tl.sum(acc, axis=2).T * W.vector_gain
     if W.scales_last:
         sums *= tl.load(table_at(scale, n, 0, W, 1))

@@ -40,30 +40,30 @@ def _nvidia_fp8(hardware: Target, m: int, n: int) -> GemmConfig:
     return GemmConfig(block_m=16, block_n=32, block_k=512, slices=4, warps=4, stages=stages)
 
 
-def _waves_to_fill(hardware: Target, programs: int, k: int, bits: int) -> int:
+def _waves_to_fill(hardware: Target, programs: int, k: int, run: int) -> int:
     """For a GEMV: the waves that share a program's K, so that each CU has about twelve."""
     waves = min(4, 2 ** round(log2(max(1.0, _WAVES_PER_CU * hardware.compute_units / programs))))
-    turns = k / _wave_block(hardware, bits)
+    turns = k / _wave_block(hardware, run)
     # With a single turn, adding up the waves is most of the work. On AMD a ragged last turn costs registers too.
     while waves > 1 and (turns < 2 * waves or (hardware.is_amd and turns % waves)):
         waves //= 2
     return waves
 
 
-def _wave_block(hardware: Target, bits: int) -> int:
+def _wave_block(hardware: Target, run: int) -> int:
     """How much of K a wave takes in one turn. With any other amount its inputs cross LDS, which halves its speed."""
-    return hardware.wave_size * 128 // bits
+    return hardware.wave_size * run
 
 
-def _packed_gemv(hardware: Target, block_m: int, block_n: int, n: int, k: int, bits: int) -> GemmConfig:
-    warps = _waves_to_fill(hardware, max(1, cdiv(n, block_n)), k, bits)
-    block_k = warps * _wave_block(hardware, bits)
+def _packed_gemv(hardware: Target, block_m: int, block_n: int, n: int, k: int, run: int) -> GemmConfig:
+    warps = _waves_to_fill(hardware, max(1, cdiv(n, block_n)), k, run)
+    block_k = warps * _wave_block(hardware, run)
     return GemmConfig(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps, stages=1)
 
 
-def _nvidia_packed(hardware: Target, m: int, n: int, k: int, bits: int) -> GemmConfig:
+def _nvidia_packed(hardware: Target, m: int, n: int, k: int, run: int) -> GemmConfig:
     if m <= GEMV_ROWS:
-        return _packed_gemv(hardware, m, 8 // m, n, k, bits)
+        return _packed_gemv(hardware, m, 8 // m, n, k, run)
     if m <= 32:
         return GemmConfig(block_m=max(16, next_power_of_2(m)), block_n=64, block_k=256, warps=4, stages=3)
     return GemmConfig(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
@@ -91,14 +91,18 @@ def _amd_floats(hardware: Target, m: int, k: int, bits: int, aligned: bool) -> G
 def _amd_packed(hardware: Target, m: int, n: int, k: int, format: WeightFormat) -> GemmConfig:
     if m <= GEMV_ROWS or hardware.matrix_unit is None:
         # On RDNA2, two rows and four columns of 4-bit codes outgrow the registers.
-        block_n = 2 if hardware.family == "RDNA2" and m > 1 and format.bits == 4 else 4
-        config = _packed_gemv(hardware, min(m, GEMV_ROWS), block_n, n, k, format.bits)
+        block_n = 2 if hardware.family == "RDNA2" and m > 1 and format.bits < 8 else 4
+        config = _packed_gemv(hardware, min(m, GEMV_ROWS), block_n, n, k, format.run)
         # Everywhere, so do two rows and the masks of a ragged last tile.
-        return _packed_gemv(hardware, 1, 4, n, k, format.bits) if k % config.block_k else config
+        return _packed_gemv(hardware, 1, 4, n, k, format.run) if k % config.block_k else config
     return amd_packed_matrix(hardware, m, k, format)
 
 
 def amd_packed_matrix(hardware: Target, m: int, k: int, format: WeightFormat) -> GemmConfig:
+    if format.block_type:
+        return GemmConfig(
+            block_m=16 if m <= 16 else 32, block_n=64, block_k=4 * format.span, slices=4, warps=4, stages=1
+        )
     # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
     # fewest to spare.
     if hardware.family.startswith("RDNA3"):
@@ -121,7 +125,7 @@ def _packed_config(hardware: Target, m: int, n: int, k: int, format: WeightForma
     if not hardware.is_gpu:
         return GemmConfig(block_m=m if m <= GEMV_ROWS else 64, block_n=256, block_k=256, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        config = replace(_nvidia_packed(hardware, m, n, k, format.bits), mask_rows=True)
+        config = replace(_nvidia_packed(hardware, m, n, k, format.run), mask_rows=True)
         # With more rows, adding up the splits costs more than idle units do.
         programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
         if m <= 16 and cdiv(n, config.block_n) < programs:
@@ -138,7 +142,7 @@ def pairs_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat)
     block_m = next_power_of_2(m)
     if not hardware.is_gpu:
         return GemmConfig(block_m=block_m, block_n=256, block_k=512, warps=1, stages=1, in_pairs=True, is_packed=True)
-    config = _packed_gemv(hardware, block_m, 8 if block_m <= 4 else 4, n, k, format.bits)
+    config = _packed_gemv(hardware, block_m, 8 if block_m <= 4 else 4, n, k, format.run)
     return replace(config, in_pairs=True, is_packed=True, is_estimated=True)
 
 

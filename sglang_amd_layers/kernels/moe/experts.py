@@ -40,7 +40,7 @@ def _experts_gemv(
     For the second it is a token, whose experts' weights count as one long row, so their sum needs no launch.
     """
     K: tl.constexpr = W.k
-    RUN: tl.constexpr = max(8, 128 // W.bits)
+    RUN: tl.constexpr = max(8, W.run)
     row = tl.program_id(1)
     if SLOTS == 1:
         expert = tl.load(topk_ids + row)
@@ -56,14 +56,18 @@ def _experts_gemv(
         run = k // RUN % (K // RUN)
         chosen = expert if SLOTS == 1 else tl.load(topk_ids + pair)
         source = tl.where(is_local(chosen, EXPERTS), chosen, 0)
-        first_run = source.to(tl.int64) * (W.n * K // RUN)
-        runs = _load_runs(codes + n * W.row_stride, first_run + run, W.row_stride * RUN // K)
-        group = source * ((K + W.group - 1) // W.group) + run // (W.group // RUN)
-        index = group * (W.n // W.scale_rows) + n // W.scale_rows
-        sums = DOT_VECTOR(
-            inputs, k[:, None], runs, None if scale is None else scale + index,
-            None if offset is None else offset + index, W, RUN,
-        ).reshape(acc.shape)
+        if W.planes is not None:
+            skip = source.to(tl.int64) * (W.n * W.row_stride)
+            sums = DOT_VECTOR(inputs, k[:, None], (codes, n * W.row_stride, skip), run, W, RUN).reshape(acc.shape)
+        else:
+            first_run = source.to(tl.int64) * (W.n * K // RUN)
+            runs = _load_runs(codes + n * W.row_stride, first_run + run, W.row_stride * RUN // K)
+            group = source * ((K + W.group - 1) // W.group) + run // (W.group // RUN)
+            index = group * (W.n // W.scale_rows) + n // W.scale_rows
+            sums = DOT_VECTOR(
+                inputs, k[:, None], runs, None if scale is None else scale + index,
+                None if offset is None else offset + index, W, RUN,
+            ).reshape(acc.shape)
         if topk_weights is not None:
             sums *= tl.load(topk_weights + pair)
         # The input for another rank's expert was never written.

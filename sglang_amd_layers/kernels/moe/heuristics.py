@@ -43,7 +43,7 @@ def block_m_for(tokens: int, top_k: int, experts: int, bits: int) -> int:
 
 def _nvidia(block_m: int, k: int, format: WeightFormat, slots: int) -> GemmConfig:
     if block_m == 1:
-        run = 128 // format.bits
+        run = format.run
         # The second GEMM has few programs, so each needs many loads in flight: at best all of them.
         block_n, warps = (8, 8) if slots * k <= 256 * run else (4, 4)
         block_n, warps = (block_n, warps) if slots > 1 else (4, 4 if format.bits == 16 else 1)
@@ -57,11 +57,11 @@ def _amd(hardware: Target, block_m: int, k: int, format: WeightFormat, slots: in
     if block_m == 1:
         # The second GEMM has few programs, each with the long row of all of a token's experts.
         warps = 2 if slots > 1 else 1
-        block_k = warps * hardware.wave_size * 128 // format.bits
+        block_k = warps * hardware.wave_size * format.run
         return GemmConfig(block_m=1, block_n=4, block_k=block_k, warps=warps, stages=1)
     if hardware.matrix_unit is None:
         # 32 4-bit codes are one load of 128 bits, so each lane needs a column.
-        block_n = 128 if format.bits == 4 and block_m == 16 else 64
+        block_n = 128 if format.bits < 8 and block_m == 16 else 64
         return GemmConfig(block_m=min(block_m, 32), block_n=block_n, block_k=32, warps=4, stages=1)
     if format.is_packed:
         return amd_packed_matrix(hardware, block_m, k, format)

@@ -10,4 +10,6 @@ Such a file has `dequantize` in torch, `pack` if its codes are packed, and three
 - `load_tile` gives the weights [BLOCK_N, BLOCK_K] from `start` on, scaled and rounded once.
 - `dot_tile` multiplies the bare codes of such a tile on the matrix unit, and scales the sums, which costs AMD less.
   Each of its slices lies within one group. It gives [SLICES, BLOCK_N, rows].
+
+`blocks` keeps its scales among its codes, and says what its `dot_vector` takes instead.
 """

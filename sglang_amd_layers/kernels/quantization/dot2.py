@@ -27,6 +27,12 @@ def dot2(left: tl.tensor, right: tl.tensor, sums: tl.tensor, dtype: tl.constexpr
 
 
 @triton.jit
+def ones(like: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """With these, `dot2` adds up its other operand."""
+    return tl.full(like.shape, (dtype.exponent_bias << dtype.fp_mantissa_width) * 0x10001, tl.int32)
+
+
+@triton.jit
 def each_word(words: tl.tensor) -> tl.tuple:
     """[a, b, c, 4] -> four of [a, b, c]"""
     even, odd = words.reshape(words.shape[0], words.shape[1], words.shape[2], 2, 2).split()

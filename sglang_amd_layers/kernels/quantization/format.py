@@ -10,11 +10,12 @@ import torch
 from triton import cdiv
 
 from ...utils.layout import FP8_DTYPES
-from . import floats, integers, mxfp4
+from . import blocks, floats, integers, mxfp4
+from .block_layout import BLOCKS, RUN, Block, inputs_in, plane_starts
 from .packing import K_MULTIPLE
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_NAME = re.compile(r"([a-z]+)(\d+)(?: (\d+)x(\d+) (\w+))?(?: (\w+))?")
+_NAME = re.compile(r"(?:(i?q\d_\w+)|([a-z]+)(\d+))(?: (\d+)x(\d+) (\w+))?(?: (\w+))?")
 
 
 class Code(NamedTuple):
@@ -34,6 +35,11 @@ CODES = {
     "fp": Code(floats, (8,), FP8_DTYPES, scales=("float32",)),
     "int": Code(integers, (4, 8)),
     "mxfp": Code(mxfp4, (4,), scales=("e8m0",)),
+    # With fewer than 4 bits and groups of 32, rows of different K could come to the same padded length.
+    **{
+        name: Code(blocks, (block.bits,), scales=("float16",), least_group=32 if block.bits >= 4 else 64)
+        for name, block in BLOCKS.items()
+    },
 }
 
 
@@ -42,7 +48,8 @@ class WeightFormat:
     """A weight [N, K] is (decoded code - offset) * scale."""
 
     code: str
-    """One of `CODES`. With the bits it makes the usual name, such as fp8, int4 or mxfp4."""
+    """One of `CODES`. With the bits it makes the usual name, such as fp8, int4 or mxfp4. A block type, such as
+    q4_k, has its bits in its name."""
     bits: int
     group: int = 0
     """How much of K shares a scale; 0 for the whole row."""
@@ -57,14 +64,16 @@ class WeightFormat:
 
     def __post_init__(self) -> None:
         scales = self.scale and f"{self.scale_rows}x{self.group} {self.scale}"
-        object.__setattr__(self, "name", " ".join(filter(None, (f"{self.code}{self.bits}", scales, self.offset))))
+        kind = self.code if self.code in BLOCKS else f"{self.code}{self.bits}"
+        object.__setattr__(self, "name", " ".join(filter(None, (kind, scales, self.offset))))
 
     @staticmethod
     @cache
     def named(name: str) -> "WeightFormat":
-        if not (parts := _NAME.fullmatch(name)) or parts[1] not in CODES:
+        if not (parts := _NAME.fullmatch(name)) or (parts[1] or parts[2]) not in CODES:
             raise ValueError(f"{name!r} names no weight format.")
-        code, bits, scale_rows, group, scale, offset = parts.groups()
+        block_type, code, bits, scale_rows, group, scale, offset = parts.groups()
+        code, bits = (block_type, BLOCKS[block_type].bits) if block_type else (code, bits)
         return WeightFormat(code, int(bits), int(group or 0), int(scale_rows or 1), scale, offset)
 
     @staticmethod
@@ -80,12 +89,35 @@ class WeightFormat:
     def is_packed(self) -> bool:
         return CODES[self.code].dtypes == (torch.int32,)
 
+    @property
+    def block_type(self) -> Block | None:
+        """Such a weight is one tensor, with its scales in the rows of its codes."""
+        return BLOCKS.get(self.code)
+
+    @property
+    def run(self) -> int:
+        """The weights that a lane of the GEMV takes at once."""
+        return RUN if self.block_type else 128 // self.bits
+
+    @property
+    def span(self) -> int:
+        """The weights that share all of their scales."""
+        return self.block_type.sub_group or RUN if self.block_type else self.group
+
+    def inputs_in(self, width: int) -> int:
+        """The K of codes whose tensor is so wide."""
+        if block := self.block_type:
+            return inputs_in(block, width, self.group)
+        return 32 * width // self.bits if self.is_packed else width
+
     def block(self, n: int, k: int) -> tuple[int, int]:
         """The rows and columns that one scale covers."""
         return self.scale_rows or max(1, n), self.group or max(1, k)
 
     def tensors(self, n: int, k: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         """The shape and usual dtype of each tensor of a `Weight`."""
+        if block := self.block_type:
+            return {"codes": ((n, plane_starts(block, k, self.group)[-1]), torch.int32)}
         rows, group = self.block(n, k)
         table = cdiv(k, group) if self.group else 1, cdiv(n, rows) if self.scale_rows else 1
         found = {"codes": ((n, k * self.bits // 32 if self.is_packed else k), CODES[self.code].dtypes[0])}
@@ -94,8 +126,8 @@ class WeightFormat:
         return found | ({"offset": (table, torch.uint8)} if self.offset else {})
 
     def nbytes(self, n: int, k: int) -> int:
-        _, *tables = self.tensors(n, k).values()
-        return n * k * self.bits // 8 + sum(rows * columns * dtype.itemsize for (rows, columns), dtype in tables)
+        codes, *tables = (rows * columns * dtype.itemsize for (rows, columns), dtype in self.tensors(n, k).values())
+        return (codes if self.is_packed else n * k * self.bits // 8) + sum(tables)
 
     def refusal(self, k: int) -> str | None:
         """Why no kernel reads such a weight, and what would do."""

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 
 from . import packing
-from .dot2 import dot2, each_word, plane_pairs
+from .dot2 import dot2, each_word, ones, plane_pairs
 from .fp8 import exactly
 from .loads import slice_starts, table_at
 from .packing import by_runs, dot_slices, halves_of, load_words, plane_inputs, span_starts, spread, start_sums
 
 # No float32 could make up for all of 2^-149. With this, inputs from 2^-40 to 2^52 keep their precision.
 VECTOR_GAIN = 2.0**74
-_SHRINK = tl.constexpr(1 / VECTOR_GAIN)
+SHRINK = tl.constexpr(1 / VECTOR_GAIN)
 
 pack = packing.pack
 
@@ -27,17 +27,17 @@ def dequantize(
 
 
 @triton.jit
-def _add_products(
+def add_products(
     sums: tl.tensor, words: tl.tensor, inputs: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """sums + inputs * _SHRINK * the code at BIT of each word.
+    """sums + inputs * SHRINK * the code at BIT of each word.
 
     The low 24 bits of a float32 count in steps of 2^-149, so a mask is the whole conversion. That takes subnormal
     arithmetic, which every supported GPU has at full speed.
     """
     SHIFT: tl.constexpr = 8 if BIT >= 24 else 0
     tiny = ((words >> SHIFT) & ((2**BITS - 1) << (BIT - SHIFT))).to(tl.float32, bitcast=True)
-    return tl.fma(tiny, inputs * (_SHRINK * 2.0 ** (149 - BIT + SHIFT)), sums)
+    return tl.fma(tiny, inputs * (SHRINK * 2.0 ** (149 - BIT + SHIFT)), sums)
 
 
 @triton.jit
@@ -52,23 +52,23 @@ def dot_vector(
     input_sums = tl.zeros((sums.shape[0], 1, runs.shape[1], 4), tl.float32)
     for plane in tl.static_range(16 // W.bits):
         even, odd = plane_inputs(x, k, plane, runs.shape[1], W, BLOCK_K)
-        sums = _add_products(sums, words, even, plane * W.bits, W.bits)
-        sums = _add_products(sums, words, odd, 16 + plane * W.bits, W.bits)
+        sums = add_products(sums, words, even, plane * W.bits, W.bits)
+        sums = add_products(sums, words, odd, 16 + plane * W.bits, W.bits)
         input_sums += even + odd
-    return (tl.sum(sums, axis=3) - tl.sum(input_sums, axis=3) * _SHRINK * zeros) * factors.to(tl.float32)
+    return (tl.sum(sums, axis=3) - tl.sum(input_sums, axis=3) * SHRINK * zeros) * factors.to(tl.float32)
 
 
 @triton.jit
-def _moved(words: tl.tensor, BIT: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
+def moved(words: tl.tensor, BIT: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
     return words >> (BIT - TO) if BIT >= TO else words << (TO - BIT)
 
 
 @triton.jit
-def _raised_pairs(words: tl.tensor, PLANE: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """The bits of two floats in each word: 2^BITS + one code of each half."""
+def raised_pairs(words: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The bits of two floats in each word: 2^BITS + the code at BIT of each half."""
     TOP: tl.constexpr = dtype.fp_mantissa_width - BITS
     EXPONENT: tl.constexpr = (dtype.exponent_bias + BITS) << dtype.fp_mantissa_width
-    return _moved(words, PLANE * BITS, TOP) & ((2**BITS - 1) << TOP) * 0x10001 | EXPONENT * 0x10001
+    return moved(words, BIT, TOP) & ((2**BITS - 1) << TOP) * 0x10001 | EXPONENT * 0x10001
 
 
 @triton.jit
@@ -78,8 +78,7 @@ def dot_pairs(
 ) -> tl.tensor:
     """A `dot_vector` with one instruction for two weights and a row. A code must fit the mantissa of x."""
     dtype: tl.constexpr = x.dtype.element_ty
-    ONES: tl.constexpr = (dtype.exponent_bias << dtype.fp_mantissa_width) * 0x10001
-    factors = tl.load(scales).to(tl.float32) * _SHRINK
+    factors = tl.load(scales).to(tl.float32) * SHRINK
     if W.k % BLOCK_K:
         factors = tl.where(tl.min(k.reshape(k.shape[0] // runs.shape[1], runs.shape[1]), axis=0) < W.k, factors, 0.0)
     zeros = 2 ** (W.bits - 1) if offsets is None else tl.load(offsets).to(tl.float32)
@@ -89,30 +88,40 @@ def dot_pairs(
     for plane in tl.static_range(16 // W.bits):
         inputs = each_word(plane_pairs(x, k, plane, runs.shape[1], W, BLOCK_K))
         for word in tl.static_range(4):
-            sums = dot2(_raised_pairs(words[word], plane, W.bits, dtype), inputs[word], sums, dtype)
-            input_sums = dot2(tl.full(input_sums.shape, ONES, tl.int32), inputs[word], input_sums, dtype)
+            sums = dot2(raised_pairs(words[word], plane * W.bits, W.bits, dtype), inputs[word], sums, dtype)
+            input_sums = dot2(ones(input_sums, dtype), inputs[word], input_sums, dtype)
     return (sums - input_sums * (zeros + 2**W.bits)) * factors
 
 
 @triton.jit
+def as_raised(
+    planes: tl.tensor, STORED: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr, BY_HALVES: tl.constexpr
+) -> tl.tensor:
+    """[BLOCK_N, words, joined planes] -> [BLOCK_N, codes]: 2^BITS + code. Each is already at the top of a mantissa.
+
+    STORED is the bits that a code had in those words.
+    """
+    MASK: tl.constexpr = (2**BITS - 1) << (dtype.fp_mantissa_width - BITS)
+    EXPONENT: tl.constexpr = (dtype.exponent_bias + BITS) << dtype.fp_mantissa_width
+    if BY_HALVES:
+        # If arithmetic follows, NVIDIA's compiler would take masked words apart and put them together again.
+        bits = halves_of(by_runs(planes, STORED)) & MASK | EXPONENT
+    else:
+        bits = halves_of(by_runs(planes, STORED) & MASK * 0x10001 | EXPONENT * 0x10001)
+    return bits.reshape(planes.shape[0], planes.shape[1] * 32 // STORED).to(dtype, bitcast=True)
+
+
+@triton.jit
 def _raised_codes(words: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr, BY_HALVES: tl.constexpr) -> tl.tensor:
-    """[BLOCK_N, words] -> [BLOCK_N, codes]: 2^BITS + code, made by putting the code at the top of a mantissa.
+    """[BLOCK_N, words] -> [BLOCK_N, codes]: 2^BITS + code.
 
     The shifts are written out, and not an `arange`, or Triton would widen the codes before they pass through LDS.
     """
     TOP: tl.constexpr = dtype.fp_mantissa_width - BITS
-    MASK: tl.constexpr = (2**BITS - 1) << TOP
-    EXPONENT: tl.constexpr = (dtype.exponent_bias + BITS) << dtype.fp_mantissa_width
-    planes = tl.join(_moved(words, 0, TOP), _moved(words, 8, TOP))
+    planes = tl.join(moved(words, 0, TOP), moved(words, 8, TOP))
     if BITS == 4:
-        planes = tl.join(planes, tl.join(_moved(words, 4, TOP), _moved(words, 12, TOP)))
-    planes = by_runs(planes, BITS)
-    if BY_HALVES:
-        # If arithmetic follows, NVIDIA's compiler would take masked words apart and put them together again.
-        bits = halves_of(planes) & MASK | EXPONENT
-    else:
-        bits = halves_of(planes & MASK * 0x10001 | EXPONENT * 0x10001)
-    return bits.reshape(words.shape[0], words.shape[1] * 32 // BITS).to(dtype, bitcast=True)
+        planes = tl.join(planes, tl.join(moved(words, 4, TOP), moved(words, 12, TOP)))
+    return as_raised(planes, BITS, BITS, dtype, BY_HALVES)
 
 
 @triton.jit

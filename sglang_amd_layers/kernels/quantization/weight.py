@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ...utils.layout import layout_key
 from ..configs import LoopConfig
+from . import blocks
 from .format import CODES, WeightFormat
 from .fp8 import Widening, as_loadable
 
@@ -20,6 +21,7 @@ class Constant(NamedTuple):
     n: int
     k: int
     bits: int
+    run: int
     row_stride: int
     group: int
     """A whole row counts as a group of the next power of two."""
@@ -34,6 +36,8 @@ class Constant(NamedTuple):
     fp8_gain: int
     fp8_fused: bool
     """With these two it serves as a `Widening`."""
+    planes: blocks.Planes | None = None
+    """For a block type."""
 
     def __hash__(self) -> int:
         """Triton hashes it at each launch, and all of its wrapped fields would take 3 microseconds."""
@@ -50,6 +54,7 @@ def _constant(
         n,
         k,
         format.bits,
+        format.run,
         row_stride,
         triton.next_power_of_2(group),
         scale_rows,
@@ -61,7 +66,8 @@ def _constant(
         *widening,
     )
     # Triton 3.6 cannot pass a field on to a function unless the field is a constant too.
-    return Constant(*map(tl.constexpr, constant))
+    planes = blocks.planes_of(format.block_type, k, group) if format.block_type else None
+    return Constant(*map(tl.constexpr, constant))._replace(planes=planes)
 
 
 class Weight(NamedTuple):
@@ -83,8 +89,7 @@ class Weight(NamedTuple):
 
     @property
     def k(self) -> int:
-        width = self.codes.shape[-1]
-        return 32 * width // self.format.bits if self.format.is_packed else width
+        return self.format.inputs_in(self.codes.shape[-1])
 
     @property
     def tensors(self) -> tuple[Any, ...]:
@@ -113,9 +118,16 @@ class Weight(NamedTuple):
         tables = (None if table is None else table[:, of_tables] for table in (self.scale, self.offset))
         return Weight(self.format, self.codes[part], *tables)
 
+    def rows_at(self, ids: torch.Tensor) -> "Weight":
+        """Of packed codes, where no two rows share a scale."""
+        tables = (None if table is None else table[:, ids] for table in (self.scale, self.offset))
+        return Weight(self.format, self.codes[ids], *tables)
+
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         """[N, K] in plain torch, rounded once."""
         format = self.format
+        if format.block_type:
+            return blocks.dequantize(format.block_type, self.codes, format.group, dtype)
         return format.decoder.dequantize(*self.tensors, format.bits, format.block(self.n, self.k), dtype)
 
     def operands(self, config: LoopConfig) -> dict[str, Any]:

@@ -275,9 +275,8 @@ class IntScheme:
 
     def rows(self, layer: Any, ids: Tensor) -> Tensor:
         """[ids, K] of a repacked layer, in float32."""
-        tables = (None if table is None else table[:, ids] for table in (layer.int_scale, layer.int_zero))
-        weight = Weight(self.packing.format, getattr(layer, self.codes_name)[ids], *tables)
-        values = weight.dequantize(torch.float32)[:, : self.packing.k]
+        weight = Weight(self.packing.format, getattr(layer, self.codes_name), layer.int_scale, layer.int_zero)
+        values = weight.rows_at(ids).dequantize(torch.float32)[:, : self.packing.k]
         return values if layer.int_order is None else values[:, layer.int_order.argsort()]
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -91,6 +91,7 @@ _FORMATS = (
     _RAGGED | {"format": "int8 1x0 float32", "down_format": "int8 1x32 float32", "top_k": 1},
     _RAGGED | {"format": "int4 1x32 float32", "activation": "relu2"},
     _RAGGED | {"format": MXFP4.name} | _GPT_OSS,
+    _EVEN | {"format": "q4_k 1x256 float16", "down_format": "q6_k 1x128 float16"},
 )
 EXAMPLES = Examples(
     example, decode_rows=(1, 13, 100), timed=True, oracle=_oracle, sample=sampled_rows, rotations=_rotations,

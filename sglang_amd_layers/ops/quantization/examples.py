@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.quantization.block_layout import LEVELS, Block, plane_starts, scales_of
 from ...kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
 from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments, Examples, Tensors
@@ -46,9 +47,38 @@ _CODES = {
 }
 
 
-def weight_oracle(weight: Weight, rows: slice = slice(None)) -> Tensor:
+def _blocks(words: Tensor, block: Block, k: int, group: int) -> Tensor:
+    """[N, words] -> [N, K], with each number of each weight read from the bit that the layout gives it."""
+    at, starts = torch.arange(k, device=words.device), plane_starts(block, k, group)
+
+    def read(plane: int, bit: Tensor, bits: int) -> Tensor | int:
+        return words[:, starts[plane] + bit // 32] >> (bit % 32).int() & 2**bits - 1 if bits else 0
+
+    def code_part(plane: int, bits: int) -> Tensor | int:
+        word, in_a_word = at % 8 // 2, 4 // max(1, bits)
+        bit = 32 * (at // 32 * bits + word // in_a_word) + 16 * (at % 2) + at % 32 // 8 * 4 + word % in_a_word * bits
+        return read(plane, bit, bits)
+
+    def float_at(place: int) -> Tensor:
+        return words.view(torch.float16)[:, 2 * starts[4] + at // group * (1 + block.has_minimum) + place].double()
+
+    (low, high), (sub_low, sub_high) = block.code_planes, block.sub_planes
+    codes = torch.as_tensor(code_part(0, low) + 2**low * code_part(1, high))
+    values = words.new_tensor(LEVELS)[codes] if block.has_levels else codes - block.zero
+    scale, minimum = float_at(0), float_at(1) if block.has_minimum else 0
+    if block.sub_group:
+        subs = read(2, at // 32 * sub_low, sub_low) + 2**sub_low * read(3, at // 32 * sub_high, sub_high)
+        place, size = (at % 32 // block.sub_group).int(), 2**block.sub_bits
+        scale *= subs // size**place % size - block.sub_zero
+        minimum *= subs // size ** (place + 32 // block.sub_group) % size
+    return scale * values - minimum
+
+
+def weight_oracle(weight: Weight, rows: slice | Tensor = slice(None)) -> Tensor:
     """Some of the rows of an [N, K] weight, in float64."""
     format, codes, scale, offset = weight
+    if format.block_type:
+        return _blocks(codes[rows], format.block_type, weight.k, format.group)
     if scale is None:
         return codes[rows].double()
     values = _CODES[format.code, format.bits].values(codes[rows], format.bits).double()
@@ -70,11 +100,24 @@ def _random_scale(make: Tensors, format: WeightFormat, shape: tuple[int, ...], s
     return scale if format.is_packed else scale.abs()
 
 
+def _random_blocks(make: Tensors, format: WeightFormat, block: Block, shape: tuple[int, ...], size: float) -> Weight:
+    (_, width), _ = format.tensors(*shape[-2:])["codes"]
+    words = make.random_bytes(*shape[:-1], 4 * width).view(torch.int32)
+    floats = scales_of(block, words, format.group)
+    middle = 128 if block.has_levels else 2 ** (block.bits - 1)
+    scale = _random_scale(make, format, floats.shape, size / middle / 2 ** max(0, block.sub_bits - 1))
+    scale[..., 1:] *= middle
+    floats.copy_(scale)
+    return Weight(format, words)
+
+
 def random_weight(make: Tensors, format: WeightFormat, shape: tuple[int, ...], size: float = 1) -> Weight:
     """`shape` is [..., N, K]. Its values are about `size`, and its codes cover all that the format has."""
     *experts, n, k = shape
     if not format.scale:
         return Weight(format, make.random(*shape).mul_(size))
+    if format.block_type:
+        return _random_blocks(make, format, format.block_type, shape, size)
     (_, dtype), (table, scale_dtype), *_ = format.tensors(n, k).values()
     codes = make.random_bytes(*experts, n, k * format.bits // 8)
     if format.code == "fp":
@@ -140,4 +183,9 @@ PACKED_EXAMPLES = _examples(
     {"n": 134, "k": 2112, "format": "int4 1x64 float16 zero_point", "bias": True, "rows": 2},
     {"n": 40, "k": 2048, "format": "int8 1x128 float16", "rows": 4},
     {"n": 200, "k": 352, "format": "int8 1x0 float32", "activation": "gelu_tanh", "rows": 1},
+    {"n": 40, "k": 768, "format": "q4_k 1x256 float16", "rows": 1},
+    {"n": 40, "k": 384, "format": "q6_k 1x128 float16", "rows": 3},
+    {"n": 40, "k": 512, "format": "q2_k 1x256 float16", "rows": 13},
+    {"n": 40, "k": 512, "format": "q3_k 1x256 float16", "rows": 1},
+    {"n": 40, "k": 352, "format": "iq4_nl 1x32 float16", "rows": 13},
 )

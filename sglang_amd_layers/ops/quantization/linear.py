@@ -100,10 +100,11 @@ def _pairs_refusal(call: QuantizedLinearCall, machine: Machine) -> str | None:
     format, dtype, hardware = call.weight.format, call.x.dtype, machine.hardware
     if not (hardware.is_rdna or machine.interpreted):
         return "only RDNA's packed dot product can be used"
-    if format.code != "int" or not 2 <= call.x.rows <= PAIRS_ROWS:
+    if not (format.code == "int" or format.block_type) or not 2 <= call.x.rows <= PAIRS_ROWS:
         return f"our packed dot product takes 2 to {PAIRS_ROWS} rows and integer weights"
-    if dtype != torch.float16 and (dtype != torch.bfloat16 or format.bits == 8 or hardware.family == "RDNA2"):
-        return "our packed dot product takes float16, or from RDNA3 on bfloat16 with 4-bit weights"
+    is_wide = format.bits == 8 or (format.block_type and format.block_type.has_levels)
+    if dtype != torch.float16 and (dtype != torch.bfloat16 or is_wide or hardware.family == "RDNA2"):
+        return "our packed dot product takes float16, or from RDNA3 on bfloat16 with weights of under 8 bits"
     return _triton_refusal(call, machine)
 
 
