@@ -76,7 +76,13 @@ PUBLISHED_KEYS = {
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 }
 # Their norms' gain is one plus the weight.
-ZERO_CENTRED = ("gemma2", "gemma3", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+ZERO_CENTRED = ("gemma2", "gemma3", "gemma3_published", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+
+
+def _rope_in(sizes):
+    return {key: value for key, value in sizes.items() if key == "rope_parameters"}
+
+
 CONFIGS = {
     "qwen3": transformers.Qwen3Config,
     "llama": transformers.LlamaConfig,
@@ -86,6 +92,7 @@ CONFIGS = {
     "gemma3": lambda **sizes: transformers.Gemma3TextConfig(
         **sizes | GEMMA, layer_types=["sliding_attention", "full_attention"], sliding_window_pattern=2
     ),
+    "gemma3_published": transformers.Gemma3TextConfig,
     "starcoder2": lambda **sizes: transformers.Starcoder2Config(
         **sizes | {"head_dim": 32, "tie_word_embeddings": True}
     ),
@@ -95,7 +102,7 @@ CONFIGS = {
     "gpt_oss": lambda **sizes: transformers.GptOssConfig(**sizes | GPT_OSS),
     "glm4_moe": lambda **sizes: transformers.Glm4MoeConfig(**sizes | GROUPED),
     "deepseek_v3": lambda **sizes: transformers.DeepseekV3Config(**sizes | GROUPED | MLA),
-    "deepseek_v2": lambda **sizes: transformers.DeepseekV2Config(**sizes | DEEPSEEK_V2),
+    "deepseek_v2": lambda **sizes: transformers.DeepseekV2Config(**sizes | DEEPSEEK_V2 | _rope_in(sizes)),
     "glm4_moe_lite": lambda **sizes: transformers.Glm4MoeLiteConfig(**FEW_EXPERTS | sizes | GLM_FLASH),
     "gemma4": lambda **sizes: transformers.Gemma4TextConfig(**{"final_logit_softcapping": 30.0} | sizes | GEMMA4),
     "gemma4_shared": lambda **sizes: transformers.Gemma4TextConfig(**sizes | SHARED_KEYS),
@@ -104,6 +111,8 @@ CONFIGS = {
     "qwen2_moe": lambda **sizes: transformers.Qwen2MoeConfig(**sizes | SHARED_EXPERT | {"head_dim": 32}),
     "nemotron_h": lambda **sizes: transformers.NemotronHConfig(**NEMOTRON | sizes | {"num_hidden_layers": 4}),
     "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(**sizes | GATED | SHARED_EXPERT),
+    "ministral3": transformers.Ministral3Config,
+    "granite_moe": transformers.GraniteMoeConfig,
 }
 PROJECTIONS = ("proj.weight", "with_mqa.weight", "w1.weight", "w2.weight", "w3.weight")
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"

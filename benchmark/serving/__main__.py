@@ -24,6 +24,7 @@ from benchmark.common import (
     SESSION_BATCHES,
     save,
 )
+from benchmark.random_gguf import write_random_gguf
 from benchmark.serving.workload import write_conversations, write_dummy_model
 from sglang_amd_layers.server.client import Client, rank_reports
 from sglang_amd_layers.server.keys import from_variable
@@ -33,6 +34,11 @@ from sglang_amd_layers.utils.processes import supervised, unwind_on_sigterm
 
 # What an owner of a Radeon runs. These are timed with no flag but ours, at the sizes of one user's session.
 FOUR_BITS = {"awq": QWEN3_8B, "Qwen3-30B-A3B awq": QWEN3_MOE, "gpt-oss-20b": GPT_OSS, "Qwen3.5-27B awq": QWEN3_5_27B}
+# The same sizes, from the files that --gguf-folder holds. `benchmark.llama_cpp` times those too.
+GGUF = {
+    "Qwen3-8B-Q4_K_M": QWEN3_8B, "Qwen3-30B-A3B-Q4_K_M": QWEN3_MOE, "Qwen3.5-27B-Q4_K_M": QWEN3_5_27B,
+}  # fmt: skip
+FOUR_BITS |= GGUF
 ARMS = {
     "stock": {STOCK: "all"},
     "default": {},
@@ -173,14 +179,23 @@ def time_batches(url: str, arm: str, repeats: int) -> list[dict[str, Any]]:
     return timed + ([time_batch(url, 1, 512, repeats, SAMPLED)] if arm in FOUR_BITS else [])
 
 
+def gguf_file(folder: Path, name: str) -> Path:
+    """One of random blocks, unless the folder has it already."""
+    path = folder / f"{name}.gguf"
+    return path if path.exists() else write_random_gguf(path, json.loads((GGUF[name] / "config.json").read_text()))
+
+
 def with_random_weights(model: Path, flags: Sequence[str]) -> list[str]:
-    command = launch_command(str(model), ["--load-format", "dummy", *flags])
+    command = launch_command(str(model), [*["--load-format", "dummy"] * model.is_dir(), *flags])
     return [_LAUNCHER if word == "sglang.launch_server" else word for word in command]
 
 
-def measure(arm: str, folder: Path, repeats: int, client: bool) -> dict[str, Any]:
+def measure(arm: str, folder: Path, repeats: int, client: bool, gguf_folder: Path | None = None) -> dict[str, Any]:
     shapes, _, flags = _setting(arm)
-    model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
+    if arm in GGUF:
+        model, client = gguf_file(gguf_folder or folder, arm), False
+    else:
+        model = write_dummy_model(folder / "model", fp8=arm == "fp8", awq=arm.endswith("awq"), shapes=shapes)
     command = with_random_weights(model, flags)
     # Only the tuned arm sees the plan that `sglang-amd tune --model benchmark/qwen3-8b` stored.
     env = ARMS[arm] | ({} if arm == "tuned" else {CACHE: str(folder)})
@@ -205,6 +220,7 @@ def main() -> None:
     parser.add_argument(
         "--client", action=argparse.BooleanOptionalAction, default=True, help="also run SGLang's client"
     )
+    parser.add_argument("--gguf-folder", type=Path, help="keeps the GGUF arms' files, which are written if absent")
     args = parser.parse_args()
     if args.client and not find_spec("datasets"):
         parser.error("SGLang's client needs the datasets package. Install the benchmark extra, or pass --no-client.")
@@ -214,7 +230,7 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             for arm in args.arms:
-                results[arm] = measure(arm, Path(folder), args.repeats, args.client)
+                results[arm] = measure(arm, Path(folder), args.repeats, args.client, args.gguf_folder)
     finally:
         # Last, because asking for the GPU's name takes memory that the servers' KV pools are sized from.
         if results:

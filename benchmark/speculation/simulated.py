@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.common import QWEN3_5_27B, QWEN3_8B
-from benchmark.serving.__main__ import GREEDY, SAMPLED, STATES_FOR_32_REQUESTS, require_room, with_random_weights
+from benchmark.serving.__main__ import (
+    GGUF,
+    GREEDY,
+    SAMPLED,
+    STATES_FOR_32_REQUESTS,
+    gguf_file,
+    require_room,
+    with_random_weights,
+)
 from benchmark.serving.launch import ACCEPTANCE_FILE
 from benchmark.serving.workload import write_dummy_model, write_eagle3_draft
 from sglang_amd_layers.server.client import Client
@@ -17,6 +25,7 @@ from sglang_amd_layers.server.launch import running
 ARMS = {
     "Qwen3.5-27B": (QWEN3_5_27B, None),
     "Qwen3.5-27B, MTP": (QWEN3_5_27B, "MTP"),
+    "Qwen3.5-27B-Q4_K_M, MTP": (QWEN3_5_27B, "MTP"),
     "Qwen3-8B": (QWEN3_8B, None),
     "Qwen3-8B, EAGLE3": (QWEN3_8B, "EAGLE3"),
     "Qwen3-8B, n-grams": (QWEN3_8B, "n-grams"),
@@ -79,7 +88,9 @@ def measure(arm: str, folder: Path, repeats: int) -> list[dict[str, Any]]:
     flags += ["--speculate"] if drafts else []
     if drafts == "EAGLE3":
         flags += ["--speculative-draft-model-path", str(write_eagle3_draft(folder / "draft", shapes))]
-    command = with_random_weights(write_dummy_model(folder / "model", awq=True, shapes=shapes), flags)
+    name = arm.partition(",")[0]
+    model = gguf_file(folder, name) if name in GGUF else write_dummy_model(folder / "model", awq=True, shapes=shapes)
+    command = with_random_weights(model, flags)
     acceptance_file = folder / "acceptance"
     with running(command, folder / "server.log", {ACCEPTANCE_FILE: str(acceptance_file)}) as url:
         return time_work(url, acceptance_file if drafts else None, repeats)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ..errors import UserError
+from ..gguf_file.source import is_gguf
 from ..models.config_file import check_limits, read_config
 from ..server.flags import FlagParser, read_flags
 from ..server.spellings import current_spellings, spellings
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from ..hardware.machine import Machine
     from ..preflight.description import Description
 
-MODEL_HELP = "A model's folder, its config.json, or its name on the Hugging Face Hub."
+MODEL_HELP = "A model's folder, its config.json, a GGUF file, or its name on the Hugging Face Hub."
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Arch = Annotated[str | None, Option(help="A GPU that you need not have, such as gfx1201 or MI300X.")]
 Aiter = Annotated[bool, Option(help="With --arch gfx942 or gfx950: whether AITER is installed there.")]
@@ -77,10 +78,9 @@ def model_flags(
 ) -> list[str]:
     """As SGLang takes them. Mistakes that need no SGLang to see are refused at once."""
     from ..models.model import check_dtypes
-    from ..preflight.ask import gguf_files
 
     check_dtypes(dtype, kv_cache_dtype)
-    if gguf_files(model) is None:
+    if not is_gguf(model):
         read_config(model)
     flags = [f"--tp-size={tp_size}", f"--dtype={dtype.lower()}", f"--kv-cache-dtype={kv_cache_dtype.lower()}"]
     flags += [f"--quantization={quantization.lower()}"] if quantization else []

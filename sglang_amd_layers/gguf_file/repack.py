@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,6 +87,7 @@ _READERS: dict[str, tuple[list[int], Callable[..., Fields]]] = {
     "IQ3_S": ([2, 64, 8, 32, 4], _iq3_s),
     "MXFP4": ([1, 16], lambda exponent, codes: Fields(_bits(codes, 4, 16), exponent)),
 }
+_NAN_EXPONENT = 255
 _OTHER_FORMATS = {
     "Q4_0": WeightFormat("int", 4, RUN, scale="float16"),
     "Q8_0": WeightFormat("int", 8, RUN, scale="float16"),
@@ -92,17 +95,19 @@ _OTHER_FORMATS = {
 }
 
 
-def _keeps_groups(columns: Tensor, group: int) -> bool:
+class NotFinite(ValueError):
+    """A block's scale is."""
+
+
+def _keeps_groups(columns: Any, group: int) -> bool:
     if len(columns) % group:
         return False
     firsts = columns[::group, None]
-    return not (firsts % group).any() and torch.equal(
-        columns.view(-1, group), firsts + torch.arange(group, device="cpu")
-    )
+    return not (firsts % group).any() and np.array_equal(columns.reshape(-1, group), firsts + np.arange(group))
 
 
-def format_of(type: str, columns: Tensor | None = None) -> WeightFormat | None:
-    """For these `columns` of a tensor, in this order. Where they cut its blocks, smaller groups repeat the scales.
+def format_of(type: str, columns: Any = None) -> WeightFormat | None:
+    """For an array of a tensor's `columns`. Where they cut its blocks, smaller groups repeat the scales.
 
     None for floats, and for columns that cut even the smallest group.
     """
@@ -125,14 +130,17 @@ def _at_columns(fields: Fields, columns: Tensor, group: int) -> Fields:
     return fields._replace(**{name: taken(name, one) for name, one in fields._asdict().items() if one is not None})
 
 
-def repacked(type: str, rows: Tensor, columns: Tensor | None = None, format: WeightFormat | None = None) -> Weight:
+def repacked(type: str, rows: Tensor, columns: Any = None, format: WeightFormat | None = None) -> Weight:
     """`rows` is uint8 [N, bytes]. With `columns`, `format` is what `format_of` gave for them."""
     format, (sizes, read) = format or format_of(type), _READERS[type]
     assert format
     of_blocks = read(*rows.reshape(-1, sum(sizes)).split(sizes, 1))
+    floats = of_blocks.scale if of_blocks.minimum is None else torch.cat([of_blocks.scale, of_blocks.minimum])
+    if not (floats < _NAN_EXPONENT if type == "MXFP4" else floats.isfinite()).all():
+        raise NotFinite
     fields = Fields._make(None if field is None else field.reshape(len(rows), -1) for field in of_blocks)
     if columns is not None:
-        fields = _at_columns(fields, columns.to(rows.device), format.group)
+        fields = _at_columns(fields, torch.as_tensor(columns, device=rows.device), format.group)
     if format.block_type:
         return Weight(format, block_layout.pack(format.block_type, fields))
     return Weight(format, format.decoder.pack(fields.codes, format.bits), fields.scale.T)

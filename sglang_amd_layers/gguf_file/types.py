@@ -31,3 +31,8 @@ TYPES = {
     "MXFP4": TensorType(39, 32, 17),
 }
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# To name them in a refusal.
+OTHERS = {
+    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 22: "IQ2_S", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0",
+    40: "NVFP4", 41: "Q1_0",
+}  # fmt: skip

@@ -4,6 +4,7 @@ from ..models.sites import Site, merged, under_hook
 from . import linear, norm, sampler, stand_in_sites, unrouted
 from .attention import backend, linear_attention, qk_rope
 from .base import BuiltModel, Override
+from .gguf import loading as gguf
 from .moe import experts, router
 from .quantization import fp8, int_linear
 from .speculation import draft
@@ -14,6 +15,7 @@ OVERRIDES = (
     linear.OVERRIDE,
     fp8.OVERRIDE,
     int_linear.OVERRIDE,
+    gguf.OVERRIDE,
     router.OVERRIDE,
     experts.OVERRIDE,
     linear.HEAD_OVERRIDE,

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..gguf_file.folder import folder_of
 from ..utils.limits import PastLimit, parse_config, read_up_to
 
 MAX_BYTES = 2**24
 
 
 def _config_path(model: str, revision: str | None) -> Path:
-    local = Path(model).expanduser()
+    local = Path(folder_of(model, revision)).expanduser()
     if local.exists():
         return local / "config.json" if local.is_dir() else local
     if model.startswith(("/", ".", "~")) or model.endswith(".json"):
@@ -38,13 +39,17 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def check_limits(model: str, revision: str | None = None) -> None:
-    """Raises PastLimit for any of a model's configs. What else is wrong with them is for SGLang to judge."""
+    """Raises PastLimit for any of a model's configs. What else is wrong with them is for SGLang to judge.
+
+    A GGUF file's header is judged whole, and raises BadFile.
+    """
+    model = folder_of(model, revision)
     paths, local = [], Path(model).expanduser()
     with suppress(UserError):
         paths.append(_config_path(model, revision))
     if paths and paths[0].name == "config.json":
         paths += sorted({*paths[0].parent.glob("*_config.json"), *paths[0].parent.glob("params.json")})
-    # A file of weights, such as a GGUF one, is no config.
+    # A file of weights is no config.
     for path in (path for path in paths if path != local or path.suffix == ".json"):
         try:
             _read(path)

@@ -28,14 +28,14 @@ from ..models.config_file import read_config
 from ..models.model import Model
 from ..ops.gates import goes_to_aiter, only_aiter_refusal
 from ..ops.quantization.linear import MLA_READS_WEIGHTS
-from ..preflight.ask import GGUF, describe
+from ..preflight.ask import describe
 from ..preflight.description import Description, Request, refused
 from ..preflight.memory import as_flags
 from ..routing.op import Findings, adopt
 from ..server import defaults
 from ..settings import HOOKS, SPECULATE, STOCK, settings, switch
 from ..stand_ins import cpu
-from . import comparing, early, gpus, speculate, warm_up
+from . import comparing, early, gguf, gpus, speculate, warm_up
 from .stopping import stop_on_failure
 
 logger = logging.getLogger(__name__)
@@ -73,8 +73,6 @@ def refusals(args: Any, machine: Machine, model: Model | None = None) -> Iterato
         yield f"SGLang builds its n-gram matcher with ninja, which is missing here. {GET_NINJA}"
     if machine.device_name and torch.cuda.is_available() and (why := gpus.refusal(args)):
         yield why
-    if "gguf" in (args.load_format, args.quantization) and machine.target.family != "NVIDIA":
-        yield GGUF
     if model and _keeps_sglangs_fp8(model) and (why := only_aiter_refusal("FP8 layers", "fp8_linear", machine)):
         yield why
     try:
@@ -151,7 +149,7 @@ def _describe_or_refuse(server_args: Any, machine: Machine) -> Description:
         logger.warning("%s", why)
     logger.info("Reading the model's layers, before its weights.")
     try:
-        description = describe(Request(args.model_path, machine, fields=server_args._raw_input))
+        description = describe(Request(server_args._raw_input["model_path"], machine, fields=server_args._raw_input))
     except UserError as error:
         description = refused(str(error), certain=False)
     verdict = description.verdict
@@ -207,6 +205,8 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     args = resolving_view(server_args)
     with stop_on_failure(), _on_the_first_gpu(args):
         machine = Machine.detect()
+        if chosen := gguf.as_arguments(args):
+            declare_resolution(server_args, __package__, **chosen)
         if switch(SPECULATE):
             declare_resolution(server_args, __package__, **speculate.as_arguments(args, machine))
             logger.info("%s", speculate.in_words(server_args, args))
@@ -216,6 +216,7 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         # The checks may have disabled what the flags ask for.
         if why := next(refusals(args, machine, model), None):
             raise UserError(why)
+        gguf.download(args)
         _keep_rccl_from_hanging(args, machine)
         if model and _keeps_sglangs_fp8(model):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})

@@ -31,12 +31,14 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
     from ..fixes import kernel_configs
     from ..layers.checkpoint import choice
+    from ..layers.gguf import loading as gguf
     from ..layers.registry import OVERRIDES
 
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
     yield from choice.hooks(machine)
+    yield from gguf.HOOKS
     yield from kernel_configs.hooks(machine)
     quantization_methods.admit(machine)
     if not machine.hardware.is_gpu:
@@ -45,21 +47,22 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
         yield Hook("sglang.kernels.jit.utils.compile.loader.load_jit", AROUND, toolchain.load_jit)
 
 
-def _build(stock: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def _build(stock: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None) -> Any:
     """SGLang's registry takes one round of hooks for a target, so these share one."""
     from ..fixes import kv_cache, whole_images
     from ..fixes.architectures import modules
     from ..fixes.mla_scales import keep_both_scales
     from ..layers.attention.mla import absorb_rightly
     from ..layers.checkpoint import loading as checkpoint
+    from ..layers.gguf.config import with_packed_tables
     from ..layers.moe.scaling import scale_once
     from ..layers.registry import OVERRIDES
     from ..layers.speculation.draft import without_tables
     from ..layers.stock_gemms import split_at_the_limit
     from . import report
 
-    with without_tables(model_config):
-        model = stock(model_config, *args, **kwargs)
+    with without_tables(model_config), with_packed_tables(quant_config):
+        model = stock(model_config, load_config, quant_config)
     modules.mend(model, model_config)
     whole_images.note(model)
     scale_once(model, Machine.detect())
@@ -72,8 +75,8 @@ def _build(stock: Callable[..., Any], model_config: Any, *args: Any, **kwargs: A
     for override in OVERRIDES:
         if override.name in settings().hooks:
             override.adapt(model, Machine.detect())
-    report.refuse_before_loading(model, model_config, *args, **kwargs)
-    checkpoint.expect(model, model_config, *args, **kwargs)
+    report.refuse_before_loading(model, model_config, load_config, quant_config)
+    checkpoint.expect(model, model_config, load_config, quant_config)
     return model
 
 

@@ -3,16 +3,15 @@
 import logging
 import os
 import pickle
-import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 import torch
 
 from ..errors import UserError
+from ..gguf_file.folder import BadFile
 from ..hardware.environment import sglang_problem, triton_refusal, untested_sglang
 from ..hardware.machine import GPU_IN_USE
 from ..models.config_file import check_limits
@@ -22,25 +21,12 @@ from ..utils.limits import PastLimit
 from ..utils.processes import supervised
 from .description import Description, Failure, FlagError, Request, refused
 from .estimate import estimate
-from .memory import GIB, gib
+from .memory import GIB
 
 logger = logging.getLogger(__name__)
 
-GGUF = "GGUF is not supported on ROCm. Use the model's safetensors checkpoint: 16-bit, FP8, AWQ or GPTQ."
 _CHILD = "sglang_amd_layers.plugin.dry_run.describer"
 _LIMITED = ("revision", "speculative_draft_model_path", "json_model_override_args")
-
-
-def gguf_files(model: str) -> list[Path] | None:
-    """None if `model` is not in GGUF. Empty if it is, but on the Hub."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        files = [file for file in path.iterdir() if file.suffix.lower() == ".gguf"]
-        return files if files and not (path / "config.json").exists() else None
-    if path.is_file() and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            return [path] if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else None
-    return [] if re.search(r"[.-]gguf(:\w+)?$", model, re.IGNORECASE) else None
 
 
 def child_environment(request: Request) -> dict[str, str]:
@@ -80,7 +66,8 @@ def _larger_gpus(gib: float) -> list[str]:
     ]
 
 
-def _past_a_limit(request: Request) -> str | None:
+def _refused_at_once(request: Request) -> str | None:
+    """A config past a limit, or a GGUF file whose header is refused."""
     fields = request.fields or {}
     # The launcher has parsed its flags, and a command has not.
     given = [f"--{name.replace('_', '-')}={fields[name]}" for name in _LIMITED if fields.get(name)]
@@ -89,7 +76,7 @@ def _past_a_limit(request: Request) -> str | None:
         check_limits(request.model, flags.revision)
         if flags.speculative_draft_model_path:
             check_limits(flags.speculative_draft_model_path)
-    except PastLimit as error:
+    except (PastLimit, BadFile) as error:
         return str(error)
     return None
 
@@ -97,9 +84,7 @@ def _past_a_limit(request: Request) -> str | None:
 def describe(request: Request) -> Description:
     """Raises UserError for flags that mean nothing. A model that cannot be served is an answer, not an error."""
     machine = request.machine
-    if (files := gguf_files(request.model)) is not None and machine.target.family != "NVIDIA":
-        return refused(GGUF, weights_gib=gib(sum(file.stat().st_size for file in files)))
-    if why := _past_a_limit(request):
+    if why := _refused_at_once(request):
         return refused(why)
     if request.memory_gib is None and machine.device_name and machine.hardware.is_gpu:
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ...agreement.corrections import correct
 from ...errors import UserError
+from ...gguf_file.folder import contents_in, folder_of
 from ...layers.checkpoint.names import TOWER, section_of
+from .gguf import gguf_weights
 from .parity import Trace
 from .quantized import dequantized
 
@@ -23,6 +25,7 @@ def load_reference(model: str, trust_remote_code: bool = False, revision: str | 
     """With eager attention, as the fused kind skips logit caps."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    model = folder_of(model, revision)
     source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
     config = AutoConfig.from_pretrained(model, **source)
     method = vars(config).pop("quantization_config", None)
@@ -33,8 +36,8 @@ def load_reference(model: str, trust_remote_code: bool = False, revision: str | 
     if (size := 4 * outline.num_parameters()) > (free := psutil.virtual_memory().available):
         raise UserError(f"it takes {size / 2**30:.0f} GiB in float32, and the host has {free / 2**30:.0f} free")
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    if method:
-        weights = dequantized(model, revision, method)
+    if method or contents_in(model):
+        weights = dequantized(model, revision, method) if method else gguf_weights(model, config.model_type)
         reference, loading = type(outline).from_pretrained(None, config=outline.config, state_dict=weights, **options)
     else:
         reference, loading = auto.from_pretrained(model, **source, **options)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError, one_line
+from ...gguf_file.source import is_gguf
 from ...models.config_file import read_config
 from ...server.client import Client, rank_reports
 from ...server.flags import read_flags
@@ -89,7 +90,7 @@ class Validation:
             borrowed = _READING_HOOKS - already_off
             # With those layers in both servers, only transformers can judge them.
             can_judge = borrowed and self.use_transformers
-            if not (can_judge and self._config().get("quantization_config")):
+            if not (can_judge and (is_gguf(self.model) or self._config().get("quantization_config"))):
                 raise
         self.notes.append(
             "SGLang's own layers could not serve this checkpoint (see stock.log), so the stock server kept these "

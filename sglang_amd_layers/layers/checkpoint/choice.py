@@ -105,7 +105,7 @@ def expert_layers(config: Any, prefix: str, count: int, is_gated: bool) -> dict[
     return {shard: layers[0] for shard, layers in by_shard.items()}
 
 
-def _with_headers(stock: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
+def with_headers(stock: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
     try:
         config = stock(model_config, load_config)
     except UserError:
@@ -128,7 +128,6 @@ def _with_headers(stock: Callable[..., Any], model_config: Any, load_config: Any
 
 
 def hooks(machine: Machine) -> Iterator[Hook]:
-    yield Hook("sglang.srt.model_loader.loader._get_quantization_config", AROUND, _with_headers)
     configs = ["fp8.Fp8Config"] if "fp8" in settings().hooks else []
     if "int" in settings().hooks and machine.target.family != "NVIDIA":
         configs += _INTEGER_CONFIGS

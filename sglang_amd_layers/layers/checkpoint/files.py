@@ -12,6 +12,7 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 from ...errors import UserError, one_line
+from ...gguf_file.folder import contents_in
 from ...settings import DESCRIBING
 from .headers import Header, Headers
 from .names import MTP, section_of
@@ -79,11 +80,13 @@ def _without_downloading(model: str, revision: str | None, load_config: Any) -> 
 
 def tensor_names(model: str, revision: str | None, download_dir: str | None) -> list[str]:
     """Without downloading any weights. Empty if they are out of reach, or not in safetensors."""
+    if contents_in(model):
+        return []
     read = _on_disk if Path(model).is_dir() else _without_downloading
     return list(read(model, revision, LoadConfig(download_dir=download_dir)))
 
 
-def _draft_names(config: Any, tensors: dict[str, Header]) -> dict[str, str]:
+def draft_names(config: Any, tensors: dict[str, Header]) -> dict[str, str]:
     architecture = config.hf_config.architectures[0] if config.is_draft_model else ""
     if architecture.endswith("NextN"):
         return {"model.decoder.": f"model.layers.{config.num_hidden_layers}."}
@@ -104,4 +107,4 @@ def headers_of(config: Any, load_config: Any) -> Headers | None:
     else:
         read = _without_downloading if os.environ.get(DESCRIBING) else _on_disk
         tensors = read(model, revision, load_config)
-    return Headers(tensors, _draft_names(config, tensors)) if tensors else None
+    return Headers(tensors, draft_names(config, tensors)) if tensors else None

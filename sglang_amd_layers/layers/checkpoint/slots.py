@@ -84,6 +84,8 @@ class Slot:
         """A model makes room for some things that not every checkpoint has. If one layer has them, all must."""
         if self.is_buffer or isinstance(self.layer, RadixAttention):
             return is_filled_elsewhere
+        if getattr(getattr(self.layer, "quant_method", None), "loads_itself", False):
+            return self.name == "bias"
         if scheme := self._int_scheme():
             return self.part in (*scheme.needed_names, *_BIASES)
         if 0 in self.shape:

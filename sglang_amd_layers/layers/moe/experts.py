@@ -135,7 +135,8 @@ def _facts(layer: Any, method: RoutedExperts) -> dict[str, Any]:
         "bias": method.bias(layer, "w2") is not None, "activation": gating.kind, "interleaved": gating.interleaved,
         "alpha": gating.alpha, "limit": gating.limit,
     }  # fmt: skip
-    return facts | {"format": gate_up.format.name, "down_format": down.format.name} if down.format.scale else facts
+    formats = {"format": gate_up.format.name, "down_format": down.format.name}
+    return facts | formats if gate_up.format.scale or down.format.scale else facts
 
 
 def _aiters_facts(layer: Any, ours: QuantizedExperts) -> dict[str, Any]:

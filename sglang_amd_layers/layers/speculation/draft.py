@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_utils import load_token_map
 
 from ...hardware.machine import Machine
-from ..base import AFTER, AROUND, Hook, Override
+from ..base import AFTER, AROUND, Hook, Override, is_packed
 from ..drafting import EAGLE3, building_a_draft, has_cheap_draft
 from ..linear import plain_weight
 from ..quantization.gated_mlp import fuse_activations
@@ -54,8 +54,12 @@ def _can_be_rounded(weight: torch.Tensor | None) -> bool:
 def make_cheap(draft: Any, target: Any, vocab_size: int, machine: Machine) -> None:
     """For a draft that was built `without_tables`, once both models are loaded."""
     embedding, _ = target.get_embed_and_head()
-    del draft.model.embed_tokens.weight
-    draft.model.embed_tokens.weight = embedding
+    table = next(module for module in target.modules() if getattr(module, "weight", None) is embedding)
+    if is_packed(table):
+        draft.model.embed_tokens = table
+    else:
+        del draft.model.embed_tokens.weight
+        draft.model.embed_tokens.weight = embedding
     for path, layer in draft.named_modules():
         is_projection = isinstance(layer, LinearBase) and path.rpartition(".")[2] in _PROJECTIONS
         if is_projection and _can_be_rounded(plain_weight(layer)):
@@ -64,7 +68,7 @@ def make_cheap(draft: Any, target: Any, vocab_size: int, machine: Machine) -> No
     if type(draft).__name__ == EAGLE3:
         if _can_be_rounded(draft.lm_head.weight):
             round_in_place(draft.lm_head)
-    elif _can_be_rounded(embedding):
+    elif table.embedding_dim % GROUP == 0:
         path = get_spec().speculative_token_map
         draft.lm_head = DraftHead(target.lm_head, vocab_size, load_token_map(path) if path else None)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quantization.int_weights import int_scheme
+from ..base import is_packed, scheme_of
 from .four_bits import ROWS_AT_ONCE, FourBits
 from .vocabulary import Ids, Vocabulary
 
@@ -51,7 +51,7 @@ class DraftHead(torch.nn.Module):
 
     def _write(self, rows: Ids, tokens: Ids) -> None:
         """In place, since the graphs have captured these tensors."""
-        scheme = int_scheme(self.source)
+        scheme = scheme_of(self.source) if is_packed(self.source) else None
         for start in range(0, len(rows), ROWS_AT_ONCE):
             at, ids = (to_device(each[start : start + ROWS_AT_ONCE], self.tokens.device) for each in (rows, tokens))
             self.quant_method.write(self, at, scheme.rows(self.source, ids) if scheme else self.source.weight[ids])

@@ -24,6 +24,7 @@ from ...agreement.result import NOT_COMPARED, Agreement
 from ...checks import plan
 from ...errors import UserError, one_line
 from ...fixes.architectures import lengths
+from ...gguf_file.source import is_gguf
 from ...hardware.machine import Machine
 from ...layers.attention.backend import is_encoder
 from ...layers.base import BuiltModel
@@ -38,7 +39,7 @@ from ...server.defaults import asked_backends
 from ...settings import SPECULATE, SPECULATE_FLAG, switch
 from ...stand_ins import interpreting
 from ...utils.layout import dtype_name
-from .. import arguments, hooks, speculate
+from .. import arguments, gguf, hooks, speculate
 from . import absent_gpu, sizing
 from .meta import build, build_draft, lacks_its_tower
 from .needs import has_huge_pool, needs_of
@@ -47,6 +48,8 @@ from .needs import has_huge_pool, needs_of
 def _as_folder(model: str, scratch: Path) -> str:
     """SGLang takes no path to a config file."""
     path = Path(model).expanduser()
+    if is_gguf(model):
+        return model
     if not path.is_file():
         return str(path) if path.exists() else model
     if path.name == "config.json":
@@ -239,6 +242,10 @@ def _what_mtp_would_give(request: Request, given: Any, plain: Verdict) -> list[s
 
 def describe(request: Request, scratch: Path) -> Description:
     machine, typed = request.machine, _parse(request, scratch)
+    try:
+        typed = msgspec.structs.replace(typed, **gguf.as_arguments(typed))
+    except UserError as error:
+        return refused(str(error))
     given = _speculating(typed, machine) if switch(SPECULATE) else typed
     if why := next(arguments.refusals(given, machine), None):
         return refused(why)

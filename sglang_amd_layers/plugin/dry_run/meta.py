@@ -49,6 +49,7 @@ from ...layers.checkpoint.files import headers_of
 from ...layers.checkpoint.names import TOWER, section_of
 from ...layers.checkpoint.rules import bare
 from ...layers.drafting import draft_config, has_cheap_draft
+from ...layers.gguf.config import with_packed_tables
 from ...layers.linear import is_unquantized
 from ...layers.schemes import INSTEAD_FOR_EXPERTS
 from ...layers.speculation.draft import make_cheap, without_tables
@@ -144,6 +145,7 @@ def _on_meta(target: Any, role: Any, machine: Machine) -> tuple[Any, Any]:
         set_default_torch_dtype(config.dtype),
         torch.device("meta"),
         without_tables(config),
+        with_packed_tables(quant_config),
     ):
         model = loader._initialize_model(config, load_config, quant_config)
     modules.mend(model, config)

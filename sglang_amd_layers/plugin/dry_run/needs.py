@@ -9,8 +9,9 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_exec
 
 from ...layers.attention.mla import absorbing
-from ...layers.base import BuiltModel
+from ...layers.base import BuiltModel, scheme_of
 from ...layers.drafting import widths
+from ...layers.gguf.linear import GgufLinear
 from ...layers.linear import is_unquantized
 from ...layers.quantization.int_weights import int_scheme
 from ...layers.schemes import is_left_unloaded
@@ -37,6 +38,8 @@ def _copy_bytes(layer: Any, itemsize: int) -> int:
     """The 16-bit copy that a quantized layer may make for one call."""
     if scheme := int_scheme(layer):
         return min(scheme.packing.n * scheme.packing.k * itemsize, COPY_BYTES)
+    if isinstance(method := scheme_of(layer), GgufLinear):
+        return min(max(shard.n * shard.k for shard in method.shards(layer)) * itemsize, COPY_BYTES)
     is_quantized = isinstance(layer, LinearBase) and not is_unquantized(layer)
     return torch.Size(_shape(layer)).numel() * itemsize if is_quantized else 0
 

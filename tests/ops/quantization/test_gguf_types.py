@@ -70,14 +70,14 @@ def test_a_weight_is_hardly_larger_than_in_the_file(type, k):
 @pytest.mark.parametrize("heads", [[5, 0, 3], [2, 3]])
 def test_columns_that_cut_the_blocks_keep_their_values(type, heads):
     rows, values = stored(type, 8, 768)
-    columns = torch.arange(768).view(-1, 128)[heads].flatten()
+    columns = np.arange(768).reshape(-1, 128)[heads].ravel()
     weight = repacked(type, rows, columns, format_of(type, columns))
     assert weight.format.group == min(TYPES[type].weights, 128 if len(heads) == 3 else 256)
     assert torch.equal(weight.dequantize(torch.float32), values[:, columns])
 
 
 def test_columns_that_cut_a_run_have_no_format():
-    assert format_of("Q4_K", torch.arange(16, 272)) is None
+    assert format_of("Q4_K", np.arange(16, 272)) is None
 
 
 @pytest.mark.parametrize("type", QUANTIZED)
