@@ -142,7 +142,7 @@ def repacked(type: str, rows: Tensor, columns: Any = None, format: WeightFormat 
     if columns is not None:
         fields = _at_columns(fields, torch.as_tensor(columns, device=rows.device), format.group)
     if format.block_type:
-        return Weight(format, block_layout.pack(format.block_type, fields))
+        return Weight(format, *block_layout.pack(format.block_type, fields))
     return Weight(format, format.decoder.pack(fields.codes, format.bits), fields.scale.T)
 
 

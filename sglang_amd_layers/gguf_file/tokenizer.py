@@ -1,14 +1,13 @@
 """The tokenizer, the stop tokens and the sampling defaults that a GGUF file describes.
 
 It gives llama.cpp's ids. transformers' own conversion never adds BOS, takes a split that it does not know for GPT-2's,
-and cuts up DeepSeek's control tokens, so only its patterns and its merges for SentencePiece are used.
+and cuts up DeepSeek's control tokens, so only its merges for SentencePiece are used.
 """
 
 from typing import Annotated, Any
 
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
 from ..errors import UserError, one_line
@@ -17,13 +16,29 @@ from .header import AGAIN
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _SPACE = "\u2581"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# The pieces of the patterns with which the models' own tokenizers split a text.
+_ENDINGS, _LEAD, _SPACES = "'s|'t|'re|'ve|'m|'ll|'d", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _EAST_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+
+
+def _by_words(digits: int, letters: str = r"\p{L}") -> list[str]:
+    return [rf"(?i:{_ENDINGS})|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"]
+
+
+def _by_case(digits: int, ending: str = "") -> list[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return [rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
+
+
 # tokenizer.ggml.pre -> the patterns that split a text, one after another
 _SPLITS = {
-    **{name: [pattern] for name, pattern in GGUF_PRE_TOKENIZER_SPLITS.items()},
-    "pixtral": [GGUF_PRE_TOKENIZER_SPLITS["tekken"]],
-    "glm4": [GGUF_PRE_TOKENIZER_SPLITS["llama3"]],
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3", "smaug-bpe", "dbrx", "glm4"), _by_words(3)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _by_words(1)),
+    "qwen35": _by_words(1, r"\p{L}\p{M}"),
+    **dict.fromkeys(("tekken", "pixtral"), _by_case(1)),
+    "gpt-4o": _by_case(3, f"(?i:{_ENDINGS})?"),
     "gpt-2": [_GPT2],
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
     "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}"],
@@ -33,11 +48,11 @@ _SPLITS = {
     ],
     "deepseek-v3": [
         r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
     ],
 }  # fmt: skip
 # These take a word that is in the vocabulary whole, and begin with BOS unless the file says otherwise.
-_AS_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "tekken", "pixtral")
+_AS_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
 # A file has room for few stop tokens, and llama.cpp knows the others by their text.
 _STOPS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<turn|>",
@@ -70,8 +85,8 @@ def _merges(file: Contents) -> list[tuple[str, str]]:
 def _byte_level(file: Contents, vocabulary: dict[str, int]) -> Tokenizer:
     if (split := file.get("tokenizer.ggml.pre", str, "none named")) not in _SPLITS:
         raise UserError(
-            f"{file.name} splits text in a way that is not known here ({split[:64]}). Use a newer conversion of the model, "
-            "or name its tokenizer with --tokenizer-path."
+            f"{file.name} splits text in a way that is not known here ({split[:64]}). Use a newer conversion of the "
+            "model, or name its tokenizer with --tokenizer-path."
         )
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file), ignore_merges=split in (*_AS_LLAMA3, "glm4")))
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]

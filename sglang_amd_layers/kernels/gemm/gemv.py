@@ -41,7 +41,7 @@ def _gemv(
     for start in range(0, W.k, BLOCK_K):
         if W.planes is not None:
             acc += DOT_VECTOR(
-                x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN, (codes, n.to(tl.int64) * W.row_stride, 0),
+                x + rows.to(tl.int64) * W.k, start + run % RUNS * RUN, (codes, scale, n, 0),
                 runs_from(start, W, BLOCK_K), W, BLOCK_K,
             )
         else:

@@ -13,16 +13,10 @@ import triton.language as tl
 from ..gemm.configs import GemmConfig
 from ..gemm.epilogue import UNGATED, Gating, as_constant, finish, weight_rows
 from ..gemm.gemm import matmul, matmul_arguments
+from ..quantization.loads import load_runs
 from ..quantization.weight import Weight
 from .heuristics import ExpertsConfig
 from .pairs import Sorted, is_local, launch_add_pairs, launch_sort
-
-
-@triton.jit
-def _load_runs(rows: tl.tensor, runs: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """[BLOCK_N, 1] and [runs] -> [BLOCK_N, runs, SIZE]. Given three axes, Triton 3.6 spreads lanes over the first."""
-    at = (runs[:, None] * SIZE + tl.arange(0, SIZE)).reshape(runs.shape[0] * SIZE)
-    return tl.load(rows + tl.max_contiguous(tl.multiple_of(at, SIZE), SIZE)).reshape(rows.shape[0], runs.shape[0], SIZE)
 
 
 @triton.jit
@@ -41,6 +35,7 @@ def _experts_gemv(
     """
     K: tl.constexpr = W.k
     RUN: tl.constexpr = max(8, W.run)
+    SIZE: tl.constexpr = W.row_stride * RUN // K
     row = tl.program_id(1)
     if SLOTS == 1:
         expert = tl.load(topk_ids + row)
@@ -57,11 +52,10 @@ def _experts_gemv(
         chosen = expert if SLOTS == 1 else tl.load(topk_ids + pair)
         source = tl.where(is_local(chosen, EXPERTS), chosen, 0)
         if W.planes is not None:
-            skip = source.to(tl.int64) * (W.n * W.row_stride)
-            sums = DOT_VECTOR(inputs, k[:, None], (codes, n * W.row_stride, skip), run, W, RUN).reshape(acc.shape)
+            sums = DOT_VECTOR(inputs, k[:, None], (codes, scale, n, source), run, W, RUN).reshape(acc.shape)
         else:
             first_run = source.to(tl.int64) * (W.n * K // RUN)
-            runs = _load_runs(codes + n * W.row_stride, first_run + run, W.row_stride * RUN // K)
+            runs = load_runs(codes + n * W.row_stride, (first_run + run) * SIZE, SIZE)
             group = source * ((K + W.group - 1) // W.group) + run // (W.group // RUN)
             index = group * (W.n // W.scale_rows) + n // W.scale_rows
             sums = DOT_VECTOR(
@@ -92,7 +86,8 @@ def _experts_gemm(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr,
     MASK_ROWS: tl.constexpr,
 ) -> None:
-    TABLE_SIZE: tl.constexpr = (W.k + W.group - 1) // W.group * (W.n // W.scale_rows)
+    ENTRIES: tl.constexpr = (W.k + W.group - 1) // W.group if W.planes is None else W.planes.entries
+    TABLE_SIZE: tl.constexpr = ENTRIES * (W.n // W.scale_rows)
     block = blocks + 3 * tl.program_id(1)
     expert, place, count = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
     if count <= 0:

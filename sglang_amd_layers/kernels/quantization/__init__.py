@@ -11,5 +11,5 @@ Such a file has `dequantize` in torch, `pack` if its codes are packed, and three
 - `dot_tile` multiplies the bare codes of such a tile on the matrix unit, and scales the sums, which costs AMD less.
   Each of its slices lies within one group. It gives [SLICES, BLOCK_N, rows].
 
-`blocks` keeps its scales among its codes, and says what its `dot_vector` takes instead.
+`blocks` has several planes of codes and of scales, and says what its `dot_vector` takes instead.
 """

@@ -1,11 +1,11 @@
 """How the block types of GGUF lie in memory: as large as in the file, but with like fields side by side.
 
-A row is a few planes, one after another. Each has so many bits for every run of 32 weights.
+A row of codes has two planes. The first has each code's low 4 bits as `packing` lays them out, or its low 2 bits. The
+second has its other 1 or 2 bits. In a narrower plane, two or four runs share four words, side by side in each nibble.
 
-1. The codes' low 4 bits as `packing` lays them out, or their low 2 bits.
-2. Their other 1 or 2 bits. A narrower plane folds a run's four words into one or two, with its fields side by side.
-3. The small integers that scale, and shift, each 16 or 32 weights: 16 or 8 bits of them, then the other 4.
-4. For each group, a float16 scale, and perhaps a float16 minimum.
+The table of scales is int16 [entries, N], so that neighbouring rows are loaded together. It has four planes. Two have
+the small integers that scale, and shift, the parts of each run: 16 or 8 bits of them, then the other 4. Two have each
+group's float16 scale and minimum.
 """
 
 from functools import cache
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     @property
     def sub_planes(self) -> tuple[int, int]:
-        """Bits for each run. No field of a plane crosses a word."""
+        """Bits for each run. No field of a plane crosses an entry."""
         if not self.sub_group:
             return 0, 0
         bits = RUN // self.sub_group * (1 + self.has_minimum) * self.sub_bits
@@ -79,22 +79,16 @@ class Fields(NamedTuple):
     sub_minimum: Tensor | None = None
 
 
-@cache
-def plane_starts(block: Block, k: int, group: int) -> tuple[int, ...]:
-    """In words, of the five planes and of the next row, which starts on 16 bytes."""
-    bits = [k * plane for plane in block.code_planes] + [k // RUN * plane for plane in block.sub_planes]
-    bits.append(k // group * 16 * (1 + block.has_minimum))
-    *starts, end = accumulate((cdiv(plane, 32) for plane in bits), initial=0)
-    return *starts, 4 * cdiv(end, 4)
+def row_words(block: Block, k: int) -> int:
+    """Each row starts on 16 bytes."""
+    return 4 * cdiv(k // RUN * block.bits, 4)
 
 
 @cache
-def inputs_in(block: Block, words: int, group: int) -> int:
-    """The K of rows that are so long."""
-    k = 32 * words // block.bits // group * group
-    while plane_starts(block, k, group)[-1] > words:
-        k -= group
-    return k
+def table_starts(block: Block, k: int, group: int) -> tuple[int, ...]:
+    """The first entry of each plane, and the number of entries."""
+    subs = (cdiv(k // RUN * bits, 16) for bits in block.sub_planes)
+    return tuple(accumulate((*subs, k // group, k // group * block.has_minimum), initial=0))
 
 
 def _shifts(bits: int, count: int, like: Tensor) -> Tensor:
@@ -107,8 +101,18 @@ def _joined(fields: Tensor, bits: int, count: int) -> Tensor:
     return (fields << _shifts(bits, count, fields)).sum(2, dtype=torch.int32)
 
 
-def _parted(words: Tensor, bits: int, count: int, mask: int = 0) -> Tensor:
-    return (words[..., None] >> _shifts(bits, count, words) & (mask or 2**bits - 1)).flatten(1)
+def _parted(words: Tensor, bits: int, count: int) -> Tensor:
+    return (words[..., None] >> _shifts(bits, count, words) & 2**bits - 1).flatten(1)
+
+
+def _folded(nibbles: Tensor, bits: int) -> Tensor:
+    by_word = nibbles.unflatten(1, (-1, 4)).mT.flatten(0, 1)
+    return _joined(by_word, bits, 4 // bits).unflatten(0, (-1, 4)).mT.flatten(1)
+
+
+def _unfolded(plane: Tensor, bits: int) -> Tensor:
+    by_run = plane.unflatten(1, (-1, 1, 4)) >> _shifts(bits, 4 // bits, plane)[:, None]
+    return by_run.flatten(1) & (2**bits - 1) * 0x11111111
 
 
 def _side_by_side(first: Tensor, second: Tensor | None, count: int) -> Tensor:
@@ -118,50 +122,41 @@ def _side_by_side(first: Tensor, second: Tensor | None, count: int) -> Tensor:
     return torch.cat([first.unflatten(1, (-1, count)), second.unflatten(1, (-1, count))], 2).flatten(1)
 
 
-def pack(block: Block, fields: Fields) -> Tensor:
-    """int32 [rows, words]"""
-    planes, rest = [], fields.codes
+def pack(block: Block, fields: Fields) -> tuple[Tensor, Tensor]:
+    """The codes and the table."""
+    planes, table, rest = [], [], fields.codes
     for bits in filter(None, block.code_planes):
         nibbles, rest = packing.pack(rest & 2**bits - 1, 4), rest >> bits
-        planes.append(nibbles if bits == 4 else _joined(nibbles, bits, 4 // bits))
+        planes.append(nibbles if bits == 4 else _folded(nibbles, bits))
     if fields.sub_scale is not None:
         in_a_run = RUN // block.sub_group
         rest = _side_by_side(fields.sub_scale, fields.sub_minimum, in_a_run)
         rest = _joined(rest, block.sub_bits, in_a_run * (1 + block.has_minimum))
         for bits in filter(None, block.sub_planes):
-            planes.append(_joined(rest & 2**bits - 1, bits, 32 // bits))
+            table.append(_joined(rest & 2**bits - 1, bits, 16 // bits).short())
             rest = rest >> bits
-    planes.append(_joined(_side_by_side(fields.scale, fields.minimum, 1).view(torch.int16).int() & 0xFFFF, 16, 2))
-    words = torch.cat(planes, 1)
-    return F.pad(words, (0, -words.shape[1] % 4))
+    table += [floats.view(torch.int16) for floats in (fields.scale, fields.minimum) if floats is not None]
+    return torch.cat(planes, 1), torch.cat(table, 1).T
 
 
-def scales_of(block: Block, words: Tensor, group: int) -> Tensor:
-    """A view of the float16s: [..., groups, 1], or with the minimums [..., groups, 2]."""
-    k, each = inputs_in(block, words.shape[-1], group), 1 + block.has_minimum
-    floats = words[..., plane_starts(block, k, group)[4] :].view(torch.float16)
-    return floats[..., : k // group * each].unflatten(-1, (-1, each))
-
-
-def unpack(block: Block, words: Tensor, group: int) -> Fields:
-    k = inputs_in(block, words.shape[1], group)
-    low, high, sub_low, sub_high, _ = words.tensor_split(plane_starts(block, k, group)[1:5], 1)
-
+def unpack(block: Block, words: Tensor, table: Tensor, group: int) -> Fields:
     def codes_in(plane: Tensor, bits: int) -> Tensor:
-        return packing.unpack(plane if bits == 4 else _parted(plane, bits, 4 // bits, (2**bits - 1) * 0x11111111), 4)
+        return packing.unpack(plane if bits == 4 else _unfolded(plane, bits)[:, : 4 * runs], 4)
 
-    low_bits, high_bits = block.code_planes
-    codes = codes_in(low, low_bits) | codes_in(high, high_bits) << low_bits if high_bits else codes_in(low, low_bits)
-    scale, *minimum = scales_of(block, words, group).unbind(2)
-    fields = Fields(codes, scale, *minimum)
+    runs, (low_bits, high_bits) = words.shape[1] // block.bits, block.code_planes
+    codes = codes_in(words[:, : runs * low_bits], low_bits)
+    if high_bits:
+        codes |= codes_in(words[:, runs * low_bits :], high_bits) << low_bits
+    low, high, scale, minimum = table.T.tensor_split(table_starts(block, RUN * runs, group)[1:4], 1)
+    fields = Fields(codes, scale.view(torch.float16), minimum.view(torch.float16) if block.has_minimum else None)
     if not block.sub_group:
         return fields
     low_bits, high_bits = block.sub_planes
-    runs = _parted(sub_low, low_bits, 32 // low_bits)[:, : k // RUN]
+    by_run = _parted(low.int(), low_bits, 16 // low_bits)[:, :runs]
     if high_bits:
-        runs = runs | _parted(sub_high, high_bits, 32 // high_bits)[:, : k // RUN] << low_bits
+        by_run = by_run | _parted(high.int(), high_bits, 16 // high_bits)[:, :runs] << low_bits
     each, in_a_run = 1 + block.has_minimum, RUN // block.sub_group
-    subs = _parted(runs, block.sub_bits, each * in_a_run).unflatten(1, (-1, each, in_a_run))
+    subs = _parted(by_run, block.sub_bits, each * in_a_run).unflatten(1, (-1, each, in_a_run))
     sub_minimum = subs[:, :, 1].flatten(1) if block.has_minimum else None
     return fields._replace(sub_scale=subs[:, :, 0].flatten(1), sub_minimum=sub_minimum)
 

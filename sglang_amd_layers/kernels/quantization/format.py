@@ -11,7 +11,7 @@ from triton import cdiv
 
 from ...utils.layout import FP8_DTYPES
 from . import blocks, floats, integers, mxfp4
-from .block_layout import BLOCKS, RUN, Block, inputs_in, plane_starts
+from .block_layout import BLOCKS, RUN, Block, row_words, table_starts
 from .packing import K_MULTIPLE
 
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -35,7 +35,7 @@ CODES = {
     "fp": Code(floats, (8,), FP8_DTYPES, scales=("float32",)),
     "int": Code(integers, (4, 8)),
     "mxfp": Code(mxfp4, (4,), scales=("e8m0",)),
-    # With fewer than 4 bits and groups of 32, rows of different K could come to the same padded length.
+    # With fewer than 4 bits and groups of 32, a row's padding could pass for a run.
     **{
         name: Code(blocks, (block.bits,), scales=("float16",), least_group=32 if block.bits >= 4 else 64)
         for name, block in BLOCKS.items()
@@ -91,7 +91,7 @@ class WeightFormat:
 
     @property
     def block_type(self) -> Block | None:
-        """Such a weight is one tensor, with its scales in the rows of its codes."""
+        """Such a weight keeps all of its scales and minimums in one table."""
         return BLOCKS.get(self.code)
 
     @property
@@ -106,8 +106,8 @@ class WeightFormat:
 
     def inputs_in(self, width: int) -> int:
         """The K of codes whose tensor is so wide."""
-        if block := self.block_type:
-            return inputs_in(block, width, self.group)
+        if self.block_type:
+            return width // self.bits * RUN
         return 32 * width // self.bits if self.is_packed else width
 
     def block(self, n: int, k: int) -> tuple[int, int]:
@@ -117,7 +117,8 @@ class WeightFormat:
     def tensors(self, n: int, k: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         """The shape and usual dtype of each tensor of a `Weight`."""
         if block := self.block_type:
-            return {"codes": ((n, plane_starts(block, k, self.group)[-1]), torch.int32)}
+            entries = table_starts(block, k, self.group)[-1]
+            return {"codes": ((n, row_words(block, k)), torch.int32), "scale": ((entries, n), torch.int16)}
         rows, group = self.block(n, k)
         table = cdiv(k, group) if self.group else 1, cdiv(n, rows) if self.scale_rows else 1
         found = {"codes": ((n, k * self.bits // 32 if self.is_packed else k), CODES[self.code].dtypes[0])}

@@ -13,6 +13,14 @@ def table_at(table: tl.tensor, n: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOC
 
 
 @triton.jit
+def load_runs(rows: tl.tensor, first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[BLOCK_N, 1] and [runs] -> [BLOCK_N, runs, SIZE]. Given three axes, Triton 3.6 spreads lanes over the first."""
+    at = (first[:, None] + tl.arange(0, SIZE)).reshape(first.shape[0] * SIZE)
+    stored = tl.load(rows + tl.max_contiguous(tl.multiple_of(at, SIZE), SIZE))
+    return stored.reshape(rows.shape[0], first.shape[0], SIZE)
+
+
+@triton.jit
 def load_inputs(x: tl.tensor, k: tl.tensor, is_real: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
     """`x` points at the start of each row. `is_real` masks rows, or is None where spare ones repeat a real one."""
     if W.k % BLOCK_K:

@@ -59,7 +59,7 @@ def _constant(
         triton.next_power_of_2(group),
         scale_rows,
         # The stride of a single entry may be anything, and would make another kernel of the same weight.
-        group_stride if group < k else 0,
+        group_stride if group < k or format.block_type else 0,
         scale_stride if scale_rows < n else 0,
         bool(format.scale) and not format.is_packed and group >= k,
         format.decoder.VECTOR_GAIN,
@@ -127,7 +127,7 @@ class Weight(NamedTuple):
         """[N, K] in plain torch, rounded once."""
         format = self.format
         if format.block_type:
-            return blocks.dequantize(format.block_type, self.codes, format.group, dtype)
+            return blocks.dequantize(format.block_type, self.codes, self.scale, format.group, dtype)
         return format.decoder.dequantize(*self.tensors, format.bits, format.block(self.n, self.k), dtype)
 
     def operands(self, config: LoopConfig) -> dict[str, Any]:

@@ -56,16 +56,18 @@ def _oracle(arguments: Arguments) -> Tensor:
     return weight_oracle(arguments["table"], arguments["ids"])
 
 
+def _bytes_moved(arguments: Arguments) -> int:
+    out = arguments["out"]
+    return out.nbytes + arguments["table"].format.nbytes(*out.shape)
+
+
 _OPTIONS = ({"n": 50, "k": 352, "format": "int8 1x32 float16"}, {"n": 50, "k": 512, "format": "q6_k 1x256 float16"})
 PACKED_EMBEDDING = Op(
     "packed_embedding",
     EmbeddingCall,
     [Route("triton", _triton_refusal, _triton), Route("torch", never, _torch)],
-    Examples(
-        example, decode_rows=(1, 13), mutates=("out",), oracle=_oracle, options=_OPTIONS,
-        bytes_moved=lambda arguments: arguments["out"].nbytes + arguments["table"].format.nbytes(*arguments["out"].shape),
-    ),
-)  # fmt: skip
+    Examples(example, (1, 13), mutates=("out",), oracle=_oracle, options=_OPTIONS, bytes_moved=_bytes_moved),
+)
 
 
 @PACKED_EMBEDDING.entry_point

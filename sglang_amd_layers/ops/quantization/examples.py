@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.quantization.block_layout import LEVELS, Block, plane_starts, scales_of
+from ...kernels.quantization.block_layout import LEVELS, Block, table_starts
 from ...kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
 from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments, Examples, Tensors
@@ -47,27 +47,26 @@ _CODES = {
 }
 
 
-def _blocks(words: Tensor, block: Block, k: int, group: int) -> Tensor:
-    """[N, words] -> [N, K], with each number of each weight read from the bit that the layout gives it."""
-    at, starts = torch.arange(k, device=words.device), plane_starts(block, k, group)
+def _blocks(words: Tensor, table: Tensor, block: Block, k: int, group: int) -> Tensor:
+    """[N, words] and [N, entries] -> [N, K], with each number of a weight read from where the layout puts it."""
+    at, starts = torch.arange(k, device=words.device), table_starts(block, k, group)
 
-    def read(plane: int, bit: Tensor, bits: int) -> Tensor | int:
-        return words[:, starts[plane] + bit // 32] >> (bit % 32).int() & 2**bits - 1 if bits else 0
+    def code_part(before: int, bits: int) -> Tensor:
+        stored = words[:, (k // 32 * before + at // 32 * bits // 4 * 4 + at % 8 // 2) * bool(bits)]
+        return stored >> (16 * (at % 2) + at % 32 // 8 * 4 + at // 32 * bits % 4).int() & 2**bits - 1
 
-    def code_part(plane: int, bits: int) -> Tensor | int:
-        word, in_a_word = at % 8 // 2, 4 // max(1, bits)
-        bit = 32 * (at // 32 * bits + word // in_a_word) + 16 * (at % 2) + at % 32 // 8 * 4 + word % in_a_word * bits
-        return read(plane, bit, bits)
+    def sub_part(plane: int, bits: int) -> Tensor:
+        return table[:, starts[plane] + at // 32 * bits // 16].int() >> (at // 32 * bits % 16).int() & 2**bits - 1
 
-    def float_at(place: int) -> Tensor:
-        return words.view(torch.float16)[:, 2 * starts[4] + at // group * (1 + block.has_minimum) + place].double()
+    def floats(plane: int) -> Tensor:
+        return table[:, starts[plane] + at // group].view(torch.float16).double()
 
     (low, high), (sub_low, sub_high) = block.code_planes, block.sub_planes
-    codes = torch.as_tensor(code_part(0, low) + 2**low * code_part(1, high))
+    codes = code_part(0, low) + 2**low * code_part(low, high)
     values = words.new_tensor(LEVELS)[codes] if block.has_levels else codes - block.zero
-    scale, minimum = float_at(0), float_at(1) if block.has_minimum else 0
+    scale, minimum = floats(2), floats(3) if block.has_minimum else 0
     if block.sub_group:
-        subs = read(2, at // 32 * sub_low, sub_low) + 2**sub_low * read(3, at // 32 * sub_high, sub_high)
+        subs = sub_part(0, sub_low) + 2**sub_low * sub_part(1, sub_high)
         place, size = (at % 32 // block.sub_group).int(), 2**block.sub_bits
         scale *= subs // size**place % size - block.sub_zero
         minimum *= subs // size ** (place + 32 // block.sub_group) % size
@@ -78,7 +77,7 @@ def weight_oracle(weight: Weight, rows: slice | Tensor = slice(None)) -> Tensor:
     """Some of the rows of an [N, K] weight, in float64."""
     format, codes, scale, offset = weight
     if format.block_type:
-        return _blocks(codes[rows], format.block_type, weight.k, format.group)
+        return _blocks(codes[rows], scale.T[rows], format.block_type, weight.k, format.group)
     if scale is None:
         return codes[rows].double()
     values = _CODES[format.code, format.bits].values(codes[rows], format.bits).double()
@@ -101,14 +100,19 @@ def _random_scale(make: Tensors, format: WeightFormat, shape: tuple[int, ...], s
 
 
 def _random_blocks(make: Tensors, format: WeightFormat, block: Block, shape: tuple[int, ...], size: float) -> Weight:
-    (_, width), _ = format.tensors(*shape[-2:])["codes"]
-    words = make.random_bytes(*shape[:-1], 4 * width).view(torch.int32)
-    floats = scales_of(block, words, format.group)
+    *experts, n, k = shape
+    ((_, width), _), (_, _, scales, minimums, entries) = (
+        format.tensors(n, k)["codes"],
+        table_starts(block, k, format.group),
+    )
+    table = make.random_bytes(*experts, entries, 2 * n).view(torch.int16)
     middle = 128 if block.has_levels else 2 ** (block.bits - 1)
-    scale = _random_scale(make, format, floats.shape, size / middle / 2 ** max(0, block.sub_bits - 1))
-    scale[..., 1:] *= middle
-    floats.copy_(scale)
-    return Weight(format, words)
+    floats = _random_scale(
+        make, format, (*experts, entries - scales, n), size / middle / 2 ** max(0, block.sub_bits - 1)
+    )
+    floats[..., minimums - scales :, :] *= middle
+    table[..., scales:, :] = floats.half().view(torch.int16)
+    return Weight(format, make.random_bytes(*experts, n, 4 * width).view(torch.int32), table)
 
 
 def random_weight(make: Tensors, format: WeightFormat, shape: tuple[int, ...], size: float = 1) -> Weight:
