@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
@@ -35,6 +36,8 @@ _GEMMA3 = {
 }  # fmt: skip
 # llama.cpp knows the models that have no low-rank query by their number of layers.
 _DEEPSEEK_V2 = {"num_hidden_layers": 26, "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+# As published. llama.cpp takes this cap for a file that names none.
+_CAPPED = {"final_logit_softcapping": 30.0}
 # Between them, every type that is served is in a projection.
 _MIXES = {
     "llama": "attn_q=iq4_xs attn_k=q3_k attn_v=q2_k attn_output=iq3_s ffn_gate=q4_1 ffn_up=q5_1 ffn_down=iq4_nl",
@@ -54,8 +57,8 @@ MODELS = {
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "gemma3": ("gemma3_published", _GEMMA3),
     "gemma4": ("gemma4", {}),
-    "gemma4_shared": ("gemma4_shared", {}),
-    "gemma4_moe": ("gemma4_moe", {}),
+    "gemma4_shared": ("gemma4_shared", _CAPPED),
+    "gemma4_moe": ("gemma4_moe", _CAPPED),
     "gpt_oss": ("gpt_oss", {"rope_parameters": _YARN | {"truncate": True}}),
     "deepseek_v2": ("deepseek_v2", _DEEPSEEK_V2),
     "deepseek_v3": ("deepseek_v3", {}),
@@ -127,3 +130,25 @@ _TINY_SIZES = {
 def random_gguf(path, model_type="qwen3", **options):
     """A small one, which takes no llama.cpp."""
     return write_random_gguf(path, _TINY | _TINY_SIZES[model_type] | {"model_type": model_type}, **options)
+
+
+def with_metadata(source, path, changes, tensors=lambda stored: stored):
+    """A copy. `tensors` may change the dict of each one's name to its data and type."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(
+        path, changes.get("general.architecture") or reader.fields["general.architecture"].contents()
+    )
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in changes:
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for key, value in changes.items() - {("general.architecture", writer.arch)}:
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+    for name, (data, stored_type) in tensors({one.name: (one.data, one.tensor_type) for one in reader.tensors}).items():
+        writer.add_tensor(name, data, raw_dtype=stored_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

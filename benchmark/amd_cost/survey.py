@@ -32,6 +32,8 @@ _PACKED_FORMATS = (
     ("float16", "int4 1x128 float16 zero_point"),
     ("bfloat16", "int4 1x32 bfloat16 zero_point"),
     ("bfloat16", "int8 1x0 bfloat16"),
+    ("bfloat16", "q4_k 1x256 float16"),
+    ("bfloat16", "q6_k 1x256 float16"),
 )
 
 
@@ -55,6 +57,8 @@ FLOORS = {
     "4-bit integer GEMM, up to 16 rows": Floor(0.8, 0.45),
     "8-bit integer GEMM, one row": Floor(2.0, 2.0, programs_per_cu=2),
     "8-bit integer GEMM, up to 16 rows": Floor(0.8, 0.8),
+    "Q4_K GEMM, one row": Floor(1.8, 1.0, programs_per_cu=2),
+    "Q6_K GEMM, one row": Floor(1.8, 1.0, programs_per_cu=2),
     # An MI300X gets 1.7 programs for each CU, of two waves each, from the second GEMM of a hidden size of 2,048.
     "16-bit expert GEMM, one row": Floor(2.0, 2.0, programs_per_cu=1.5),
     "FP8 expert GEMM, one row": Floor(1.5, 1.5),

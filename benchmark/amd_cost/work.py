@@ -7,6 +7,8 @@ from types import SimpleNamespace
 from torch import Tensor
 
 from sglang_amd_layers.kernels.attention.heads import Head
+from sglang_amd_layers.kernels.quantization.block_layout import BLOCKS
+from sglang_amd_layers.kernels.quantization.blocks import planes_of
 
 from .assembly import Counts, Loop, one_turn, parse
 from .compiler import Launch
@@ -36,18 +38,28 @@ def _format(loadable: Tensor) -> str:
     return "FP8" if _value_bytes(loadable) == 1 else "16-bit"
 
 
+def _sizes(launch: SimpleNamespace) -> tuple[int, int]:
+    return launch.W.k.value, launch.W.group.value
+
+
 def _gemm(launch: SimpleNamespace, rows: int, kind: str = "") -> list[Work]:
     """Only the codes count as streamed. The scales would raise a headroom by 5 to 19%."""
     bits, weights, inputs = launch.W.bits.value, launch.BLOCK_N * launch.BLOCK_K, rows * launch.BLOCK_K
     decode = getattr(launch, "DOT_VECTOR", None) or launch.LOAD_TILE
     decoder = decode.__module__.rpartition(".")[2]
     code = {"floats": _format(launch.codes), "integers": f"{bits}-bit integer"}.get(decoder, decoder.upper())
+    if launch.W.planes:
+        code = next(
+            name for name, block in BLOCKS.items() if planes_of(block, *_sizes(launch)) == launch.W.planes
+        ).upper()
     size = {1: "one row", 2: "two rows"}.get(rows, "up to 16 rows" if rows <= 16 else "over 16 rows")
     name = f"{code}{kind} GEMM, {size}"
     if decode.__name__ == "dot_pairs":
         name = f"{code} GEMM in pairs, {size if rows == 2 else f'up to {rows} rows'}"
     multiply_adds = weights * rows if rows > 16 else 0
-    return [Work(name, weights * bits / 8, inputs * launch.x.itemsize, multiply_adds)]
+    # In the GEMV, each lane that shares the words of a narrow plane loads all of them.
+    shared_bits = -bits % 4 if hasattr(launch, "DOT_VECTOR") else 0
+    return [Work(name, weights * bits / 8, inputs * launch.x.itemsize + weights * shared_bits / 8, multiply_adds)]
 
 
 def _head(launch: SimpleNamespace) -> Head:

@@ -69,9 +69,14 @@ def config_in(folder: str) -> dict[str, Any]:
     return json.loads(Path(folder, "config.json").read_bytes())
 
 
+def tokenizer_folder(folder: str) -> str:
+    """Beside the config.json of some models, transformers would put another split in place of the file's."""
+    return str(Path(folder, "tokenizer"))
+
+
 def add_tokenizer(folder: str, is_needed: bool = True) -> None:
     """Apart, since it takes transformers. Where the user names another, only the stop tokens and the sampling are."""
-    wanted = Path(folder, "tokenizer.json" if is_needed else "generation_config.json")
+    wanted = Path(tokenizer_folder(folder), "tokenizer.json") if is_needed else Path(folder, "generation_config.json")
     if wanted.exists() or not (known := contents_in(folder)):
         return
     from . import tokenizer
@@ -84,5 +89,5 @@ def add_tokenizer(folder: str, is_needed: bool = True) -> None:
     _write(Path(folder, "generation_config.json"), tokenizer.generation_config(file))
     if is_needed:
         content = tokenizer.tokenizer_of(file).to_str().encode()
-        _write(Path(folder, "tokenizer_config.json"), tokenizer.tokenizer_config(file))
+        _write(wanted.with_name("tokenizer_config.json"), tokenizer.tokenizer_config(file))
         _write(wanted, content)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import UserError
-from ..gguf_file.folder import add_tokenizer, contents_in, folder_of
+from ..gguf_file.folder import add_tokenizer, contents_in, folder_of, tokenizer_folder
 from ..gguf_file.source import is_gguf
 
 _LOAD_FORMATS = ("auto", "gguf")
@@ -21,7 +21,7 @@ def as_arguments(args: Any) -> dict[str, Any]:
         add_tokenizer(folder, is_needed=not (has_another or args.skip_tokenizer_init))
         chosen = {
             "model_path": folder,
-            "tokenizer_path": args.tokenizer_path if has_another else folder,
+            "tokenizer_path": args.tokenizer_path if has_another else tokenizer_folder(folder),
             # In a request's model, SGLang takes what follows a colon for an adapter.
             "served_model_name": args.served_model_name or args.model_path.replace(":", "-"),
             "load_format": "auto",

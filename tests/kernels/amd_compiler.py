@@ -16,8 +16,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from benchmark.amd_cost.compiler import compiling_for, our_routes
+from benchmark.common import EXPERTS
 from sglang_amd_layers import Machine
 from sglang_amd_layers.checks.cases import site_cases
+from sglang_amd_layers.gguf_file.repack import format_of
 from sglang_amd_layers.models.sites import Site
 from sglang_amd_layers.preflight.ask import describe
 from sglang_amd_layers.preflight.description import Request
@@ -124,6 +126,21 @@ def bfloat16_scales_on(arch):
         label: [varied(next(site for site in found if "format" in site.facts), changes)]
         for label, found in sites.items()
     }
+
+
+def gguf_sites(types):
+    """At Qwen3-8B's and Qwen3-30B-A3B's sizes. Gemma 3's and gpt-oss's hidden sizes leave ragged tiles."""
+    found = {}
+    for type in types:
+        format = format_of(type)
+        facts = {"dtype": "bfloat16", "format": format.name}
+        sizes = {"n": 4096, "k": 12288}
+        found[type] = [Site("down_proj", "int_linear", facts | sizes), Site("table", "packed_embedding", facts | sizes)]
+        if type in ("Q4_K", "Q6_K", "Q5_0"):
+            ragged = {"n": 1000, "k": 5376 if format.group == 256 else 2880, "activation": "silu"}
+            experts = EXPERTS["4-bit, bfloat16"] | facts
+            found[type] += [Site("gate_up_proj", "int_linear", facts | ragged), Site("experts", "experts", experts)]
+    return found
 
 
 def distinct_calls(described, sites):

@@ -10,7 +10,8 @@ import pytest
 
 from sglang_amd_layers.hardware.targets import AMD_TARGETS, COMPILED_TARGETS
 from sglang_amd_layers.kernels.attention.heuristics import decode_config, extend_config
-from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, bfloat16_scales_on, odd_heads_on, sites_on
+from sglang_amd_layers.kernels.quantization.block_layout import BLOCKS
+from tests.kernels.amd_compiler import MODELS, QUICK_MODELS, bfloat16_scales_on, gguf_sites, odd_heads_on, sites_on
 from tests.support import ROOT, launched_kernels, slow
 
 MATRIX_KERNELS = {"_decode", "_extend", "_gemm", "_experts_gemm"}
@@ -77,6 +78,17 @@ def test_bfloat16_scales_are_multiplied_in_float32(arch, forked_describer):
     objects = code_objects(arch, bfloat16_scales_on(arch))
     assert {"_dequantize", "_experts_gemm"} <= {found["kernel"] for found in objects}
     assert [found for found in objects if found["truncates"]] == []
+
+
+@pytest.mark.parametrize("arch", [slow(arch) for arch in COMPILED_TARGETS])
+def test_the_block_types_of_gguf(arch):
+    target, objects = AMD_TARGETS[arch], code_objects(arch, gguf_sites(name.upper() for name in BLOCKS))
+    assert {"_gemv", "_dequantize", *READ_EXPERTS} <= {found["kernel"] for found in objects}
+    assert any(found["packed_dot"] for found in objects) == target.is_rdna
+    assert [
+        found for found in objects if found["spills"] or found["truncates"] or found["lds"] > target.lds_bytes
+    ] == []
+    assert all(found["wide_loads"] and found["keeps_subnormals"] for found in objects if found["packed"])
 
 
 @pytest.mark.parametrize("head", [64, 128, 256])

@@ -1,7 +1,5 @@
 """GGUF files through the real server, against llama.cpp's logits on the same weights, and against transformers."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -17,8 +15,8 @@ from tests.support import doubled
 
 # SGLang has these only as Triton kernels.
 INTERPRETED = ("qwen3_5", "gemma4")
-# llama.cpp works GELU out in float16.
-WITH_GELU = {"gemma3": 0.002, "gemma4": 0.01}
+# llama.cpp works GELU out in float16, which alone moves it this far from transformers.
+FOR_GELU = 0.0005
 
 
 def drift_from_llama_cpp(server, text, tokens, expected):
@@ -32,9 +30,9 @@ def drift_from_llama_cpp(server, text, tokens, expected):
     return by_position
 
 
-def in_dtype(dtype):
-    """gpt-oss builds some layers in its config's."""
-    return "--dtype", dtype, "--json-model-override-args", json.dumps({"dtype": dtype})
+def dtype_for(name, wanted):
+    """SGLang builds some of gpt-oss's layers in bfloat16 whatever it is told."""
+    return "bfloat16" if name == "gpt_oss" else wanted
 
 
 @ON_THE_CPU
@@ -56,9 +54,16 @@ def test_the_logits_are_llama_cpps(tmp_path, name):
     model, *expected = with_logprobs(name, tmp_path)
     is_interpreted = name.startswith(INTERPRETED)
     dtype, env = ("float16", doubled(INTERPRET_HYBRIDS="1")) if is_interpreted else ("float32", NO_INTERPRETER)
-    flags = *in_dtype(dtype), "--skip-server-warmup", "--max-running-requests", "2", "--disable-radix-cache"
+    flags = (
+        "--dtype",
+        (dtype := dtype_for(name, dtype)),
+        "--skip-server-warmup",
+        "--max-running-requests",
+        "2",
+        "--disable-radix-cache",
+    )
     with serve(model, *flags, log=tmp_path / "server.log", env=env | STRICT) as server:
-        bound = DRIFT_BOUNDS[dtype] + WITH_GELU.get(name.partition("_")[0], 0)
+        bound = DRIFT_BOUNDS[dtype] + FOR_GELU * name.startswith("gemma")
         assert np.mean(drift_from_llama_cpp(server, *expected)) <= bound
         if name in REAL:
             question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
@@ -82,7 +87,7 @@ def test_the_logits_are_llama_cpps(tmp_path, name):
 def test_two_ranks_each_read_their_part(tmp_path, name, flags):
     model, *expected = with_logprobs(name, tmp_path)
     env = NO_INTERPRETER | STRICT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-    with serve(model, *in_dtype("float32"), *flags.split(), log=tmp_path / "server.log", env=env) as server:
+    with serve(model, "--dtype", "float32", *flags.split(), log=tmp_path / "server.log", env=env) as server:
         assert np.mean(drift_from_llama_cpp(server, *expected)) <= DRIFT_BOUNDS["float32"]
 
 
@@ -103,9 +108,9 @@ def test_on_a_simulated_radeon(tmp_path, name):
     """The median, since in 16 bits a near tie between two experts may go either way."""
     model, *expected = with_logprobs(name, tmp_path)
     flags = "--cuda-graph-bs-decode", "1", "4", "--max-total-tokens", "8192", "--max-running-requests", "4"
-    env = simulated_gpu("gfx1100") | STRICT
-    with serve(model, *in_dtype("float16"), *flags, log=tmp_path / "server.log", env=env) as server:
-        bound = DRIFT_BOUNDS["float16"] + WITH_GELU.get(name.partition("_")[0], 0)
+    dtype, env = dtype_for(name, "float16"), simulated_gpu("gfx1100") | STRICT
+    with serve(model, "--dtype", dtype, *flags, log=tmp_path / "server.log", env=env) as server:
+        bound = DRIFT_BOUNDS[dtype] + FOR_GELU * name.startswith("gemma")
         assert np.median(drift_from_llama_cpp(server, *expected)) <= bound
         assert server.error(load_reference(model), token_prompts(9), 8).decode <= bound
         assert "torch" not in server.routes()["int_linear"] | server.routes()["packed_embedding"]

@@ -100,9 +100,9 @@ def _amd_packed(hardware: Target, m: int, n: int, k: int, format: WeightFormat) 
 
 def amd_packed_matrix(hardware: Target, m: int, k: int, format: WeightFormat) -> GemmConfig:
     if format.block_type:
-        return GemmConfig(
-            block_m=16 if m <= 16 else 32, block_n=64, block_k=4 * format.span, slices=4, warps=4, stages=1
-        )
+        # Each wave takes the weights that share their scales.
+        block_m, block_n = (16, 64) if m <= 16 else (32, 32 if hardware.is_rdna else 64)
+        return GemmConfig(block_m=block_m, block_n=block_n, block_k=4 * format.span, slices=4, warps=4, stages=1)
     # 32 rows, 8-bit codes and a ragged tile all take registers. RDNA3, which holds each matrix operand twice, has the
     # fewest to spare.
     if hardware.family.startswith("RDNA3"):
@@ -142,7 +142,9 @@ def pairs_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat)
     block_m = next_power_of_2(m)
     if not hardware.is_gpu:
         return GemmConfig(block_m=block_m, block_n=256, block_k=512, warps=1, stages=1, in_pairs=True, is_packed=True)
-    config = _packed_gemv(hardware, block_m, 8 if block_m <= 4 else 4, n, k, format.run)
+    # So would they for four rows, where codes have a second plane.
+    most_rows = 2 if format.bits in (3, 5, 6) else 4
+    config = _packed_gemv(hardware, block_m, 8 if block_m <= most_rows else 4, n, k, format.run)
     return replace(config, in_pairs=True, is_packed=True, is_estimated=True)
 
 

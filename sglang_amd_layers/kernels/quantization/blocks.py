@@ -167,7 +167,7 @@ def _add_part(
 ) -> tl.tensor:
     """`sums` are of bare codes. Their zero and the minimum are taken out through the sums of the inputs."""
     scale, minimum = _factors(scales, PART, W)
-    part = (sums - input_sums * ZERO if ZERO else sums) * scale
+    part = (sums - input_sums * ZERO if ZERO != 0 else sums) * scale
     if W.planes.has_minimum:
         part -= input_sums * minimum
     return part if PART == 0 else total + part

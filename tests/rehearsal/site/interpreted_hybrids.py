@@ -14,6 +14,13 @@ def late_bound_math(op):
         setattr(op, name, lambda x, name=name: getattr(op.tl, name)(x))
 
 
+def plain_tanh(libdevice):
+    """The interpreter has none of the functions of a GPU's own library."""
+    import triton.language as tl
+
+    libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+
+
 class Counter(int):
     def to(self, dtype):
         return self
@@ -49,6 +56,7 @@ PATCHES = {
     "torch": nothing_to_pin,
     "sglang_amd_layers.layers.attention.linear_attention": no_refusal,
     "sglang.srt.arg_groups.mamba_hook": states_are_saved_in_decode,
+    "sglang.kernels.ops.activation.softcap": lambda softcap: plain_tanh(softcap.libdevice),
     "sglang.kernels.ops.attention.fla.utils": no_device_to_switch_to,
     "sglang.kernels.ops.attention.fla.op": late_bound_math,
     "sglang.kernels.ops.attention.fla.chunk_delta_h": castable_counters,
