@@ -65,7 +65,7 @@ def matmul_arguments(weight: Weight, config: GemmConfig) -> dict[str, Any]:
 def _gemm(
     x: tl.tensor, x_stride: tl.tensor,  # [M, K]. With no stride it is dense, which saves packed codes up to 5%.
     bias: tl.tensor,  # [N]
-    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [SPLIT_K * M, N]
+    out: tl.tensor, out_stride: tl.tensor,  # [SPLIT_K * M, N]
     M: tl.tensor,
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor,  # as in a `Weight`
     W: tl.constexpr, LOAD_TILE: tl.constexpr, DOT_TILE: tl.constexpr, GATING: tl.constexpr,
@@ -80,21 +80,21 @@ def _gemm(
         rows, m < M if MASK_ROWS else None, codes, scale, offset, n, split,
         W, LOAD_TILE, DOT_TILE, BLOCK_K, SLICES, SPLIT_K, STAGES,
     )
-    finish(sums, bias, n, out + (split * M + m).to(tl.int64) * OUT_STRIDE, m < M, W.n, GATING)
+    finish(sums, bias, n, out + (split * M + m).to(tl.int64) * out_stride, m < M, W.n, GATING)
 
 
 @triton.jit
 def _add_splits(
     partials: tl.tensor,  # [SPLIT_K, M, N]
     bias: tl.tensor,  # [N]
-    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N], or N / 2 with a gate
+    out: tl.tensor, out_stride: tl.tensor,  # [M, N], or N / 2 with a gate
     N: tl.constexpr, GATING: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     """A second launch, because atomic adds would round differently from run to run."""
     n = weight_rows(N, BLOCK_N, GATING)
     rows = tl.arange(0, SPLIT_K)[:, None] * tl.num_programs(1) + tl.program_id(1)
     sums = tl.sum(tl.load(partials + rows * N + n.T), axis=0)
-    finish(sums[:, None], bias, n, out + tl.program_id(1) * OUT_STRIDE, True, N, GATING)
+    finish(sums[:, None], bias, n, out + tl.program_id(1) * out_stride, True, N, GATING)
 
 
 def launch_gemm(

@@ -21,7 +21,7 @@ def _gemv(
     x: tl.tensor,  # [M, K]
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor,  # as in a `Weight`
     bias: tl.tensor,  # [N]
-    out: tl.tensor, OUT_STRIDE: tl.constexpr,  # [M, N]
+    out: tl.tensor, out_stride: tl.tensor,  # [M, N]
     M: tl.tensor, W: tl.constexpr, DOT_VECTOR: tl.constexpr, GATING: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:
@@ -59,7 +59,7 @@ def _gemv(
     if W.scales_last:
         sums *= tl.load(table_at(scale, n, 0, W, 1))
     m = first_row + tl.arange(0, BLOCK_M)[None, :]
-    finish(sums, bias, n, out + m.to(tl.int64) * OUT_STRIDE, m < M, W.n, GATING)
+    finish(sums, bias, n, out + m.to(tl.int64) * out_stride, m < M, W.n, GATING)
 
 
 def launch_gemv(
@@ -68,7 +68,7 @@ def launch_gemv(
     """`x` is dense, or a single row."""
     m, decoder = len(out), weight.format.decoder
     _gemv[(ceil(weight.n / config.block_n), ceil(m / config.block_m))](
-        x, **weight.operands(config), bias=bias, out=out, OUT_STRIDE=out.stride(0), M=m,
+        x, **weight.operands(config), bias=bias, out=out, out_stride=out.stride(0), M=m,
         DOT_VECTOR=decoder.dot_pairs if config.in_pairs else decoder.dot_vector, GATING=as_constant(gating),
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k, **config.options(),
     )

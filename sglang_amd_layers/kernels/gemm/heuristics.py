@@ -61,9 +61,12 @@ def _packed_gemv(hardware: Target, block_m: int, block_n: int, n: int, k: int, r
     return GemmConfig(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps, stages=1)
 
 
-def _nvidia_packed(hardware: Target, m: int, n: int, k: int, run: int) -> GemmConfig:
+def _nvidia_packed(hardware: Target, m: int, n: int, k: int, format: WeightFormat) -> GemmConfig:
     if m <= GEMV_ROWS:
-        return _packed_gemv(hardware, m, 8 // m, n, k, run)
+        config = _packed_gemv(hardware, m, 8 // m, n, k, format.run)
+        # Block types wait for more loads in each turn, and a second wave is 2 to 12% faster.
+        is_short_of_waves = format.block_type and config.warps == 1 and k % (4 * config.block_k) == 0
+        return config.with_more_waves() if is_short_of_waves else config
     if m <= 32:
         return GemmConfig(block_m=max(16, next_power_of_2(m)), block_n=64, block_k=256, warps=4, stages=3)
     return GemmConfig(block_m=64, block_n=128, block_k=128, warps=4, stages=4)
@@ -125,7 +128,7 @@ def _packed_config(hardware: Target, m: int, n: int, k: int, format: WeightForma
     if not hardware.is_gpu:
         return GemmConfig(block_m=m if m <= GEMV_ROWS else 64, block_n=256, block_k=256, slices=2, warps=1, stages=1)
     if hardware.family == "NVIDIA":
-        config = replace(_nvidia_packed(hardware, m, n, k, format.run), mask_rows=True)
+        config = replace(_nvidia_packed(hardware, m, n, k, format), mask_rows=True)
         # With more rows, adding up the splits costs more than idle units do.
         programs = hardware.compute_units * 7 // (5 if m <= 64 else 10)
         if m <= 16 and cdiv(n, config.block_n) < programs:
