@@ -82,7 +82,7 @@ def _shapes(arm: dict[str, Any]) -> list[str]:
     return [batch["shape"] for batch in arm["batches"]]
 
 
-def serving_sections(arms: dict[str, Any]) -> str:
+def serving_sections(arms: dict[str, Any], title: str = "Server") -> str:
     shapes: dict[tuple[str, ...], list[str]] = {}
     for timed in map(_shapes, arms.values()):
         shapes[_greedy(timed)] = max(shapes.get(_greedy(timed), []), timed, key=len)
@@ -90,7 +90,7 @@ def serving_sections(arms: dict[str, Any]) -> str:
         (arm, lengths, metrics) for arm, got in arms.items() for lengths, metrics in got.get("client", {}).items()
     ]
     tables = (_batch_table(arms, timed) for timed in shapes.values())
-    text = "\n\n".join(["## Server: prefill in s / decode step in ms", *tables])
+    text = "\n\n".join([f"## {title}: prefill in s / decode step in ms", *tables])
     if client:
         rows = [[arm, lengths, *metrics.values()] for arm, lengths, metrics in client]
         text += "\n\n## Server, by SGLang's client at 64 requests in flight\n\n" + table(
@@ -99,7 +99,7 @@ def serving_sections(arms: dict[str, Any]) -> str:
     return text
 
 
-def speculation_sections(results: dict[str, Any]) -> str:
+def speculation_sections(results: dict[str, Any], title: str = "Speculation") -> str:
     timed = {arm: rows for arm, rows in results.items() if arm not in (*TITLES, *_NOT_ARMS)}
     shapes = list(dict.fromkeys(row["shape"] for rows in timed.values() for row in rows))
     cells: dict[tuple[str, Any], dict[str, str]] = {}
@@ -107,7 +107,7 @@ def speculation_sections(results: dict[str, Any]) -> str:
         for row in rows:
             cells.setdefault((arm, row["acceptance"] or ""), {})[row["shape"]] = f"{row['token_ms']:.2f}"
     body = [[*labels, *(got.get(shape, "") for shape in shapes)] for labels, got in cells.items()]
-    sections = [f"## Speculation: ms a token\n\n{table(['Arm', 'Simulated acceptance', *shapes], body)}"] * bool(body)
+    sections = [f"## {title}: ms a token\n\n{table(['Arm', 'Simulated acceptance', *shapes], body)}"] * bool(body)
     for model, arms in results.get("real", {}).items():
         body = [
             [arm, *("{tokens_a_second:.0f} / {tokens_a_step:.2f}".format(**got) for got in kinds.values())]
@@ -115,6 +115,12 @@ def speculation_sections(results: dict[str, Any]) -> str:
         ]
         sections.append(f"## {model}: tokens a second / tokens a step\n\n{table(['Arm', *arms['plain']], body)}")
     return "\n\n".join(sections)
+
+
+def gguf_sections(results: dict[str, Any]) -> list[str]:
+    servers = {arm: got for arm, got in results.items() if "batches" in got}
+    speculating = {arm: rows for arm, rows in results.items() if arm not in servers}
+    return [serving_sections(servers, "GGUF files"), speculation_sections(speculating, "GGUF files, speculation")]
 
 
 def plot(kernels: dict[str, Any], path: Path) -> None:
@@ -137,6 +143,7 @@ def main() -> None:
     parser.add_argument("kernels", type=Path)
     parser.add_argument("serving", type=Path)
     parser.add_argument("--speculation", type=Path, help="its results, which may include grids of kernels")
+    parser.add_argument("--gguf", type=Path, help="the results of our servers and of llama.cpp on the same files")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--terabytes-per-second", type=float, help="the limit; by default, that of the measured copy")
     args = parser.parse_args()
@@ -154,6 +161,7 @@ def main() -> None:
     print(
         serving_sections(serving["results"]),
         *filter(None, [speculation_sections(speculation)]),
+        *(gguf_sections(json.loads(args.gguf.read_text())["results"]) if args.gguf else ()),
         *sections,
         f"## Host time to route a call seen before\n\n{routing}",
         sep="\n\n",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import torch
 from huggingface_hub import snapshot_download
 
 from benchmark.random_gguf import write_random_gguf
@@ -74,10 +75,11 @@ WRITTEN_BEFOREHAND = "GGUF_TEST_FILES"
 _TEXT = "The quick brown fox jumps over 12 lazy dogs."
 
 
-def _with_a_merge(path):
+def fill_the_tokenizer(checkpoint):
     """llama.cpp refuses a tokenizer that has none, and its Gemma cuts the embedding to the tokenizer's size."""
+    path = Path(checkpoint, "tokenizer.json")
     stored = json.loads(path.read_text())
-    stored["model"]["vocab"] |= {"<eos>": 256, "he": 257} | {f"<{index}>": index for index in range(258, 320)}
+    stored["model"]["vocab"] |= {"<eos>": 256, "he": 257} | {f"<{index}>": index for index in range(258, 319)}
     stored["model"]["merges"] = [["h", "e"]]
     path.write_text(json.dumps(stored))
 
@@ -87,16 +89,16 @@ def real_gguf(folder, name):
     return llama_cpp.quantized(llama_cpp.converted(checkpoint, folder / f"{name}.gguf"), "Q4_K_M")
 
 
-def seeded_gguf(folder, name, recipe="Q4_K_M", fuses=False):
+def seeded_gguf(folder, name, *flags, recipe="Q4_K_M", fuses=False):
     family, sizes = MODELS[name]
     checkpoint = folder / name
     if name == "gpt_oss":
         seeded_mxfp4(checkpoint, **sizes)
     else:
-        seeded(checkpoint, family, **sizes)
-    _with_a_merge(checkpoint / "tokenizer.json")
+        seeded(checkpoint, family, torch.bfloat16, **sizes)
+    fill_the_tokenizer(checkpoint)
     split = "glm4" if name.startswith("glm") else "smollm"
-    flags = ["--no-mtp"] if name.startswith(("qwen3_5", "glm")) else []
+    flags += ("--no-mtp",) * name.startswith(("qwen3_5", "glm"))
     plain = llama_cpp.converted(checkpoint, folder / f"{name}.gguf", *flags, split=split, fuses=fuses)
     mix = [word for change in _MIXES.get(name, "").split() for word in ("--tensor-type", change)]
     return llama_cpp.quantized(plain, recipe, *mix) if recipe else plain

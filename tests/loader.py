@@ -10,6 +10,7 @@ from array import array
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import msgspec
 import torch
 
 from sglang_amd_layers.errors import UserError
@@ -41,9 +42,10 @@ def _runner(model, flags, is_only_loaded):
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
     from sglang_amd_layers.hardware.machine import Machine
-    from sglang_amd_layers.plugin import arguments
+    from sglang_amd_layers.plugin import arguments, gguf
 
     args = prepare_server_args(["--model-path", model, *_FLAGS, *flags])
+    args = msgspec.structs.replace(args, **gguf.as_arguments(args))
     arguments.choose_defaults(args, Machine.detect(), None, {})
     args.resolve_once()
     model_batch.get_tokenizer = lambda *args, **kwargs: None

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 UNDESCRIBED = "SGLANG_AMD_LAYERS_UNDESCRIBED"
 # With the wait for the plan's lock, it all stays under a minute.
 _TIMEOUTS = Timeouts(task=45, total=52)
+# A model with more calls gets as much more time. A GGUF file that mixes many types has several times as many.
+_USUAL_CALLS = 150
 # AITER's first builds take minutes. A server would wait for the same ones, and stopping one can leave its lock behind.
 _LIBRARY_TIMEOUTS = Timeouts(total=1800)
 # With the wait for the plan's lock, it stays under 45 s.
@@ -151,7 +153,8 @@ def _check_ours(machine: Machine, model: Model, stored: plan.Plan, gpu: int, ear
         # The checks from the last back, so that the helper meets them half way, and then what is to be timed.
         ahead = [*reversed(needed + optional), *due_timings(model, machine, stored)]
         with compiling_ahead(model, ahead, gpu):
-            stored, outcomes = _check(machine, model, needed, optional, _TIMEOUTS, gpu)
+            timeouts = replace(_TIMEOUTS, total=_TIMEOUTS.total * max(1, len(needed) / _USUAL_CALLS))
+            stored, outcomes = _check(machine, model, needed, optional, timeouts, gpu)
         # The plan was read again, and lacks these if it could not be saved.
         stored.record(earlier, model)
     for_this_run = stored.findings

@@ -1,5 +1,8 @@
 """Every override, and the one list of a model's sites."""
 
+from dataclasses import replace
+from itertools import chain
+
 from ..models.sites import Site, merged, under_hook
 from . import linear, norm, sampler, stand_in_sites, unrouted
 from .attention import backend, linear_attention, qk_rope
@@ -14,8 +17,8 @@ OVERRIDES = (
     norm.OVERRIDE,
     linear.OVERRIDE,
     fp8.OVERRIDE,
-    int_linear.OVERRIDE,
-    gguf.OVERRIDE,
+    # With this switch off a GGUF file is still read, but its layers are built in 16 bits.
+    replace(int_linear.OVERRIDE, sites=lambda built: chain(gguf.sites(built), int_linear.sites(built))),
     router.OVERRIDE,
     experts.OVERRIDE,
     linear.HEAD_OVERRIDE,

@@ -1,10 +1,15 @@
 """What a GGUF file stands for, as SGLang's own arguments."""
 
+from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
+
+from sglang.srt.arg_groups import validation_hook
 
 from ..errors import UserError
 from ..gguf_file.folder import add_tokenizer, contents_in, folder_of, tokenizer_folder
 from ..gguf_file.source import is_gguf
+from ..layers.base import AROUND, Hook
 
 _LOAD_FORMATS = ("auto", "gguf")
 
@@ -22,8 +27,7 @@ def as_arguments(args: Any) -> dict[str, Any]:
         chosen = {
             "model_path": folder,
             "tokenizer_path": args.tokenizer_path if has_another else tokenizer_folder(folder),
-            # In a request's model, SGLang takes what follows a colon for an adapter.
-            "served_model_name": args.served_model_name or args.model_path.replace(":", "-"),
+            "served_model_name": args.served_model_name or args.model_path,
             "load_format": "auto",
             "quantization": None,
             "disable_shared_experts_fusion": True,
@@ -45,3 +49,13 @@ def download(args: Any) -> None:
     for folder in filter(None, (args.model_path, args.speculative_draft_model_path)):
         for part in file.parts if (file := contents_in(folder)) else ():
             part.download(args.download_dir)
+
+
+def _allow_the_tag(stock: Callable[[Any], None], server_args: Any) -> None:
+    """SGLang refuses a colon in a model's name unless that is a URI, though its requests would match either."""
+    is_uri = validation_hook.is_runai_obj_uri
+    with patch.object(validation_hook, "is_runai_obj_uri", lambda name: is_uri(name) or is_gguf(name)):
+        stock(server_args)
+
+
+HOOK = Hook("sglang.srt.arg_groups.validation_hook.check_server_args", AROUND, _allow_the_tag)

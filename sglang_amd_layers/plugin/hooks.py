@@ -23,7 +23,7 @@ from ..layers.base import AFTER, AROUND, REPLACE, Hook
 from ..routing.op import adopt
 from ..settings import DESCRIBING, settings
 from ..stand_ins import cpu, toolchain
-from . import arguments, gpus, metrics, prefill_graphs, speculate, warm_up
+from . import arguments, gguf, gpus, metrics, prefill_graphs, speculate, warm_up
 from .guard import guard
 
 
@@ -31,14 +31,14 @@ def model_hooks(machine: Machine) -> Iterator[Hook]:
     """Those that a process needs to build a model."""
     from ..fixes import kernel_configs
     from ..layers.checkpoint import choice
-    from ..layers.gguf import loading as gguf
+    from ..layers.gguf import loading as gguf_loading
     from ..layers.registry import OVERRIDES
 
     for override in OVERRIDES:
         if override.name in settings().hooks:
             yield from override.hooks(machine)
     yield from choice.hooks(machine)
-    yield from gguf.HOOKS
+    yield from gguf_loading.HOOKS
     yield from kernel_configs.hooks(machine)
     quantization_methods.admit(machine)
     if not machine.hardware.is_gpu:
@@ -130,7 +130,7 @@ def _read_config(cls: Any, json_file: str) -> Any:
 def install() -> None:
     machine = Machine.detect()
     hooks = [Hook("transformers.configuration_utils.PreTrainedConfig._dict_from_json_file", REPLACE, _read_config)]
-    hooks += [configs.HOOK, lengths.HOOK, *speculate.HOOKS]
+    hooks += [configs.HOOK, lengths.HOOK, gguf.HOOK, *speculate.HOOKS]
     register_resolution_hook("handle_model_specific_adjustments")(arguments.let_lfm2_have_triton)
     register_resolution_hook("handle_cuda_graph_config")(prefill_graphs.choose)
     if not os.environ.get(DESCRIBING):

@@ -21,6 +21,7 @@ from sglang_amd_layers import (
 from sglang_amd_layers.ops.activation import act_and_mul
 from sglang_amd_layers.ops.attention import delta_rule, delta_step
 from sglang_amd_layers.ops.attention.rope import qk_rope, store_kv
+from sglang_amd_layers.ops.quantization import embedding
 from sglang_amd_layers.ops.sampling import draw, penalties
 from sglang_amd_layers.routing.examples import Tensors
 from sglang_amd_layers.routing.op import Findings, adopt, call_of
@@ -59,6 +60,11 @@ def fp8(m=4, **given):
 
 def int4(m=4, n=64, **given):
     return int_linear, {"x": meta(m, 256), "weight": meta(n, 32, dtype=torch.int32), "scale": meta(2, n)} | given
+
+
+def table(**given):
+    make = Tensors(torch.bfloat16, torch.bfloat16)
+    return embedding.packed_embedding, embedding.example(make, 4, 64, 256, "q4_k 1x256 float16") | given
 
 
 def decode(batch=4, group=4, head=128, slots=1000, keys=1000, kv_dtype=torch.bfloat16, **given):
@@ -201,6 +207,7 @@ BOUNDARIES = [
     ("triton", store(k=meta(4, 3, 64)[:, :2]), store(k=padded(4, 2, 64)), "each token's heads packed"),
     ("triton", store(), store(v=meta(4, 2, 64, dtype=F16)), "one shape and dtype"),
     ("triton", activation(x=padded(4, 128)), activation(x=every_other(4, 128)), "evenly spaced, packed rows"),
+    ("triton", table(), table(ids=every_other(1, 4, dtype=torch.int64)[0]), "ids, a table and an output"),
     ("triton", activation(), activation(out=padded(4, 64)), "a dense output"),
 ]
 

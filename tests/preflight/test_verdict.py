@@ -87,12 +87,12 @@ def test_awq_starts_in_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "MODEL.GGUF", "no-suffix", ""])
-def test_gguf_gets_a_plain_refusal(tmp_path, name):
+def test_a_bad_gguf_file_gets_a_plain_refusal(tmp_path, name):
     (tmp_path / (name or "in-a-folder.gguf")).write_bytes(b"GGUF\3\0\0\0")
     verdict = explain(tmp_path / name, "RX 9070 XT")["verdict"]
-    assert not verdict["starts"] and "GGUF is not supported on ROCm" in verdict["why"][0]
+    assert not verdict["starts"] and "is cut short or damaged" in verdict["why"][0]
     result = in_process("serve", tmp_path / name, "--dry-run", "--arch", "gfx1201")
-    assert result.exit_code == 2 and "not supported on ROCm" in result.stderr
+    assert result.exit_code == 2 and "is cut short or damaged" in result.stderr
 
 
 @pytest.mark.parametrize("model, code", [("Llama-70B", 2), ("Qwen3-30B-A3B", 2), ("gpt-oss-20b", 0)])

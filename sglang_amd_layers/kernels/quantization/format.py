@@ -15,7 +15,7 @@ from .block_layout import BLOCKS, RUN, Block, row_words, table_starts
 from .packing import K_MULTIPLE
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_NAME = re.compile(r"(?:(i?q\d_\w+)|([a-z]+)(\d+))(?: (\d+)x(\d+) (\w+))?(?: (\w+))?")
+_NAME = re.compile(r"(?:(i?q\d_\w+)(?= )|([a-z]+)(\d+))(?: (\d+)x(\d+) (\w+))?(?: (\w+))?")
 
 
 class Code(NamedTuple):

@@ -16,7 +16,7 @@ from .linear import NO_UPDATES, misshapen, own_columns, packed_format
 
 # SGLang's name -> the projections that it holds. Each gate row lies beside its up row.
 _STACKS = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
-_NAMES = {"codes": "weight", "scale": "weight_scale"}
+_NAMES = {"codes": "weight", "scale": "weight_scale", "bias": "weight_bias"}
 
 
 class GgufExperts(QuantizedExperts):
@@ -28,14 +28,14 @@ class GgufExperts(QuantizedExperts):
         self.formats = {}
 
     def _check_shapes(self, layer: Any, hidden: int, width: int) -> None:
-        file, experts = self.quant_config.file.contents.name, self.sources["down_proj"].shape[0]
+        file, experts = self.quant_config.file.contents.name, self.quant_config.expert_count
         if layer.num_fused_shared_experts:
             raise UserError(f"The shared experts of {file} run apart. Leave --enforce-shared-experts-fusion out.")
         for name, source in self.sources.items():
             n, k = (hidden, width) if name.startswith("down") else (width, hidden)
             expected = (experts, n) if name.endswith("bias") else (experts, n, k)
-            if source.shape != expected or experts != self.quant_config.expert_count:
-                raise misshapen([source], (self.quant_config.expert_count, *expected[1:]), file)
+            if source.shape != expected:
+                raise misshapen([source], expected, file)
 
     def _columns(self, layer: Any, name: str) -> Any:
         down, width = self.sources["down_proj"], layer.intermediate_size_per_partition
@@ -47,16 +47,15 @@ class GgufExperts(QuantizedExperts):
         for name, n, k in (("w13", 2 * width, hidden_size), ("w2", hidden_size, width)):
             first, *others = (self.sources[projection] for projection in _STACKS[name])
             # One launch reads the gate and the up rows, so where their types differ both become floats.
-            if first.stored.type in FLOATS or any(other.stored.type != first.stored.type for other in others):
-                self.formats[name], tensors = WeightFormat.plain(dtype), {"weight": ((n, k), dtype)}
-            else:
-                self.formats[name] = packed_format(first, self._columns(layer, name))
-                tensors = {_NAMES[part]: one for part, one in self.formats[name].tensors(n, k).items()}  # type: ignore[misc]
+            is_plain = first.stored.type in FLOATS or any(other.stored.type != first.stored.type for other in others)
+            format = WeightFormat.plain(dtype) if is_plain else packed_format(first, self._columns(layer, name))
+            tensors: dict[str, Any] = {"codes": ((n, k), dtype)} if is_plain else format.tensors(n, k)
             if "down_proj_bias" in self.sources:
-                tensors["weight_bias"] = (n,), torch.float32  # type: ignore[assignment]
+                tensors["bias"] = (n,), torch.float32
             for part, (shape, own_dtype) in tensors.items():
                 tensor = torch.zeros(num_experts, *shape, dtype=own_dtype)
-                layer.register_parameter(f"{name}_{part}", torch.nn.Parameter(tensor, requires_grad=False))
+                layer.register_parameter(f"{name}_{_NAMES[part]}", torch.nn.Parameter(tensor, requires_grad=False))
+            self.formats[name] = format
         layer._derived_weight_cache_error = NO_UPDATES
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
@@ -66,7 +65,9 @@ class GgufExperts(QuantizedExperts):
         self.gating = self.gating._replace(interleaved=True)
 
     def weight(self, layer: Any, name: str) -> Weight:
-        return Weight(self.formats[name], *(getattr(layer, f"{name}_{part}", None) for part in _NAMES.values()))
+        return Weight(
+            self.formats[name], getattr(layer, f"{name}_weight"), getattr(layer, f"{name}_weight_scale", None)
+        )
 
     def _load(self, layer: Any, name: str, half: int, theirs: Any, ours: torch.Tensor) -> None:
         """`theirs` are the file's numbers of the experts that this rank has, and `ours` their places here."""

@@ -59,13 +59,13 @@ def packed_format(source: Source, columns: Any) -> WeightFormat:
     return format
 
 
-def _own_rows(layer: Any, widths: list[int]) -> tuple[Any, int]:
-    """This rank's rows of the whole layer, and how many that has."""
+def _own_rows(layer: Any, widths: list[int]) -> tuple[Any, list[int]]:
+    """This rank's rows of the whole layer, and how many each of that layer's parts has."""
     if isinstance(layer, VocabParallelEmbedding):
         shard = layer.shard_indices
-        return np.arange(shard.org_vocab_start_index, shard.org_vocab_end_index), layer.org_vocab_size
+        return np.arange(shard.org_vocab_start_index, shard.org_vocab_end_index), [layer.org_vocab_size]
     if not isinstance(layer, ColumnParallelLinear):
-        return np.arange(sum(widths)), sum(widths)
+        return np.arange(sum(widths)), widths
     rank, ranks = get_group_rank_size(layer.tp_group)
     places, sizes = [rank] * len(widths), [width * ranks for width in widths]
     if isinstance(layer, QKVParallelLinear):
@@ -73,7 +73,7 @@ def _own_rows(layer: Any, widths: list[int]) -> tuple[Any, int]:
         places[1:] = [get_group_rank_size(layer.kv_tp_group)[0] // layer.num_kv_head_replicas] * 2
         sizes[1:] = (layer.total_num_kv_heads * size for size in (layer.head_size, layer.v_head_size))
     parts = zip(accumulate(sizes, initial=0), places, widths, strict=False)
-    return np.concatenate([start + place * width + np.arange(width) for start, place, width in parts]), sum(sizes)
+    return np.concatenate([start + place * width + np.arange(width) for start, place, width in parts]), sizes
 
 
 class GgufLinear(LinearMethodBase):
@@ -87,9 +87,11 @@ class GgufLinear(LinearMethodBase):
         self.is_loaded = False
 
     def _pieces(self, layer: Any, k: int, widths: list[int], whole_k: int) -> list[_Piece]:
-        rows, whole_n = _own_rows(layer, widths)
-        stored_n = sum(source.shape[0] for source in self.sources)
-        has_its_rows = stored_n == whole_n or (self.may_lack_rows and stored_n < whole_n)
+        rows, sizes = _own_rows(layer, widths)
+        whole_n, ends = sum(sizes), list(accumulate(source.shape[0] for source in self.sources))
+        # A layer that does not say where its parts end, such as MLA's first, is held to their sum.
+        parts_end_rightly = len(sizes) == 1 or {*ends} <= {*accumulate(sizes)}
+        has_its_rows = parts_end_rightly and (ends[-1] == whole_n or (self.may_lack_rows and ends[-1] < whole_n))
         if not has_its_rows or any(source.shape[1:] != (whole_k,) for source in self.sources):
             raise misshapen(self.sources, (whole_n, whole_k), self.quant_config.file.contents.name)
         rank = get_group_rank_size(layer.tp_group)[0] if isinstance(layer, RowParallelLinear) else 0

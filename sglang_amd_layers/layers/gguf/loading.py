@@ -13,7 +13,7 @@ from torch import Tensor
 from ...gguf_file.folder import contents_in
 from ...models.sites import Site
 from ...ops.quantization.embedding import PACKED_EMBEDDING
-from ..base import AROUND, BuiltModel, Hook, Override, scheme_of
+from ..base import AROUND, BuiltModel, Hook, scheme_of
 from ..checkpoint import choice, names
 from ..linear import adds_bias, head_of
 from ..quantization.gated_mlp import fused_activation
@@ -81,5 +81,3 @@ HOOKS = [
     Hook("sglang.srt.model_loader.loader._get_quantization_config", AROUND, _quantization_config),
     Hook("sglang.srt.model_loader.loader.DefaultModelLoader._get_all_weights", AROUND, _weights),
 ]
-# With this switch off, the file is still read, but its layers are built in 16 bits.
-OVERRIDE = Override("int", sites)

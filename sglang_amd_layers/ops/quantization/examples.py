@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.quantization.block_layout import LEVELS, Block, table_starts
+from ...kernels.quantization.block_layout import BLOCKS, LEVELS, Block, row_words, table_starts
 from ...kernels.quantization.format import FP8_BLOCKS, FP8_CHANNELS, FP8_TENSOR, WeightFormat
 from ...kernels.quantization.weight import Weight
 from ...routing.examples import Arguments, Examples, Tensors
@@ -47,37 +47,38 @@ _CODES = {
 }
 
 
-def _blocks(words: Tensor, table: Tensor, block: Block, k: int, group: int) -> Tensor:
+def _blocks(words: Tensor, table: Tensor, block: Block, group: int) -> Tensor:
     """[N, words] and [N, entries] -> [N, K], with each number of a weight read from where the layout puts it."""
-    at, starts = torch.arange(k, device=words.device), table_starts(block, k, group)
+    runs, low = words.shape[1] // block.bits, 4 if block.bits >= 4 else 2
+    at = torch.arange(32 * runs, device=words.device)
+    run = at // 32
 
     def code_part(before: int, bits: int) -> Tensor:
-        stored = words[:, (k // 32 * before + at // 32 * bits // 4 * 4 + at % 8 // 2) * bool(bits)]
-        return stored >> (16 * (at % 2) + at % 32 // 8 * 4 + at // 32 * bits % 4).int() & 2**bits - 1
+        stored = words[:, runs * before + run * bits // 4 * 4 + at % 8 // 2]
+        return stored >> (16 * (at % 2) + at % 32 // 8 * 4 + run * bits % 4).int() & 2**bits - 1
 
-    def sub_part(plane: int, bits: int) -> Tensor:
-        return table[:, starts[plane] + at // 32 * bits // 16].int() >> (at // 32 * bits % 16).int() & 2**bits - 1
+    def sub_part(start: int, bits: int) -> Tensor:
+        return table[:, start + run * bits // 16].int() >> (run * bits % 16).int() & 2**bits - 1
 
-    def floats(plane: int) -> Tensor:
-        return table[:, starts[plane] + at // group].view(torch.float16).double()
-
-    (low, high), (sub_low, sub_high) = block.code_planes, block.sub_planes
-    codes = code_part(0, low) + 2**low * code_part(low, high)
+    codes = code_part(0, low) + (2**low * code_part(low, block.bits - low) if block.bits > low else 0)
     values = words.new_tensor(LEVELS)[codes] if block.has_levels else codes - block.zero
-    scale, minimum = floats(2), floats(3) if block.has_minimum else 0
+    floats = table[:, -(1 + block.has_minimum) * len(at) // group :].view(torch.float16).double()
+    scale, minimum = floats[:, at // group], floats[:, (len(at) + at) // group] if block.has_minimum else 0
     if block.sub_group:
-        subs = sub_part(0, sub_low) + 2**sub_low * sub_part(1, sub_high)
-        place, size = (at % 32 // block.sub_group).int(), 2**block.sub_bits
+        parts, size = 32 // block.sub_group, 2**block.sub_bits
+        bits = parts * (1 + block.has_minimum) * block.sub_bits
+        subs = sub_part(0, 8) + 256 * sub_part(-(-runs // 2), 4) if bits == 12 else sub_part(0, max(8, bits))
+        place = (at % 32 // block.sub_group).int()
         scale *= subs // size**place % size - block.sub_zero
-        minimum *= subs // size ** (place + 32 // block.sub_group) % size
+        minimum *= subs // size ** (place + parts) % size
     return scale * values - minimum
 
 
 def weight_oracle(weight: Weight, rows: slice | Tensor = slice(None)) -> Tensor:
     """Some of the rows of an [N, K] weight, in float64."""
     format, codes, scale, offset = weight
-    if format.block_type:
-        return _blocks(codes[rows], scale.T[rows], format.block_type, weight.k, format.group)
+    if format.code in BLOCKS:
+        return _blocks(codes[rows], scale.T[rows], BLOCKS[format.code], format.group)
     if scale is None:
         return codes[rows].double()
     values = _CODES[format.code, format.bits].values(codes[rows], format.bits).double()
@@ -101,18 +102,14 @@ def _random_scale(make: Tensors, format: WeightFormat, shape: tuple[int, ...], s
 
 def _random_blocks(make: Tensors, format: WeightFormat, block: Block, shape: tuple[int, ...], size: float) -> Weight:
     *experts, n, k = shape
-    ((_, width), _), (_, _, scales, minimums, entries) = (
-        format.tensors(n, k)["codes"],
-        table_starts(block, k, format.group),
-    )
-    table = make.random_bytes(*experts, entries, 2 * n).view(torch.int16)
+    _, _, scales, minimums, entries = table_starts(block, k, format.group)
     middle = 128 if block.has_levels else 2 ** (block.bits - 1)
-    floats = _random_scale(
-        make, format, (*experts, entries - scales, n), size / middle / 2 ** max(0, block.sub_bits - 1)
-    )
+    step = size / middle / 2 ** max(0, block.sub_bits - 1)
+    floats = _random_scale(make, format, (*experts, entries - scales, n), step)
     floats[..., minimums - scales :, :] *= middle
+    table = make.random_bytes(*experts, entries, 2 * n).view(torch.int16)
     table[..., scales:, :] = floats.half().view(torch.int16)
-    return Weight(format, make.random_bytes(*experts, n, 4 * width).view(torch.int32), table)
+    return Weight(format, make.random_bytes(*experts, n, 4 * row_words(block, k)).view(torch.int32), table)
 
 
 def random_weight(make: Tensors, format: WeightFormat, shape: tuple[int, ...], size: float = 1) -> Weight:

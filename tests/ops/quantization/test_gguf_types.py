@@ -14,9 +14,10 @@ from sglang_amd_layers.ops.moe.experts import EXPERTS, routed_experts
 from sglang_amd_layers.ops.quantization.embedding import packed_embedding
 from sglang_amd_layers.ops.quantization.examples import weight_oracle
 from sglang_amd_layers.ops.quantization.linear import INT_LINEAR, quantized_linear
-from tests.support import DEVICE, assert_close, linear_oracle, randn
+from tests.support import DEVICE, assert_close, linear_oracle, randn, slow
 
 QUANTIZED = [name for name in TYPES if name not in FLOATS]
+COMMON_FIRST = [name if name in ("Q4_K", "Q6_K", "IQ4_XS") else slow(name) for name in QUANTIZED]
 
 
 def stored(type, n, k):
@@ -80,7 +81,7 @@ def test_columns_that_cut_a_run_have_no_format():
     assert format_of("Q4_K", np.arange(16, 272)) is None
 
 
-@pytest.mark.parametrize("type", QUANTIZED)
+@pytest.mark.parametrize("type", COMMON_FIRST)
 @pytest.mark.parametrize("count", [1, 2, 5, 20, 260])
 def test_a_linear_layer_on_each_route(type, count):
     rows, values = stored(type, 40, ragged(type))
@@ -92,7 +93,7 @@ def test_a_linear_layer_on_each_route(type, count):
         assert_close(quantized_linear(x, weight, route=route), linear_oracle(x, values, None), 2)
 
 
-@pytest.mark.parametrize("type", QUANTIZED)
+@pytest.mark.parametrize("type", COMMON_FIRST)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_experts(type, tokens):
     def stack(n, k):
