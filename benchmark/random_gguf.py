@@ -1,4 +1,4 @@
-"""Writes a Qwen model's shapes as a GGUF file of random blocks, in the types that llama.cpp's Q4_K_M gives each tensor."""
+"""Writes a Qwen model's shapes as a GGUF file of random blocks, in the types of llama.cpp's Q4_K_M."""
 
 import argparse
 import json

@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp's own converter and quantizer write, and what llama.cpp computes from them.
 
-LLAMA_CPP names the folder of its binaries, and LLAMA_CPP_SOURCE a copy of its source. As a script, it converts a folder.
+LLAMA_CPP names the folder of its binaries, and LLAMA_CPP_SOURCE a copy of its source.
+As a script, it converts a folder.
 """
 
 import json

@@ -22,6 +22,7 @@ from .tune import as_timed, candidates_for, time_candidate
 _ROWS = (1, 32, PREFILL_TOKENS)
 _QWEN3_8B = ModelShapes(hidden=4096, intermediate=12288, q_heads=32, kv_heads=8, head=128, vocab=151936, qk_norm=True)
 _DOWN_PROJ = {"dtype": "bfloat16", "n": 4096, "k": 12288}
+_Q4_K = {"dtype": "float16", "format": "q4_k 1x256 float16"}
 _INT4 = {"dtype": "float16", "format": "int4 1x128 float16 zero_point"}
 # Those of Qwen3-30B-A3B.
 _CHOICE = {"dtype": "bfloat16", "experts": 128, "top_k": 8}
@@ -38,6 +39,8 @@ def sampler(machine: Machine) -> Model:
     others = [
         Site("down_proj in FP8", "fp8_linear", _DOWN_PROJ | {"format": FP8_BLOCKS.name}),
         Site("down_proj in 4 bits", "int_linear", _DOWN_PROJ | _INT4),
+        Site("down_proj in Q4_K", "int_linear", _DOWN_PROJ | _Q4_K),
+        Site("embedding in Q4_K", "packed_embedding", _Q4_K | {"n": 32000, "k": 4096}),
         Site("MoE router", "choose_experts", _CHOICE | {"scoring": "softmax", "renormalize": True}),
         Site("MoE experts", "experts", _EXPERTS),
         Site("MoE experts in 4 bits", "experts", _EXPERTS | _INT4 | {"interleaved": True}),

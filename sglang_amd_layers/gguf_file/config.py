@@ -194,7 +194,7 @@ def _deepseek(file: Contents, common: Config) -> Config:
         file.own(f"attention.{name}_length_mla", Size, None) or file.own(f"attention.{name}_length")
         for name in ("key", "value")
     )
-    found = _grouped_experts(file) | {
+    found: Config = _grouped_experts(file) | {
         "num_key_value_heads": common["num_attention_heads"],
         "head_dim": rotated,
         "q_lora_rank": file.own("attention.q_lora_rank", Count, 0) or None,

@@ -17,7 +17,8 @@ def tables(*flags):
 
 
 def test_the_published_tables_come_from_the_stored_results():
-    assert tables("--speculation", RESULTS / "h100-speculation.json") == (RESULTS / "README.md").read_text()
+    flags = ["--speculation", RESULTS / "h100-speculation.json", "--gguf", RESULTS / "h100-gguf.json"]
+    assert tables(*flags) == (RESULTS / "README.md").read_text()
 
 
 def test_another_rate_can_be_the_limit():

@@ -81,4 +81,5 @@ def packed_embedding(out: Tensor, ids: Tensor, table: Weight, route: str | None 
 
 @custom_op("packed_embedding", mutates=("out",))
 def _compiled(out: Tensor, ids: Tensor, formats: str, tensors: list[Tensor | None]) -> None:
-    packed_embedding(out, ids, *unflatten(formats, tensors))
+    (table,) = unflatten(formats, tensors)
+    packed_embedding(out, ids, table)
