@@ -15,6 +15,10 @@ GENERAL = "the general form is only slower where the special one applies"
 SAME_VALUES = "both ways give the same values, with other instructions"
 NO_BFLOAT16 = "the interpreter has no bfloat16; on a GPU the examples take this way"
 AMD_ASSEMBLY = "the interpreter runs no assembly; on RDNA the examples take this way"
+GPU_INSTRUCTIONS = "the interpreter has no byte permute; on a GPU the examples take this way"
+IN_FLOAT32 = "only a float32 model takes it; `test_gguf_types.py` holds that to the `gguf` package"
+NOT_USED = "it loads or computes a value that is then not used"
+TIMES_ZERO = "it reads past a row, for codes that are multiplied by zero"
 SPARE_ROWS = "spare rows are zeros or repeat a real one, and are not stored"
 NOT_STORED = "it reads past the weight, for columns that are not stored"
 ONE_ROUNDING = "one rounding more or less is within the limits; the tests of the layers compare these bit for bit"
@@ -106,9 +110,32 @@ SURVIVORS = {
         "_choose_experts: KEPT_GROUPS < GROUPS taken for True": GENERAL,
         "table_at: W.k % BLOCK_K == 0 taken for False": GENERAL,
         "load_words: W.k % BLOCK_K == 0 taken for False": GENERAL,
-        "load_words: W.k % BLOCK_K == 0 taken for True": "it reads past a row, for codes that are multiplied by zero",
-        "_raised_codes: BY_HALVES taken for False": SAME_VALUES,
-        "_raised_codes: BY_HALVES taken for True": SAME_VALUES,
+        "load_words: W.k % BLOCK_K == 0 taken for True": TIMES_ZERO,
+        "_gemv: W.k % BLOCK_K == 0 taken for True": TIMES_ZERO,
+        "as_raised: BY_HALVES taken for False": SAME_VALUES,
+        "as_raised: BY_HALVES taken for True": SAME_VALUES,
+        "runs_from: W.k % BLOCK_K == 0 taken for False": GENERAL,
+        "_load_runs: BITS == 4 taken for False": GENERAL,
+        "_load_stretch: W.k % BLOCK_K == 0 taken for False": GENERAL,
+        "_load_stretch: W.k % BLOCK_K == 0 taken for True": TIMES_ZERO,
+        "_load_stretch: WORDS < 4 taken for True": GENERAL,
+        "_load_stretch: WORDS < 4 never True": "these cases have no tile so short that a plane has under four words",
+        "_put_together: W.planes.high_bits == 0 taken for False": "it puts the codes' own bits where none are read",
+        "_load_codes: P.high_bits taken for True": NOT_USED,
+        "_load_block: P.high_bits taken for True": NOT_USED,
+        "_load_scales: P.has_minimum taken for True": NOT_USED,
+        "_load_scales: P.sub_low_bits taken for True": NOT_USED,
+        "_add_part: PART == 0 taken for False": GENERAL,
+        "_add_part: ZERO != 0 taken for True": GENERAL,
+        "dot_tile: dtype != HELD taken for True": GENERAL,
+        "dot_tile: dtype != HELD never True": NO_BFLOAT16,
+        "dot_tile: dtype == tl.bfloat16 and P.width < 8 never True": NO_BFLOAT16,
+        "load_tile: dtype == tl.float32 never True": IN_FLOAT32,
+        **{f"load_tile: P.has_minimum never {way}": IN_FLOAT32 for way in (True, False)},
+        "_pick_bytes: _INTERPRETED never False": GPU_INSTRUCTIONS,
+        **{f"_pick_bytes: tl.target_info.is_hip() never {way}": GPU_INSTRUCTIONS for way in (True, False)},
+        "raised_byte: _INTERPRETED or tl.target_info.is_hip() never False": GPU_INSTRUCTIONS,
+        **{f"raised_byte: BITS < 8 never {way}": GPU_INSTRUCTIONS for way in (True, False)},
         "load_tile: factors.dtype == tl.float16 and dtype == tl.float16 taken for False": SAME_VALUES,
         "_shifted_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) taken for False": GENERAL,
         "_shifted_codes: dtype == tl.float16 or (dtype == tl.bfloat16 and BITS == 4) never False": NO_BFLOAT16,
