@@ -49,8 +49,9 @@ def _made(model: str, revision: str | None, download_dir: str | None) -> str:
     return str(folder)
 
 
-def folder_of(model: str, revision: str | None = None, download_dir: str | None = None) -> str:
+def folder_of(model: str | Path, revision: str | None = None, download_dir: str | None = None) -> str:
     """With its config.json. It reads only the header, and any other model is returned as it is."""
+    model = str(model)
     try:
         return _made(model, revision, download_dir) if is_gguf(model) else model
     except UserError as error:
