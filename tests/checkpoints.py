@@ -92,7 +92,7 @@ CONFIGS = {
     "gemma3": lambda **sizes: transformers.Gemma3TextConfig(
         **sizes | GEMMA, layer_types=["sliding_attention", "full_attention"], sliding_window_pattern=2
     ),
-    "gemma3_published": transformers.Gemma3TextConfig,
+    "gemma3_published": lambda **sizes: transformers.Gemma3TextConfig(**sizes | {"tie_word_embeddings": True}),
     "starcoder2": lambda **sizes: transformers.Starcoder2Config(
         **sizes | {"head_dim": 32, "tie_word_embeddings": True}
     ),
@@ -112,7 +112,9 @@ CONFIGS = {
     "nemotron_h": lambda **sizes: transformers.NemotronHConfig(**NEMOTRON | sizes | {"num_hidden_layers": 4}),
     "qwen3_next": lambda **sizes: transformers.Qwen3NextConfig(**sizes | GATED | SHARED_EXPERT),
     "ministral3": transformers.Ministral3Config,
-    "granite_moe": transformers.GraniteMoeConfig,
+    "granite_moe": lambda **sizes: transformers.GraniteMoeConfig(
+        **sizes | {"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"]}
+    ),
 }
 PROJECTIONS = ("proj.weight", "with_mqa.weight", "w1.weight", "w2.weight", "w3.weight")
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"

@@ -27,6 +27,13 @@ class Work:
     """Set where the matrix units are the limit, and not memory."""
     marker: str = "_load_"
     """Part of the name of an instruction that the loop has, and its inner loop has not."""
+    narrow_bytes: float = 0
+    """Of the streamed ones, those of a second plane of bits, of which a lane may load under 8."""
+
+    def tile_bytes(self, lanes: int) -> float:
+        """Of one lane, as `Counts.tile_bytes` has them."""
+        uncounted = self.narrow_bytes if self.narrow_bytes < 8 * lanes else 0
+        return (self.streamed_bytes + self.cached_bytes - uncounted) / lanes
 
 
 def _value_bytes(loadable: Tensor) -> int:
@@ -59,7 +66,9 @@ def _gemm(launch: SimpleNamespace, rows: int, kind: str = "") -> list[Work]:
     multiply_adds = weights * rows if rows > 16 else 0
     # In the GEMV, each lane that shares the words of a narrow plane loads all of them.
     shared_bits = -bits % 4 if hasattr(launch, "DOT_VECTOR") else 0
-    return [Work(name, weights * bits / 8, inputs * launch.x.itemsize + weights * shared_bits / 8, multiply_adds)]
+    narrow = weights * (bits % 4) / 8 if hasattr(launch, "LOAD_TILE") else 0
+    cached = inputs * launch.x.itemsize + weights * shared_bits / 8
+    return [Work(name, weights * bits / 8, cached, multiply_adds, narrow_bytes=narrow)]
 
 
 def _head(launch: SimpleNamespace) -> Head:
@@ -134,6 +143,6 @@ def turns_of(launch: Launch, wave_size: int) -> list[tuple[Work, Counts]]:
         return [(Work(launch.kernel.lstrip("_"), lanes * (counts.loaded_bytes + counts.stored_bytes)), counts)]
     works = WORK[launch.kernel](SimpleNamespace(**launch.arguments))
     return [
-        (work, one_turn(loop, (work.streamed_bytes + work.cached_bytes) / lanes))
+        (work, one_turn(loop, work.tile_bytes(lanes)))
         for work, loop in zip(works, _hot_loops(kernel, works[0].marker), strict=True)
     ]
