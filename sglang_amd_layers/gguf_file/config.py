@@ -17,6 +17,8 @@ _Layers = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 _Sizes = Size | Annotated[list[Size], msgspec.Meta(min_length=1)]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _SIGMOID = 2
+# Older converters, and Ollama's, do not store how experts are grouped. (layers, experts) -> (groups, those chosen)
+_DEEPSEEK_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 
 
 def _model(architecture: str, model_type: str) -> Config:
@@ -175,14 +177,15 @@ def _gpt_oss(file: Contents, common: Config) -> Config:
 
 
 def _grouped_experts(file: Contents) -> Config:
+    groups, chosen = _DEEPSEEK_GROUPS.get((layer_count(file), file.own("expert_count")), (1, 1))
     return _experts(file, "n_routed_experts") | {
         "moe_intermediate_size": file.own("expert_feed_forward_length"),
         "n_shared_experts": file.own("expert_shared_count", Count),
         "first_k_dense_replace": file.own("leading_dense_block_count", Count, 0),
         "routed_scaling_factor": round(file.own("expert_weights_scale", float, 0), 6) or 1.0,
         "norm_topk_prob": file.own("expert_weights_norm", bool, False),
-        "n_group": file.own("expert_group_count", Count, 0) or 1,
-        "topk_group": file.own("expert_group_used_count", Count, 0) or 1,
+        "n_group": file.own("expert_group_count", Count, 0) or groups,
+        "topk_group": file.own("expert_group_used_count", Count, 0) or chosen,
         "num_nextn_predict_layers": _mtp_layers(file),
     }
 

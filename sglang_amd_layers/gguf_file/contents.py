@@ -39,7 +39,9 @@ class Contents:
         try:
             return msgspec.convert(self.metadata[key], kind)
         except msgspec.ValidationError as error:
-            raise UserError(f"{self.name} has a wrong {key} ({error}). {AGAIN}") from error
+            raise UserError(
+                f"{self.name} has a wrong {key} ({error}). Download it again, or convert the model with llama.cpp."
+            ) from error
 
     def own(self, key: str, kind: Any = Size, default: Any = _NEEDED) -> Any:
         """One of the architecture's keys."""

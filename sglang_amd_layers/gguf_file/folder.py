@@ -16,6 +16,7 @@ from ..utils.files import write_atomically
 from ..utils.limits import parse_config
 from .config import config_of
 from .contents import Contents, read_contents
+from .ollama import in_llama_cpps_terms
 from .source import is_gguf, locate
 
 _CONTENTS = "gguf.json"
@@ -42,7 +43,7 @@ def _made(model: str, revision: str | None, download_dir: str | None) -> str:
     stem = re.sub(r"\W+", "-", Path(parts[0].name).name.lower().removesuffix(".gguf"))[:64]
     folder = settings().cache.absolute() / "gguf" / f"{stem}-{digest}"
     if not (folder / _CONTENTS).exists():
-        file = read_contents(parts, instead)
+        file = in_llama_cpps_terms(read_contents(parts, instead))
         _write(folder / "config.json", parse_config(json.dumps(config_of(file)), file.name, ""))
         own = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.")}
         _write(folder / _CONTENTS, msgspec.json.encode(replace(file, metadata=own)))
@@ -82,7 +83,7 @@ def add_tokenizer(folder: str, is_needed: bool = True) -> None:
         return
     from . import tokenizer
 
-    file = read_contents(known.parts)
+    file = in_llama_cpps_terms(read_contents(known.parts))
     if not is_needed and "tokenizer.ggml.tokens" not in file.metadata:
         return
     if len(file.get("tokenizer.ggml.tokens", list[str])) > config_in(folder)["vocab_size"]:

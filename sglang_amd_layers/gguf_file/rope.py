@@ -8,6 +8,16 @@ from .contents import Contents, Positive
 
 FREQUENCIES = "rope_freqs.weight"
 _LLAMA3_CONTEXT = 8192
+# What may follow `rope.` in a key. Any other would change the numbers unseen.
+_READ = (
+    "dimension_count", "freq_base", "freq_base_swa", "scale_linear", "scaling.type", "scaling.factor",
+    "scaling.attn_factor", "scaling.original_context_length", "scaling.yarn_beta_fast", "scaling.yarn_beta_slow",
+    "scaling.yarn_truncate", "scaling.yarn_log_multiplier", "scaling.finetuned",
+)  # fmt: skip
+# The first repeats the size of a head, the next two concern images, and llama.cpp passes over the others too.
+_PASSED_OVER = (
+    "dimension_count_swa", "dimension_sections", "section_order", "scaling.yarn_ext_factor", "scaling.yarn_attn_factor",
+)  # fmt: skip
 
 
 def _yarn(file: Contents, factor: float) -> dict[str, Any]:
@@ -51,6 +61,10 @@ def _llama3(file: Contents, theta: float, size: int) -> dict[str, Any]:
 
 def rope_of(file: Contents, size: int) -> dict[str, Any]:
     """`size` is that of a head."""
+    prefix = f"{file.architecture}.rope."
+    for key in file.metadata:
+        if key.startswith(prefix) and key.removeprefix(prefix) not in (*_READ, *_PASSED_OVER):
+            raise UserError(f"{file.name} has {key}, which is not read here. Use the model's safetensors checkpoint.")
     theta = file.own("rope.freq_base", Positive, 10000.0)
     factor = file.own("rope.scaling.factor", float, 0) or file.own("rope.scale_linear", float, 0) or 1.0
     kind = file.own("rope.scaling.type", str, "linear")

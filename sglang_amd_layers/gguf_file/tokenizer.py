@@ -71,9 +71,12 @@ def _per_token(file: Contents, key: str, kind: Any) -> list[Any]:
     return file.get(f"tokenizer.ggml.{key}", Annotated[list[kind], msgspec.Meta(min_length=count, max_length=count)])
 
 
+def _id_type(file: Contents) -> Any:
+    return Annotated[int, msgspec.Meta(ge=0, lt=len(file.metadata["tokenizer.ggml.tokens"]))]
+
+
 def _id(file: Contents, name: str) -> int | None:
-    kind = Annotated[int, msgspec.Meta(ge=0, lt=len(file.metadata["tokenizer.ggml.tokens"]))]
-    return file.get(f"tokenizer.ggml.{name}_token_id", kind, None)
+    return file.get(f"tokenizer.ggml.{name}_token_id", _id_type(file), None)
 
 
 def _merges(file: Contents) -> list[tuple[str, str]]:
@@ -150,6 +153,7 @@ def stop_tokens(file: Contents) -> list[int]:
     # In gpt-oss's format, which has <|return|>, <|end|> parts the messages of one turn.
     known = {*_STOPS} - ({"<|end|>"} if "<|return|>" in tokens else set())
     named = [index for name in ("eos", "eot", "eom") if (index := _id(file, name)) is not None]
+    named += file.get("tokenizer.ggml.eos_token_ids", list[_id_type(file)], [])  # type: ignore[misc]
     return list(dict.fromkeys(named + [index for index, token in enumerate(tokens) if token in known]))
 
 

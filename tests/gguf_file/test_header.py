@@ -15,6 +15,7 @@ from sglang_amd_layers.gguf_file.config import config_of
 from sglang_amd_layers.gguf_file.contents import Contents
 from sglang_amd_layers.gguf_file.folder import folder_of
 from sglang_amd_layers.gguf_file.header import parse
+from sglang_amd_layers.gguf_file.ollama import in_llama_cpps_terms
 from sglang_amd_layers.gguf_file.source import Part, is_gguf, locate
 from sglang_amd_layers.gguf_file.tensors import sources_of
 from sglang_amd_layers.gguf_file.tokenizer import generation_config, tokenizer_config, tokenizer_of
@@ -98,7 +99,7 @@ def test_any_change_to_a_header_gives_a_model_or_a_refusal(sound, data):
     with suppress(UserError):
         file = Contents([Part("model.gguf", len(content), "")], *parsed(bytes(content)))
         assert all(one.offset + one.nbytes <= len(content) for one in file.tensors.values())
-        sources_of(file, config_of(file))
+        sources_of(file := in_llama_cpps_terms(file), config_of(file))
         tokenizer_of(file), tokenizer_config(file), generation_config(file)
 
 
@@ -111,6 +112,8 @@ def test_any_change_to_a_header_gives_a_model_or_a_refusal(sound, data):
         ({"qwen35.pooling_type": 3}, "model for embeddings"),
         ({"prism.hadamard.size": 64}, "rotates its activations"),
         ({"qwen35.rope.scaling.type": "longrope"}, "RoPE scaling that is not read"),
+        ({"qwen35.rope.scaling.alpha": 1000.0}, "qwen35.rope.scaling.alpha, which is not read"),
+        ({"qwen35.rope.scaling.mscale": 0.7}, "qwen35.rope.scaling.mscale, which is not read"),
         ({"qwen35.block_count": 10**6}, "wrong qwen35.block_count"),
         ({"qwen35.embedding_length": "wide"}, "wrong qwen35.embedding_length"),
         ({"qwen35.embedding_length": 2**21}, "the limit is 1,048,576"),
