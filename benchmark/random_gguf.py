@@ -121,6 +121,7 @@ def _describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_token_types([3 if token == "<|im_end|>" else 1 for token in tokens])
     writer.add_token_merges(["h e"])
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    writer.add_chat_template("{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}")
 
 
 def write_random_gguf(path: Path, config: Config, **options: Any) -> Path:

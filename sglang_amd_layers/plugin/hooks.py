@@ -14,7 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..checks import plan
 from ..errors import UserError
-from ..fixes import models, quantization_methods
+from ..fixes import chat_template, models, quantization_methods
 from ..fixes.architectures import configs, lengths
 from ..fixes.requests import admission
 from ..hardware.machine import Machine
@@ -135,7 +135,7 @@ def install() -> None:
     register_resolution_hook("handle_cuda_graph_config")(prefill_graphs.choose)
     if not os.environ.get(DESCRIBING):
         register_resolution_hook("handle_model_source_paths")(arguments.resolve)
-        hooks += admission.hooks(machine)
+        hooks += [*admission.hooks(machine), chat_template.HOOK]
     if machine.target.family != "NVIDIA":
         hooks.append(quantization_methods.HOOK)
     if machine.target.is_amd:

@@ -37,13 +37,18 @@ def dtype_for(name, wanted):
 
 @ON_THE_CPU
 def test_a_split_file_serves_text_and_stays_packed(tmp_path):
-    random_gguf(tmp_path / "tiny.gguf", split_max_tensors=10)
-    model = str(tmp_path / "tiny-00001-of-00003.gguf")
+    """SGLang would take a file of this name for Janus-Pro, and pass over its chat template."""
+    random_gguf(tmp_path / "janus.gguf", split_max_tensors=10)
+    model = str(tmp_path / "janus-00001-of-00003.gguf")
     flags = "--dtype", "float32", "--skip-server-warmup"
     with serve(model, *flags, log=tmp_path / "server.log", env=NO_INTERPRETER | STRICT) as server:
         assert server.error(load_reference(model), token_prompts(3, 40)).within(DRIFT_BOUNDS["float32"])
         reply = server.post("/v1/completions", model=model, prompt="the", max_tokens=2).json()
         assert reply["usage"]["prompt_tokens"] == 2 and server.client.get("/v1/models")["data"][0]["id"] == model
+        chat = server.post(
+            "/v1/chat/completions", model=model, messages=[{"role": "user", "content": "the"}], max_tokens=1
+        )
+        assert chat.json()["usage"]["prompt_tokens"] == 3
         assert {"int_linear", "packed_embedding"} <= server.routes().keys() and "linear" not in server.routes()
 
 

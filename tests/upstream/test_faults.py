@@ -303,3 +303,10 @@ def test_sglang_autotunes_a_kernel_of_the_delta_net():
     name = "chunk_gated_delta_rule_fwd_kkt_solve_kernel"
     (kernel,) = (node for node in ast.parse(inspect.getsource(chunk_fwd)).body if getattr(node, "name", "") == name)
     assert any("autotune" in ast.unparse(decorator) for decorator in kernel.decorator_list)
+
+
+def test_sglang_takes_a_chat_template_from_a_word_in_the_path():
+    """fixes/chat_template.py"""
+    from sglang.srt.parser.conversation import get_conv_template_by_model_path
+
+    assert get_conv_template_by_model_path("owner/Qwen3.5-27B-Unlimited") == "unlimited-ocr"
