@@ -140,6 +140,9 @@ def gguf_sites(types):
             ragged = {"n": 1000, "k": 5376 if format.group == 256 else 2880, "activation": "silu"}
             experts = EXPERTS["4-bit, bfloat16"] | facts
             found[type] += [Site("gate_up_proj", "int_linear", facts | ragged), Site("experts", "experts", experts)]
+        if type in ("Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS"):
+            # RDNA2, and IQ4's levels anywhere, have the packed dot product only in float16.
+            found[type] += [Site("down_proj in float16", "int_linear", facts | sizes | {"dtype": "float16"})]
     return found
 
 

@@ -147,7 +147,11 @@ def pairs_config(hardware: Target, m: int, n: int, k: int, format: WeightFormat)
         return GemmConfig(block_m=block_m, block_n=256, block_k=512, warps=1, stages=1, in_pairs=True, is_packed=True)
     # So would they for four rows, where codes have a second plane.
     most_rows = 2 if format.bits in (3, 5, 6) else 4
-    config = _packed_gemv(hardware, block_m, 8 if block_m <= most_rows else 4, n, k, format.run)
+    block_n = 8 if block_m <= most_rows else 4
+    if hardware.family == "RDNA2" and format.block_type and format.block_type.sub_group == 16:
+        # With two scales for each run, a tile of 32 sums spills up to 10 registers there.
+        block_n = min(block_n, 16 // block_m)
+    config = _packed_gemv(hardware, block_m, block_n, n, k, format.run)
     return replace(config, in_pairs=True, is_packed=True, is_estimated=True)
 
 
