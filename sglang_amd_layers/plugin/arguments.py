@@ -30,7 +30,7 @@ from ..ops.gates import goes_to_aiter, only_aiter_refusal
 from ..ops.quantization.linear import MLA_READS_WEIGHTS
 from ..preflight.ask import describe
 from ..preflight.description import Description, Request, refused
-from ..preflight.memory import as_flags
+from ..preflight.memory import LOGPROB_ROWS, as_flags
 from ..routing.op import Findings, adopt
 from ..server import defaults
 from ..settings import HOOKS, SPECULATE, STOCK, settings, switch
@@ -221,6 +221,8 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         if model and _keeps_sglangs_fp8(model):
             os.environ[STOCK] = ",".join({*HOOKS} - settings().hooks | {"fp8"})
         choose_defaults(server_args, machine, model, description.budget)
+        if description.budget:
+            os.environ.setdefault("SGLANG_LOGPROB_CHUNK_SIZE", str(LOGPROB_ROWS))
         generates = model is not None and any(site.op == "draw_tokens" for site in model.sites)
         if warmups := warm_up.as_argument(args, machine, generates):
             declare_resolution(server_args, __package__, warmups=warmups)

@@ -140,9 +140,13 @@ def _needs(
     )
 
 
+def _default_chunk_and_graph_batch(gib: float) -> tuple[int, int]:
+    """SGLang 1.0's, for a GPU of this size."""
+    return (2048, 8) if gib < 20 else (4096, 128) if gib < 60 else (8192, 256) if gib < 160 else (16384, 512)
+
+
 def _default_fraction(gib: float, needs: memory.Needs) -> float:
-    """SGLang 1.0's, with its own prefill chunk and graph batch for a GPU of this size."""
-    chunk, batch = (2048, 8) if gib < 20 else (4096, 128) if gib < 60 else (8192, 256) if gib < 160 else (16384, 512)
+    chunk, batch = _default_chunk_and_graph_batch(gib)
     graphs = len(PREFILL_GRAPH_TOKENS) if needs.graph_bytes else 0
     reserved_gib = (512 + 1.5 * chunk + 128 * needs.tp_size + 2 * batch + 8 * graphs) / 1024
     return 1 - max(reserved_gib, 10 if gib > 60 else 0) / gib
@@ -161,6 +165,7 @@ def _fit(needs: memory.Needs, flags: Namespace, request: Request, gib: float, ba
         tokens = max(0, int((fraction * gib * memory.GIB - needs.weight_bytes) / needs.kv_bytes))
         return min(tokens, given.tokens or tokens)
 
+    needs = replace(needs, default_graph_batch=_default_chunk_and_graph_batch(gib)[1])
     return memory.fit(needs, given, gib * memory.GIB, tokens_under, request.machine.is_rocm)
 
 

@@ -14,22 +14,24 @@ ENOUGH_TOKENS = 16384
 _ENOUGH_HYBRID_TOKENS = 36_000
 FEWEST_TOKENS = 1024
 # (prefill chunk, requests at once). Each step down gives up some speed for a larger KV pool.
-_STEPS = ((2048, 64), (1024, 32), (512, 16))
+# Requests go first: each chunk costs a pass of launches, and a 16-bit copy of every quantized weight.
+_STEPS = ((4096, 64), (2048, 32), (2048, 16), (512, 16))
 # Compiled kernels, graphs, library workspaces and the allocator's rounding.
 _RUNTIME_BYTES = GIB
 ENCODER_BYTES = GIB
 # A graph's pool cannot reuse a freed block for a tensor of another size as well as eager code does.
 # With this factor, four models' graphs on an H100 came within 0.1 GiB of the estimate.
 _GRAPH_SLACK = 4
-# SGLang forms a prompt's log-probabilities this many rows at a time: in 16 bits, and then twice in float32.
-_LOGPROB_ROWS, _LOGPROB_BYTES = 2048, 10
+# Under our budgets, SGLang forms a prompt's log-probabilities this many rows at a time. Its own 2,048 take 4.7 GiB
+# with Qwen3.5's vocabulary: in 16 bits, and then twice in float32.
+LOGPROB_ROWS, _LOGPROB_BYTES = 256, 10
 # SGLang's sampler, which may serve in place of ours, sorts the vocabulary with 64-bit indices.
 # Each request also has tables of slots for a whole context.
 _SAMPLING_BYTES, _SLOT_TABLE_BYTES = 40, 24
 # SGLang starts a hybrid only with this many states, which one request and its cached prefixes use, and one for padding.
 _FEWEST_STATES = 6
 # (prefill chunk, requests at once) for a hybrid that is short of room. It then keeps only those requests' states.
-_HYBRID_STEPS = ((512, 2), (512, 1))
+_HYBRID_STEPS = ((2048, 2), (2048, 1), (512, 1))
 # For each token that a step verifies: its logits in 16 bits, and twice in float32.
 _VERIFY_BYTES = 10
 # Each length of draft has graphs of its own, for the target and the draft. Their activations share one pool.
@@ -71,6 +73,10 @@ class Needs:
     """The part of `weight_bytes` that is a draft model's."""
     draft_widths: Sequence[int] = ()
     """Under speculation, the tokens that a step may verify for each request."""
+    logprob_rows: int | None = LOGPROB_ROWS
+    """None where a whole chunk's log-probabilities are formed at once."""
+    default_graph_batch: int | None = None
+    """The most requests that have a decode graph under SGLang's own budget, if any have."""
 
 
 class Given(NamedTuple):
@@ -123,7 +129,7 @@ def _speculation_bytes(needs: Needs, requests: int) -> float:
 
 def reserve_bytes(needs: Needs, chunk: int, requests: int) -> float:
     """What a server takes beside its weights and KV pool, at a full prefill chunk and a full batch."""
-    prefill = max(chunk * needs.token_bytes, min(chunk, _LOGPROB_ROWS) * needs.vocab * _LOGPROB_BYTES)
+    prefill = chunk * needs.token_bytes + min(chunk, needs.logprob_rows or chunk) * needs.vocab * _LOGPROB_BYTES
     batch = requests * (needs.vocab * _SAMPLING_BYTES + needs.context * _SLOT_TABLE_BYTES)
     return _RUNTIME_BYTES + needs.passing_bytes + prefill + batch + _speculation_bytes(needs, requests)
 
@@ -148,6 +154,13 @@ def _steps(needs: Needs, given: Given) -> Iterator[tuple[dict[str, Any], float]]
         yield chosen | {"disable_prefill_cuda_graph": True}, reserve
 
 
+def _lacks_graphs(needs: Needs, given: Given) -> bool:
+    """Under 20 GiB SGLang has graphs for 8 requests, and admits more. On an H100, 32 then take nine times as long."""
+    if given.graph_batch or given.requests or needs.default_graph_batch is None:
+        return False
+    return needs.default_graph_batch < _STEPS[-1][1]
+
+
 def _best_budget(
     needs: Needs, given: Given, free_bytes: float, tokens_under: Callable[[dict[str, Any]], int]
 ) -> tuple[dict[str, Any], int]:
@@ -155,15 +168,27 @@ def _best_budget(
     if given.fraction:
         slack = free_bytes * (1 - given.fraction)
         suited = next((budget for budget, reserve in steps if reserve <= slack), steps[-1][0])
-        budget = {} if slack >= 2 * steps[0][1] else suited
+        budget = {} if slack >= 2 * steps[0][1] and not _lacks_graphs(needs, given) else suited
         return budget, tokens_under(budget)
-    enough = _ENOUGH_HYBRID_TOKENS if needs.state_bytes else ENOUGH_TOKENS
-    enough = min(enough, needs.context, given.tokens or enough)
+    sought = _ENOUGH_HYBRID_TOKENS if needs.state_bytes else ENOUGH_TOKENS
+    usable = min(needs.context, given.tokens or needs.context)
+    enough, plenty = min(sought, usable), min(2 * sought, usable)
     best: tuple[dict[str, Any], int] = {}, tokens_under({})
-    for budget, reserve in steps:
-        if best[1] < enough and needs.weight_bytes + reserve < free_bytes:
-            budget["mem_fraction_static"] = int(1000 * (1 - reserve / free_bytes)) / 1000
-            best = max(best, (budget, tokens_under(budget)), key=lambda tried: tried[1])
+    if best[1] >= enough:
+        if not _lacks_graphs(needs, given):
+            return best
+        # More graphs are not worth a smaller KV pool, or a hybrid's steps, which run fewer requests than have them now.
+        enough, steps = best[1], steps[: len(_STEPS)]
+    for step, (budget, reserve) in enumerate(steps):
+        if needs.weight_bytes + reserve >= free_bytes:
+            continue
+        budget["mem_fraction_static"] = int(1000 * (1 - reserve / free_bytes)) / 1000
+        tokens = tokens_under(budget)
+        # The first step gains little speed over the second, so it is taken only with room to spare.
+        if tokens >= enough and (step > 0 or tokens >= plenty):
+            return budget, tokens
+        if tokens > best[1]:
+            best = budget, tokens
     return best
 
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 
 def as_a_launcher(flags):
     from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.environ import envs
     from sglang.srt.server_args import prepare_server_args
 
     args = prepare_server_args(flags)
@@ -33,6 +34,7 @@ def as_a_launcher(flags):
         "decode_graphs": resolved.cuda_graph_config.decode.backend != "disabled",
         "max_bs": resolved.cuda_graph_config.decode.max_bs,
         "memory": [resolved.mem_fraction_static, resolved.chunked_prefill_size, resolved.max_running_requests],
+        "logprob_rows": envs.SGLANG_LOGPROB_CHUNK_SIZE.get(),
     }
 
 

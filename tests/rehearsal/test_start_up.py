@@ -102,7 +102,15 @@ def test_the_launcher_makes_room_for_18_gib_on_a_24_gib_card(start, tmp_path):
     flags = "--model-path", configs.write(tmp_path, "Qwen3, 18 GiB")
     chosen = start("gfx1100", None, *flags, REHEARSE_MEMORY_GIB="24")
     fraction, chunk, requests = chosen["memory"]
-    assert 21 < 24 * fraction < 22 and (chunk, requests, chosen["max_bs"]) == (1024, 32, 32)
+    assert 21 < 24 * fraction < 22 and (chunk, requests, chosen["max_bs"]) == (2048, 32, 32)
+    assert chosen["logprob_rows"] == 256
     own = "--mem-fraction-static", "0.9", "--cuda-graph-max-bs-decode", "4"
     chosen = start("gfx1100", None, *flags, *own, REHEARSE_MEMORY_GIB="24")
-    assert (chosen["memory"][:2], chosen["max_bs"]) == ([0.9, 512], 4)
+    assert (chosen["memory"][:2], chosen["max_bs"]) == ([0.9, 2048], 4)
+
+
+@pytest.mark.full
+def test_the_launcher_gives_a_16_gib_card_a_graph_for_every_batch(start, tmp_path):
+    flags = "--model-path", configs.write(tmp_path, "Qwen3-8B", "awq")
+    chosen = start("gfx1100", None, *flags, REHEARSE_MEMORY_GIB="16", SGLANG_LOGPROB_CHUNK_SIZE="128")
+    assert (chosen["memory"][2], chosen["max_bs"], chosen["logprob_rows"]) == (64, 64, 128)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.runtime_context import get_exec
@@ -96,6 +97,17 @@ def _draft_bytes(built: BuiltModel, draft: BuiltModel | None) -> int:
     return _bytes([built.model, draft.model]) - _bytes([built.model]) + _repacking_adds(draft.model.modules())
 
 
+def _logprob_rows(given: Any) -> int | None:
+    if given.attn_dp_size > 1 or not envs.SGLANG_ENABLE_LOGPROB_CHUNK.get():
+        return None
+    return envs.SGLANG_LOGPROB_CHUNK_SIZE.get() if envs.SGLANG_LOGPROB_CHUNK_SIZE.is_set() else memory.LOGPROB_ROWS
+
+
+def _decode_graph_batch(built: BuiltModel) -> int | None:
+    graphs = get_exec().graph.cuda_graph_config.decode
+    return graphs.max_bs if built.config.is_generation and graphs.backend != "disabled" else None
+
+
 def needs_of(built: BuiltModel, draft: BuiltModel | None, model: Model, given: Any) -> memory.Needs:
     """`given` holds SGLang's arguments as typed."""
     layers = [named.module for named in built.modules(LinearBase | FusedMoE) if not named.in_tower]
@@ -130,4 +142,6 @@ def needs_of(built: BuiltModel, draft: BuiltModel | None, model: Model, given: A
         may_drop_graphs=not (given.cuda_graph_backend_prefill or given.cuda_graph_config),
         draft_bytes=draft_bytes,
         draft_widths=widths(),
+        logprob_rows=_logprob_rows(given),
+        default_graph_batch=_decode_graph_batch(built),
     )
