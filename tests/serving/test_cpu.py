@@ -12,6 +12,7 @@ import torch
 from sglang_amd_layers.accuracy.validation import parity
 from sglang_amd_layers.accuracy.validation.parity import DRIFT_BOUNDS
 from sglang_amd_layers.accuracy.validation.reference import load_reference
+from sglang_amd_layers.preflight.memory import LOGPROB_ROWS
 from sglang_amd_layers.server.launch import ServerFailed
 from tests import checkpoints, configs
 from tests.released.stored import assert_keeps_the_format
@@ -43,7 +44,8 @@ class TestSmolLM:
     @staticmethod
     def server(tmp_path_factory):
         log = tmp_path_factory.mktemp("smollm") / "server.log"
-        with serve(smollm_folder(), "--dtype", "float32", log=log, env=NO_INTERPRETER | STRICT) as server:
+        env = NO_INTERPRETER | STRICT | {"SGLANG_LOGPROB_CHUNK_SIZE": str(LOGPROB_ROWS)}
+        with serve(smollm_folder(), "--dtype", "float32", log=log, env=env) as server:
             yield server
 
     def test_greedy_tokens_are_those_of_transformers(self, server):
@@ -53,6 +55,18 @@ class TestSmolLM:
             "The capital of France is Paris, and that of Peru is",
         ]
         assert_greedy_tokens_match(server, load_reference(SMOLLM), prompts, 24)
+
+    def test_log_probabilities_are_right_in_the_parts_that_a_full_card_forms_them_in(self, server):
+        """One prompt ends on the border of a part, and another crosses one."""
+        prompts, reference = token_prompts(LOGPROB_ROWS, 5, LOGPROB_ROWS + 30), load_reference(SMOLLM)
+        options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+        replies = server.post("/generate", input_ids=prompts, sampling_params={"max_new_tokens": 1}, **options).json()
+        for prompt, reply in zip(prompts, replies, strict=True):
+            expected = reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+            own = [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+            best = [top[0][0] for top in reply["meta_info"]["input_top_logprobs"][1:]]
+            assert own == pytest.approx(expected[range(len(expected)), prompt[1:]].tolist(), abs=1e-3)
+            assert best == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
 
     def test_all_three_subclasses_ran_in_the_scheduler(self, server):
         result = cli("routes", "--port", server.url.rpartition(":")[2], "--json")
