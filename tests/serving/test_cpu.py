@@ -60,7 +60,8 @@ class TestSmolLM:
         """One prompt ends on the border of a part, and another crosses one."""
         prompts, reference = token_prompts(LOGPROB_ROWS, 5, LOGPROB_ROWS + 30), load_reference(SMOLLM)
         options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
-        replies = server.post("/generate", input_ids=prompts, sampling_params={"max_new_tokens": 1}, **options).json()
+        greedy = {"max_new_tokens": 1, "temperature": 0}
+        replies = server.post("/generate", input_ids=prompts, sampling_params=greedy, **options).json()
         for prompt, reply in zip(prompts, replies, strict=True):
             expected = reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
             own = [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
