@@ -24,6 +24,7 @@ def test_d4_d5_defaults(start, arch, aiter):
         "attention": "aiter" if uses_aiter else "triton",
         "use_aiter": uses_aiter,
         "decode_graphs": True,
+        "logprob_rows": 2048,
         "norm": "sglang_amd_layers.layers.norm",
         "stand_ins": ["sgl_kernel"] if aiter == "strict" else ["aiter", "sgl_kernel"],
     }
