@@ -248,8 +248,10 @@ def split_extend_config(
     if hardware.is_amd and _generation(hardware) == "portable" and head <= 64:
         # With a window and sinks, four waves have no registers left for a split's bounds.
         extend = replace(extend, warps=8, block_kv=32)
-    if hardware.is_amd and _generation(hardware) == "RDNA4" and head > 256 and cache_bytes == 1 and aligned:
-        # With values in parts of 64, it would spill beside a pool of 2 GiB.
+    wide_fp8_on_rdna4 = hardware.family == "RDNA4" and head > 256 and cache_bytes == 1
+    head_of_256_on_rdna3_5 = hardware.family == "RDNA3.5" and head == 256 and cache_bytes == 2
+    if aligned and (wide_fp8_on_rdna4 or head_of_256_on_rdna3_5):
+        # With values in parts of 64, these would spill beside a pool of 2 GiB.
         extend = replace(extend, block_dv=128)
     block_m = min(extend.block_m, max(16, next_power_of_2(rows))) if rows else extend.block_m
     split = partial(SplitExtendConfig, block_m=block_m, scalar_mask=extend.scalar_mask)
