@@ -121,7 +121,7 @@ def test_what_is_said_to_fit_does(tmp_path):
 
 
 def test_an_fp8_kv_cache_is_advised_where_it_is_enough(tmp_path):
-    model, card = configs.write(tmp_path), ("gfx1100", "--memory-gib", 17.2)
+    model, card = configs.write(tmp_path), ("gfx1100", "--memory-gib", 16.93)
     assert "What would fit: an FP8 KV cache" in explain(model, *card)["verdict"]["why"][1]
     assert explain(model, *card, "--kv-cache-dtype", "fp8_e4m3")["verdict"]["fits"]
 
